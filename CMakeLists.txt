@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/cohort/constants.h version_lines REGEX "define COHORT_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts "." version)
+project(cohort VERSION ${version} LANGUAGES C CXX)
+
+option(COHORT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(COHORT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(COHORT_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(COHORT_WERROR "Treat warnings as errors" OFF)
+set(COHORT_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+include(GNUInstallDirs)
+include(cmake/Targets.cmake)
+include(cmake/CohortPlugin.cmake)
+
+add_subdirectory(core)
+add_subdirectory(plugins)
+add_subdirectory(cli)
+if(COHORT_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(COHORT_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
+if(COHORT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(cmake/Install.cmake)
+cohort_print_summary()

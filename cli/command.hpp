@@ -1,0 +1,33 @@
+// How a subcommand describes itself. Only main.cpp sees the argument parser, which is slow to
+// compile.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace cohort::cli {
+
+struct Argument {
+  /// In CLI11's form: "-n,--nproc-per-node" for an option, "backend" for a positional.
+  std::string names;
+  /// Where the value goes. A bool makes a flag.
+  std::variant<bool*, int*, std::string*, std::optional<int>*, std::optional<double>*,
+               std::optional<std::string>*, std::vector<std::string>*>
+      target;
+  std::string help;
+  bool required = false;
+};
+
+struct Command {
+  std::string name;
+  std::string help;
+  std::vector<Argument> arguments;
+  /// Returns the exit status. It owns what the arguments point to. An exception is printed and
+  /// gives status 1.
+  std::function<int()> run;
+};
+
+}  // namespace cohort::cli

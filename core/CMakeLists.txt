@@ -1,0 +1,23 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+add_library(cohort_headers INTERFACE)
+add_library(cohort::headers ALIAS cohort_headers)
+set_target_properties(cohort_headers PROPERTIES EXPORT_NAME headers)
+target_compile_features(cohort_headers INTERFACE cxx_std_20)
+target_include_directories(cohort_headers INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+# The parts without process-wide state. The cohort command and the unit tests link them as well.
+add_library(cohort_internal STATIC)
+target_include_directories(cohort_internal PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(cohort_internal PUBLIC cohort_headers fmt::fmt Threads::Threads)
+
+add_library(cohort_core SHARED)
+add_library(cohort::core ALIAS cohort_core)
+set_target_properties(cohort_core PROPERTIES
+  OUTPUT_NAME cohort EXPORT_NAME core VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal ${CMAKE_DL_LIBS})
+
+# Each folder adds its sources to one of the two.
+cohort_add_folders()

@@ -1,0 +1,57 @@
+// What the launcher's variables say about this process.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "settings/settings.hpp"
+#include "util/environment.hpp"
+
+namespace cohort::detail {
+
+struct Launch {
+  /// none, cohort, torchrun, env, slurm, openmpi, mpich or horovod.
+  std::string launcher = "none";
+  /// Which variables decided that.
+  std::string reason;
+  int rank = 0;
+  int world_size = 1;
+  std::optional<int> local_rank;
+  std::optional<int> local_size;
+  /// The launcher's number for this node. Ranks that differ in it are on different nodes.
+  std::optional<int> node_rank;
+  /// As the launcher gives or implies them, unresolved.
+  std::optional<std::string> master_addr;
+  std::optional<int> master_port;
+  /// The same on all ranks of this job, and different for the jobs beside it. May be empty.
+  std::string job_id;
+  /// Whether MPI can start its world from this launcher.
+  bool starts_mpi = false;
+  std::vector<std::string> warnings;
+};
+
+/// A pure function of the map. The innermost launcher wins. Throws an `Error` that names a bad
+/// variable.
+Launch detect_launch(const Environment& environment);
+
+/// Applies master_addr, master_port, init_method, nnodes and node_rank to a launch that is about to
+/// be joined. With nnodes and no launcher, each node is one rank.
+Launch apply_settings(Launch launch, const Settings& settings);
+
+/// One node's share of a job that cohort starts itself, by spawning or by `cohort run`.
+struct NodePlan {
+  int nproc_per_node = 1;
+  int nnodes = 1;
+  int node_rank = 0;
+  std::string master_addr;
+  int master_port = 0;
+  std::string job_id;
+  int restart_count = 0;
+};
+
+/// The variables for one of the plan's workers: torchrun's, and those by which `detect_launch`
+/// recognises the launcher `cohort`, whatever outer launcher's variables lie beneath them.
+Environment worker_environment(const NodePlan& plan, int local_rank);
+
+}  // namespace cohort::detail

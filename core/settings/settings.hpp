@@ -1,0 +1,59 @@
+// The options and COHORT_* variables of one scope, parsed once. settings.cpp holds the table.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cohort/options.hpp"
+#include "util/environment.hpp"
+#include "util/log.hpp"
+
+namespace cohort::detail {
+
+/// The most ranks in a job.
+inline constexpr int rank_limit = 65536;
+
+struct Settings {
+  std::optional<int> nproc_per_node;
+  std::optional<int> nnodes;
+  std::optional<int> node_rank;
+  std::optional<std::string> master_addr;
+  std::optional<int> master_port;
+  std::optional<std::string> init_method;
+  Seconds timeout{1800};
+  Seconds startup_timeout{1800};  ///< Follows `timeout` unless it is set.
+  Seconds stall_warning{60};
+  Seconds grace{2};
+  Seconds stop_grace{30};
+  bool checks = true;
+  bool force_fallbacks = false;
+  std::optional<std::string> backend;
+  std::optional<std::string> plugin_path;
+  std::optional<std::string> interface;
+  std::optional<std::string> token;
+  std::optional<std::string> trace;
+  bool summary = false;
+  Log log;
+
+  /// What was set, by name, as text. It includes the options that only a backend can know.
+  std::map<std::string, std::string> given;
+};
+
+/// An option wins over its variable. Throws an `Error` that names a bad or contradictory value.
+Settings resolve_settings(const Options& options, const Environment& environment);
+
+/// The values of a backend's own settings. Throws if an option is neither core's nor one of
+/// `names`.
+std::map<std::string, std::string> backend_settings(const Settings& settings,
+                                                    const std::vector<std::string>& names,
+                                                    const Environment& environment);
+
+/// The names in the table.
+std::vector<std::string> setting_names();
+
+/// "COHORT_NODE_RANK" for "node_rank".
+std::string variable_of(const std::string& setting);
+
+}  // namespace cohort::detail

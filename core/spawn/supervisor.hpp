@@ -1,0 +1,80 @@
+// Starts a node's workers and sees all of them to their end. Spawn and `cohort run` share it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cohort/types.hpp"
+#include "util/environment.hpp"
+
+namespace cohort::detail {
+
+/// One process to start: `body` in a fork, or else `command`, which never passes through a shell.
+struct Child {
+  int rank = 0;
+  std::function<int()> body{};  ///< Returns the exit status.
+  std::vector<std::string> command{};
+  Environment environment{};  ///< Set on top of this process's variables.
+  int output = -1;            ///< Replaces standard output, if set.
+  int errors = -1;            ///< Replaces standard error, if set.
+  /// Gives it a session of its own, so that signals reach its children too.
+  bool own_session = false;
+  /// Sent to it at the start; a re-executed worker reads its task from this.
+  std::string task{};
+};
+
+/// The first cause of a failed job.
+struct JobFailure {
+  int rank = -1;        ///< The rank at fault, which may be on another node; or -1.
+  std::string message;  ///< Such as "rank 1 was killed by SIGSEGV".
+  int exit_status = 1;  ///< Of the first worker here to fail, as a shell would give it.
+};
+
+struct JobOutcome {
+  std::optional<JobFailure> failure;
+  /// The signal that asked this process to stop, if one did; it was passed on to the workers.
+  int signal = 0;
+  /// For each child, what it sent with `SupervisorLink::send_result`.
+  std::vector<std::optional<std::string>> results;
+};
+
+/// While it lives it handles SIGINT, SIGTERM, SIGHUP and SIGQUIT, and passes them on. No worker
+/// outlives it, or this process. It uses no thread.
+class Supervisor {
+ public:
+  /// After a failure or SIGINT, workers have `grace` between SIGTERM and SIGKILL. After a SIGTERM
+  /// from outside, which they may take as a request to save and stop, they have `stop_grace`.
+  Supervisor(Seconds grace, Seconds stop_grace);
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor();
+
+  /// Throws `Error` if the process cannot be made. A command that cannot be executed is a failure
+  /// with status 127.
+  void start(const Child& child);
+
+  /// Also passes on this signal, such as SIGUSR1, without taking it as a request to stop.
+  void forward(int signal);
+
+  /// During `wait`, calls `on_readable` whenever `fd` is readable or closed, until it returns
+  /// false.
+  void watch(int fd, std::function<bool()> on_readable);
+
+  /// Ends the job for a cause that no worker will report.
+  void fail(JobFailure failure);
+
+  /// Returns when every worker has ended. Watched descriptors may still hold unread data.
+  JobOutcome wait();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace cohort::detail

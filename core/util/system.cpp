@@ -1,0 +1,101 @@
+#include "util/system.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
+
+#include "cohort/error.hpp"
+
+namespace cohort::detail {
+namespace {
+
+// cgroup v2 keeps "quota period" in one file, and v1 in two.
+double quota_in(const std::filesystem::path& folder) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : 0;
+}
+
+}  // namespace
+
+void throw_errno(std::string_view action) {
+  const int code = errno;
+  throw Error(fmt::format("{}: {}", action, std::generic_category().message(code)));
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  if (::gethostname(name.data(), name.size() - 1) != 0) throw_errno("cannot read the host name");
+  return name.data();
+}
+
+std::string random_token() {
+  std::array<std::uint64_t, 2> bits{};
+  if (::getentropy(bits.data(), sizeof bits) != 0) throw_errno("cannot get random bytes");
+  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
+}
+
+std::vector<int> allowed_cpus() {
+  std::array<cpu_set_t, 8> sets{};
+  std::vector<int> cpus;
+  if (::sched_getaffinity(0, sizeof sets, sets.data()) != 0) return {0};
+  for (int cpu = 0; cpu < static_cast<int>(sizeof sets * 8); ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof sets, sets.data())) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+double cpu_quota() {
+  double tightest = 0;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool unified = line.starts_with("0::");
+    if (!unified && line.find(":cpu,") == line.npos && line.find(":cpu:") == line.npos) continue;
+    const std::filesystem::path root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+    auto group = std::filesystem::path(line.substr(line.find(':', line.find(':') + 1) + 1));
+    for (group = group.relative_path();; group = group.parent_path()) {
+      const double quota = quota_in(root / group);
+      if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;
+      if (group.empty()) break;
+    }
+  }
+  return tightest;
+}
+
+int thread_count() {
+  std::error_code ignored;
+  const std::filesystem::directory_iterator tasks("/proc/self/task", ignored);
+  return static_cast<int>(std::distance(begin(tasks), end(tasks)));
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct BlockedSignals {
+    sigset_t previous{};
+    BlockedSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      // A fault must still reach the handler of a sanitizer or crash reporter.
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+      ::pthread_sigmask(SIG_SETMASK, &all, &previous);
+    }
+    ~BlockedSignals() { ::pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+  } const blocked;
+  return std::thread([name, body = std::move(body)] {
+    ::pthread_setname_np(::pthread_self(), name);
+    body();
+  });
+}
+
+}  // namespace cohort::detail

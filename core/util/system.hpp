@@ -1,0 +1,31 @@
+// Facts about this process and machine, and helpers around system calls.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+namespace cohort::detail {
+
+/// Throws an `Error` that reads "<action>: <what errno says>".
+[[noreturn]] void throw_errno(std::string_view action);
+
+std::string host_name();
+
+/// 128 random bits, as hexadecimal digits.
+std::string random_token();
+
+/// The CPUs that this thread may run on.
+std::vector<int> allowed_cpus();
+
+/// How many CPUs' worth of time this process's cgroup grants; 0 for no limit.
+double cpu_quota();
+
+int thread_count();
+
+/// Starts a thread that blocks all signals, so that the application's threads keep getting them.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+}  // namespace cohort::detail

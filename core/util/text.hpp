@@ -1,0 +1,44 @@
+// Small parsers, and the phrases that messages share.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cohort/types.hpp"
+
+namespace cohort::detail {
+
+/// A decimal integer that fills the text.
+std::optional<std::int64_t> parse_integer(std::string_view text);
+
+/// The same within bounds, or an `Error` that names the variable or option and its value.
+int parse_bounded(std::string_view name, std::string_view text, int lowest, int highest);
+
+/// The non-empty parts between separators.
+std::vector<std::string> split(std::string_view text, char separator);
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator);
+
+/// The text in double quotes, with control characters escaped and a very long one cut.
+std::string quote(std::string_view text);
+
+/// "rank 3", "rank 1 and rank 3", or "rank 1, rank 3, ... and 20 more".
+std::string name_ranks(const std::vector<int>& ranks);
+
+/// "1.5 s"
+std::string name_duration(Seconds length);
+
+/// "; did you mean X?" if one of the candidates is a slip of the finger away, or nothing.
+std::string suggest(std::string_view typed, const std::vector<std::string>& candidates);
+
+/// An exception's text, without the "cohort: " that an `Error` starts with.
+std::string text_of(const std::exception_ptr& exception);
+
+/// A hash that is the same in every process and release (FNV-1a).
+std::uint64_t stable_hash(std::string_view bytes);
+
+}  // namespace cohort::detail

@@ -1,0 +1,50 @@
+// The owning range that `allocate` returns.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "cohort/types.hpp"
+
+namespace cohort {
+
+/// Zeroed host memory, aligned to 64 bytes, that its communicator's backend moves fastest. Freeing
+/// it is not collective, and it stays valid after the scope has ended.
+template <Element T>
+class Allocation {
+ public:
+  using value_type = T;
+
+  /// No elements.
+  Allocation() = default;
+  Allocation(std::shared_ptr<void> memory, std::size_t count) noexcept
+      : memory_(std::move(memory)), count_(count) {}
+  Allocation(Allocation&& other) noexcept
+      : memory_(std::move(other.memory_)), count_(std::exchange(other.count_, 0)) {}
+  Allocation& operator=(Allocation&& other) noexcept {
+    memory_ = std::move(other.memory_);
+    count_ = std::exchange(other.count_, 0);
+    return *this;
+  }
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() = default;
+
+  [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.get()); }
+  [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.get()); }
+  [[nodiscard]] std::size_t size() const noexcept { return count_; }
+  [[nodiscard]] bool empty() const noexcept { return count_ == 0; }
+  [[nodiscard]] T* begin() noexcept { return data(); }
+  [[nodiscard]] const T* begin() const noexcept { return data(); }
+  [[nodiscard]] T* end() noexcept { return data() + count_; }
+  [[nodiscard]] const T* end() const noexcept { return data() + count_; }
+  [[nodiscard]] T& operator[](std::size_t index) noexcept { return data()[index]; }
+  [[nodiscard]] const T& operator[](std::size_t index) const noexcept { return data()[index]; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  std::size_t count_ = 0;
+};
+
+}  // namespace cohort

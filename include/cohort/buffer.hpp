@@ -1,0 +1,122 @@
+// Borrowed, flat views of the memory that operations read and write.
+#pragma once
+
+#include <cstddef>
+#include <iterator>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "cohort/types.hpp"
+
+namespace cohort {
+namespace detail {
+
+template <class Range>
+using Pointee = std::remove_pointer_t<decltype(std::data(std::declval<Range&>()))>;
+
+template <class Range>
+concept ReadableRange = requires(Range& range) {
+  std::size(range);
+  std::data(range);
+} && Element<std::remove_const_t<Pointee<Range>>>;
+
+// An lvalue or a view: its elements outlive the expression that names it.
+template <class Range>
+concept LastingRange =
+    ReadableRange<Range> && (std::is_lvalue_reference_v<Range> ||
+                             std::ranges::enable_borrowed_range<std::remove_cvref_t<Range>>);
+
+template <class Range>
+concept WritableRange = LastingRange<Range> && !std::is_const_v<Pointee<Range>>;
+
+}  // namespace detail
+
+/// Memory that a call reads. Any contiguous range of elements converts to it. It owns nothing.
+class ConstBuffer {
+ public:
+  /// No elements, for an argument that only the root uses.
+  constexpr ConstBuffer() = default;
+
+  /// `count` elements of a type known at run time.
+  constexpr ConstBuffer(const void* data, std::size_t count, DataType type,
+                        Device device = {}) noexcept
+      : data_(data), count_(count), device_(device), type_(type) {}
+
+  /// `count` elements at `data`, which may be device memory.
+  template <Element T>
+  constexpr ConstBuffer(const T* data, std::size_t count, Device device = {}) noexcept
+      : ConstBuffer(data, count, data_type_of<T>, device) {}
+
+  /// The elements of a vector, array, span or string.
+  template <detail::ReadableRange Range>
+  constexpr ConstBuffer(const Range& range) noexcept
+      : ConstBuffer(std::data(range), std::size(range)) {}
+
+  [[nodiscard]] constexpr const void* data() const noexcept { return data_; }
+  [[nodiscard]] constexpr std::size_t count() const noexcept { return count_; }
+  [[nodiscard]] constexpr std::size_t size_bytes() const { return count_ * size_of(type_); }
+  [[nodiscard]] constexpr DataType type() const noexcept { return type_; }
+  [[nodiscard]] constexpr Device device() const noexcept { return device_; }
+
+  /// `count` elements from element `first` on. The caller keeps them within this buffer.
+  [[nodiscard]] ConstBuffer slice(std::size_t first, std::size_t count) const {
+    return {static_cast<const std::byte*>(data_) + (first * size_of(type_)), count, type_, device_};
+  }
+
+ private:
+  const void* data_ = nullptr;
+  std::size_t count_ = 0;
+  Device device_;
+  DataType type_ = DataType::byte;
+};
+
+/// Memory that a call writes. A const range or a temporary container does not convert to it.
+class Buffer : public ConstBuffer {
+ public:
+  /// No elements, for an argument that only the root uses.
+  constexpr Buffer() = default;
+
+  /// `count` elements of a type known at run time.
+  constexpr Buffer(void* data, std::size_t count, DataType type, Device device = {}) noexcept
+      : ConstBuffer(data, count, type, device) {}
+
+  /// `count` elements at `data`, which may be device memory.
+  template <Element T>
+    requires(!std::is_const_v<T>)
+  constexpr Buffer(T* data, std::size_t count, Device device = {}) noexcept
+      : ConstBuffer(data, count, device) {}
+
+  /// The elements of a vector, array, span or string.
+  template <detail::WritableRange Range>
+  constexpr Buffer(Range&& range) noexcept : ConstBuffer(std::data(range), std::size(range)) {}
+
+  [[nodiscard]] constexpr void* data() const noexcept {
+    return const_cast<void*>(ConstBuffer::data());
+  }
+
+  /// `count` elements from element `first` on. The caller keeps them within this buffer.
+  [[nodiscard]] Buffer slice(std::size_t first, std::size_t count) const {
+    return {static_cast<std::byte*>(data()) + (first * size_of(type())), count, type(), device()};
+  }
+};
+
+/// Memory that an async call reads after it has returned, so a temporary container is refused.
+class AsyncInput : public ConstBuffer {
+ public:
+  /// No elements, for an argument that only the root uses.
+  constexpr AsyncInput() = default;
+
+  /// A view whose lifetime the caller vouches for.
+  template <std::derived_from<ConstBuffer> View>
+  constexpr AsyncInput(const View& view) noexcept : ConstBuffer(view) {}
+
+  /// The elements of a named container, or of a span.
+  template <detail::LastingRange Range>
+  constexpr AsyncInput(Range&& range) noexcept : ConstBuffer(std::data(range), std::size(range)) {}
+};
+
+/// One element count per rank, for the uneven operations. Blocks are packed in rank order.
+using Counts = std::span<const std::size_t>;
+
+}  // namespace cohort

@@ -1,0 +1,8 @@
+// Everything that an application needs.
+#pragma once
+
+#include "cohort/communicator.hpp"
+#include "cohort/info.hpp"
+#include "cohort/parallel.hpp"
+#include "cohort/stop_request.hpp"
+#include "cohort/world.hpp"

@@ -1,0 +1,192 @@
+// Builds the C table from a DistModel subclass, and stops exceptions at the boundary.
+// Part of dist_model.hpp; include that instead.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <type_traits>
+
+namespace cohort {
+namespace detail {
+
+inline void copy_text(std::string_view from, cohort_text& to) noexcept {
+  to.text[from.copy(to.text, sizeof to.text - 1)] = '\0';
+}
+
+template <class Fn>
+int guarded(cohort_text* error, const Fn& fn) noexcept {
+  try {
+    fn();
+    return COHORT_PLUGIN_OK;
+  } catch (const SignatureMismatch&) {
+    return COHORT_PLUGIN_MISMATCH;
+  } catch (const std::exception& failure) {
+    copy_text(failure.what(), *error);
+  } catch (...) {
+    copy_text("an exception that is not a std::exception", *error);
+  }
+  return COHORT_PLUGIN_FAILED;
+}
+
+inline DistModel& model_of(void* instance) noexcept { return *static_cast<DistModel*>(instance); }
+
+inline void dispatch(DistModel& model, const cohort_call& call) {
+  // In the order of cohort_operation.
+  static constexpr std::array methods{&DistModel::barrier,
+                                      &DistModel::all_reduce,
+                                      &DistModel::all_gather,
+                                      &DistModel::broadcast,
+                                      &DistModel::reduce,
+                                      &DistModel::gather,
+                                      &DistModel::scatter,
+                                      &DistModel::reduce_scatter,
+                                      &DistModel::all_to_all,
+                                      &DistModel::all_gather_v,
+                                      &DistModel::gather_v,
+                                      &DistModel::scatter_v,
+                                      &DistModel::reduce_scatter_v,
+                                      &DistModel::all_to_all_v,
+                                      &DistModel::send,
+                                      &DistModel::recv,
+                                      &DistModel::send_recv,
+                                      &DistModel::exchange};
+  (model.*methods.at(static_cast<std::size_t>(call.operation)))(Call(call));
+}
+
+// A pointer to a method that was not overridden still has DistModel as its class.
+template <class Method, class Owner>
+constexpr bool is_overridden(Method Owner::* /*method*/) noexcept {
+  return !std::is_same_v<Owner, DistModel>;
+}
+
+template <class Model>
+constexpr std::uint64_t overridden_operations() noexcept {
+  // In the order of cohort_operation.
+  const std::array overridden{true,
+                              true,
+                              true,
+                              is_overridden(&Model::broadcast),
+                              is_overridden(&Model::reduce),
+                              is_overridden(&Model::gather),
+                              is_overridden(&Model::scatter),
+                              is_overridden(&Model::reduce_scatter),
+                              is_overridden(&Model::all_to_all),
+                              is_overridden(&Model::all_gather_v),
+                              is_overridden(&Model::gather_v),
+                              is_overridden(&Model::scatter_v),
+                              is_overridden(&Model::reduce_scatter_v),
+                              is_overridden(&Model::all_to_all_v),
+                              is_overridden(&Model::send),
+                              is_overridden(&Model::recv),
+                              is_overridden(&Model::send_recv),
+                              is_overridden(&Model::exchange)};
+  std::uint64_t bits = 0;
+  for (std::size_t i = 0; i < overridden.size(); ++i) {
+    if (overridden[i]) bits |= std::uint64_t{1} << i;
+  }
+  return bits;
+}
+
+template <class Model>
+void fill_capabilities(void* instance, cohort_capabilities* capabilities) noexcept {
+  const DistModel& model = model_of(instance);
+  capabilities->operations = overridden_operations<Model>();
+  for (unsigned type = COHORT_INT8; type <= COHORT_FLOAT64; ++type) {
+    unsigned ops = 0;
+    for (unsigned op = COHORT_SUM; op <= COHORT_BIT_XOR; ++op) {
+      if (model.reduces(static_cast<DataType>(type), static_cast<Op>(op))) ops |= 1U << op;
+    }
+    capabilities->reductions[type] = static_cast<std::uint16_t>(ops);
+  }
+  model.capabilities(*capabilities);
+}
+
+template <class Model>
+void add_static_hooks(cohort_plugin& table) noexcept {
+  table.probe = [](cohort_facts* facts, cohort_text* error) {
+    return guarded(error, [&] {
+      const BackendFacts found = Model::probe();
+      facts->flags = found.flags;
+      facts->priority = found.priority;
+      facts->settings = found.settings;
+      copy_text(found.version, facts->version);
+    });
+  };
+  table.launch_command = [](int nproc, cohort_text* command, cohort_text* error) {
+    return guarded(error, [&] {
+      std::string lines;
+      for (const std::string& argument : Model::launch_command(nproc)) lines += argument + '\n';
+      if (lines.size() >= sizeof command->text) throw std::length_error("the command is too long");
+      copy_text(lines, *command);
+    });
+  };
+  table.at_exit = [] { Model::at_exit(); };
+}
+
+inline void add_allocation(cohort_plugin& table) noexcept {
+  table.allocate = [](void* instance, std::uint64_t bytes, void** data, void** handle,
+                      cohort_text* error) {
+    return guarded(error, [&] {
+      auto owner = std::make_unique<std::shared_ptr<void>>(model_of(instance).allocate(bytes));
+      *data = owner->get();
+      *handle = owner.release();
+    });
+  };
+  table.release = [](void* handle) { delete static_cast<std::shared_ptr<void>*>(handle); };
+}
+
+inline void add_requests(cohort_plugin& table) noexcept {
+  table.poll = [](void* instance, cohort_text* error) {
+    return guarded(error, [&] { model_of(instance).poll(); });
+  };
+  table.request_test = [](void* instance, void* request, cohort_text* error) -> int {
+    bool done = true;
+    const int status = guarded(error, [&] { done = model_of(instance).request_test(request); });
+    return done ? status : COHORT_PLUGIN_PENDING;
+  };
+  table.request_order = [](void* instance, void* request, void* stream, cohort_text* error) {
+    return guarded(error, [&] { model_of(instance).request_order(request, stream); });
+  };
+  table.request_free = [](void* instance, void* request) {
+    model_of(instance).request_free(request);
+  };
+}
+
+}  // namespace detail
+
+/// The C table for a backend class, to export or to pass to `cohort_register_plugin`. `name` must
+/// outlive it.
+template <std::derived_from<DistModel> Model>
+cohort_plugin make_plugin(const char* name) noexcept {
+  using detail::guarded;
+  using detail::model_of;
+  cohort_plugin table{};
+  table.size = sizeof table;
+  table.abi = COHORT_PLUGIN_ABI;
+  table.name = name;
+  table.create = [](const cohort_host* host, void** instance, cohort_text* error) {
+    return guarded(error, [&] { *instance = static_cast<DistModel*>(new Model(Host(*host))); });
+  };
+  table.get_rank = [](void* instance) { return model_of(instance).get_rank(); };
+  table.get_local_rank = [](void* instance) { return model_of(instance).get_local_rank(); };
+  table.get_world_size = [](void* instance) { return model_of(instance).get_world_size(); };
+  table.submit = [](void* instance, const cohort_call* call, void** request, cohort_text* error) {
+    return guarded(error, [&] {
+      detail::dispatch(model_of(instance), *call);
+      if (request != nullptr) *request = model_of(instance).request_for(Call(*call));
+    });
+  };
+  table.finalize = [](void* instance, cohort_text* error) {
+    return guarded(error, [&] { model_of(instance).finalize(); });
+  };
+  table.destroy = [](void* instance) { delete static_cast<DistModel*>(instance); };
+  table.capabilities = detail::fill_capabilities<Model>;
+  table.abort = [](void* instance) { model_of(instance).abort(); };
+  detail::add_static_hooks<Model>(table);
+  if constexpr (detail::is_overridden(&Model::allocate)) detail::add_allocation(table);
+  if constexpr (detail::is_overridden(&Model::request_for)) detail::add_requests(table);
+  return table;
+}
+
+}  // namespace cohort

@@ -1,0 +1,139 @@
+// For backend authors: C++ views of the call and the host that plugin.h specifies.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "cohort/buffer.hpp"
+#include "cohort/plugin.h"
+
+namespace cohort {
+
+class DistModel;
+
+/// One validated operation. `cohort_call` in plugin.h lists what core promises about it.
+class Call {
+ public:
+  explicit Call(const cohort_call& call) noexcept : call_(&call) {}
+
+  [[nodiscard]] ConstBuffer input() const noexcept { return view(call_->input); }
+  [[nodiscard]] Buffer output() const noexcept { return view(call_->output); }
+  [[nodiscard]] Op op() const noexcept { return static_cast<Op>(call_->op); }
+  [[nodiscard]] int root() const noexcept { return call_->root; }
+  [[nodiscard]] int destination() const noexcept { return call_->destination; }
+  [[nodiscard]] int source() const noexcept { return call_->source; }
+  [[nodiscard]] void* stream() const noexcept { return call_->stream; }
+
+  /// The elements in the largest block between any two ranks; the same on all ranks.
+  [[nodiscard]] std::size_t block_count() const noexcept { return call_->block_count; }
+  /// Where the input is split, evenly or not: the elements that go to `rank`.
+  [[nodiscard]] std::size_t input_count(int rank) const noexcept {
+    return call_->input_counts != nullptr ? call_->input_counts[rank] : call_->block_count;
+  }
+  /// Where the output is split, evenly or not: the elements that come from `rank`.
+  [[nodiscard]] std::size_t output_count(int rank) const noexcept {
+    return call_->output_counts != nullptr ? call_->output_counts[rank] : call_->block_count;
+  }
+
+  /// The descriptor itself, with the signature and the timeout.
+  [[nodiscard]] const cohort_call& raw() const noexcept { return *call_; }
+
+ private:
+  static Buffer view(const cohort_buffer& buffer) noexcept {
+    return {buffer.data, buffer.count, static_cast<DataType>(buffer.type),
+            Device{static_cast<Device::Kind>(buffer.memory), buffer.device}};
+  }
+
+  const cohort_call* call_;
+};
+
+/// Core's services for one instance. A cheap copy that is valid as long as the instance.
+class Host {
+ public:
+  explicit Host(const cohort_host& host) noexcept : host_(&host) {}
+
+  [[nodiscard]] int rank() const noexcept { return host_->rank; }
+  [[nodiscard]] int world_size() const noexcept { return host_->world_size; }
+  [[nodiscard]] int local_rank() const noexcept { return host_->local_rank; }
+  [[nodiscard]] int local_size() const noexcept { return host_->local_size; }
+  /// The node of a rank.
+  [[nodiscard]] int node_of(int rank) const noexcept { return host_->nodes[rank]; }
+  /// Whether this node has more ranks than CPUs, so that waiting should yield rather than spin.
+  [[nodiscard]] bool crowded() const noexcept { return host_->crowded != 0; }
+  /// A numeric address of this node that the other ranks can reach.
+  [[nodiscard]] std::string address() const { return host_->address; }
+  /// The scope's timeout.
+  [[nodiscard]] std::chrono::nanoseconds timeout() const noexcept {
+    return std::chrono::nanoseconds(host_->timeout_ns);
+  }
+
+  /// In a group's constructor, the instance that it is made from; null for the world.
+  [[nodiscard]] DistModel* parent() const noexcept {
+    return static_cast<DistModel*>(host_->parent);
+  }
+  /// For a group, the parent's rank of each rank here.
+  [[nodiscard]] std::span<const int> parent_ranks() const noexcept {
+    return {host_->parent_ranks,
+            host_->parent_ranks != nullptr ? static_cast<std::size_t>(world_size()) : 0};
+  }
+
+  /// Writes one line to standard error if the `log` setting admits the level.
+  void log(cohort_log_level level, const std::string& message) const {
+    host_->log(host_->context, level, message.c_str());
+  }
+
+  /// One of the settings that the backend listed in `probe`.
+  [[nodiscard]] std::optional<std::string> setting(const std::string& name) const {
+    const char* value = host_->setting(host_->context, name.c_str());
+    return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+  }
+
+  /// Stores at most `COHORT_STORE_VALUE_LIMIT` bytes. The store's calls throw once the job has
+  /// failed.
+  void store_set(const std::string& key, std::string_view value) const {
+    cohort_text error;
+    check(host_->store_set(host_->context, key.c_str(), value.data(), value.size(), &error), error);
+  }
+
+  /// Waits for a key. A value above `expected_size` bytes takes a second trip.
+  [[nodiscard]] std::string store_get(const std::string& key,
+                                      std::size_t expected_size = 16384) const {
+    std::string value;
+    std::size_t size = expected_size;
+    do {
+      value.resize(size);
+      cohort_text error;
+      check(
+          host_->store_get(host_->context, key.c_str(), value.data(), value.size(), &size, &error),
+          error);
+    } while (size > value.size());
+    value.resize(size);
+    return value;
+  }
+
+  /// Removes a key if it exists. Core removes what is left when the communicator ends.
+  void store_delete(const std::string& key) const {
+    cohort_text error;
+    check(host_->store_delete(host_->context, key.c_str(), &error), error);
+  }
+
+  /// Combines `inputs` in order into every one of `outputs`, which may be among the inputs.
+  void reduce(std::span<void* const> outputs, std::span<const void* const> inputs,
+              std::size_t count, DataType type, Op op) const {
+    host_->reduce(outputs.data(), outputs.size(), inputs.data(), inputs.size(), count,
+                  static_cast<int>(type), static_cast<int>(op));
+  }
+
+ private:
+  static void check(int status, const cohort_text& error) {
+    if (status != COHORT_PLUGIN_OK) throw std::runtime_error(error.text);
+  }
+
+  const cohort_host* host_;
+};
+
+}  // namespace cohort

@@ -1,0 +1,168 @@
+// The vocabulary of every call: element types, operators, devices and per-call options.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+
+#include "cohort/constants.h"
+#include "cohort/half.hpp"
+
+namespace cohort {
+
+/// The type of a buffer's elements. `byte` can be moved but not reduced.
+enum class DataType : std::uint8_t {
+  byte = COHORT_BYTE,
+  boolean = COHORT_BOOL,
+  int8 = COHORT_INT8,
+  uint8 = COHORT_UINT8,
+  int16 = COHORT_INT16,
+  uint16 = COHORT_UINT16,
+  int32 = COHORT_INT32,
+  uint32 = COHORT_UINT32,
+  int64 = COHORT_INT64,
+  uint64 = COHORT_UINT64,
+  float16 = COHORT_FLOAT16,
+  bfloat16 = COHORT_BFLOAT16,
+  float32 = COHORT_FLOAT32,
+  float64 = COHORT_FLOAT64,
+};
+
+/// A reduction operator. The bitwise ones are refused for floating-point types.
+enum class Op : std::uint8_t {
+  sum = COHORT_SUM,
+  avg = COHORT_AVG,
+  product = COHORT_PRODUCT,
+  min = COHORT_MIN,
+  max = COHORT_MAX,
+  bit_and = COHORT_BIT_AND,
+  bit_or = COHORT_BIT_OR,
+  bit_xor = COHORT_BIT_XOR,
+};
+
+/// An operation, for `Communicator::support`.
+enum class Operation : std::uint8_t {
+  barrier = COHORT_BARRIER,
+  all_reduce = COHORT_ALL_REDUCE,
+  all_gather = COHORT_ALL_GATHER,
+  broadcast = COHORT_BROADCAST,
+  reduce = COHORT_REDUCE,
+  gather = COHORT_GATHER,
+  scatter = COHORT_SCATTER,
+  reduce_scatter = COHORT_REDUCE_SCATTER,
+  all_to_all = COHORT_ALL_TO_ALL,
+  all_gather_v = COHORT_ALL_GATHER_V,
+  gather_v = COHORT_GATHER_V,
+  scatter_v = COHORT_SCATTER_V,
+  reduce_scatter_v = COHORT_REDUCE_SCATTER_V,
+  all_to_all_v = COHORT_ALL_TO_ALL_V,
+  send = COHORT_SEND,
+  recv = COHORT_RECV,
+  send_recv = COHORT_SEND_RECV,
+};
+
+/// Whether the backend does something itself, core builds it from other calls, or neither can.
+enum class Support : std::uint8_t { native, derived, unsupported };
+
+/// An operator with optional scaling: `postscale * op(prescale * x)`. An `Op` converts to it.
+/// Scaling needs a floating-point type.
+struct Reduction {
+  Op op;
+  double prescale;
+  double postscale;
+
+  constexpr Reduction(Op reduce_with = Op::sum, double before = 1, double after = 1) noexcept
+      : op(reduce_with), prescale(before), postscale(after) {}
+};
+
+/// The host, or one GPU.
+struct Device {
+  enum class Kind : std::uint8_t { cpu = COHORT_MEMORY_HOST, cuda = COHORT_MEMORY_CUDA };
+
+  Kind kind = Kind::cpu;
+  int index = 0;  ///< The CUDA ordinal.
+
+  /// The GPU with this ordinal.
+  static constexpr Device cuda(int ordinal) noexcept { return {Kind::cuda, ordinal}; }
+  friend constexpr bool operator==(Device, Device) = default;
+};
+
+/// A length of time. Every `std::chrono` duration converts to it.
+using Seconds = std::chrono::duration<double>;
+
+/// The last argument of every operation.
+struct CallOptions {
+  void* stream = nullptr;            ///< The `cudaStream_t` that orders a call on device buffers.
+  std::optional<Seconds> timeout{};  ///< Replaces the scope's timeout for this call.
+  const char* file = __builtin_FILE();  ///< Shown in errors. Must outlive the scope.
+  int line = __builtin_LINE();
+};
+
+/// A C++ type that buffers can hold.
+template <class T>
+concept Element = (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, std::byte> ||
+                  std::is_same_v<T, float16> || std::is_same_v<T, bfloat16> ||
+                  std::is_same_v<T, float> || std::is_same_v<T, double>;
+
+/// The `DataType` of a C++ type.
+template <Element T>
+inline constexpr DataType data_type_of = [] {
+  if constexpr (std::is_same_v<T, std::byte>) {
+    return DataType::byte;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return DataType::boolean;
+  } else if constexpr (std::is_integral_v<T>) {
+    return static_cast<DataType>(COHORT_INT8 + (2 * std::countr_zero(sizeof(T))) +
+                                 (std::is_signed_v<T> ? 0 : 1));
+  } else if constexpr (sizeof(T) == 2) {
+    return std::is_same_v<T, float16> ? DataType::float16 : DataType::bfloat16;
+  } else {
+    return std::is_same_v<T, float> ? DataType::float32 : DataType::float64;
+  }
+}();
+
+/// Bytes per element.
+constexpr std::size_t size_of(DataType type) {
+  constexpr std::array<std::uint8_t, 14> sizes{1, 1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+  return sizes.at(static_cast<std::size_t>(type));
+}
+
+/// Whether this is one of the four floating-point types.
+constexpr bool is_floating(DataType type) noexcept {
+  return type >= DataType::float16 && type <= DataType::float64;
+}
+
+/// The name that messages use, such as "float32".
+constexpr std::string_view name_of(DataType type) {
+  constexpr std::array names{"byte",    "bool",     "int8",    "uint8",  "int16",
+                             "uint16",  "int32",    "uint32",  "int64",  "uint64",
+                             "float16", "bfloat16", "float32", "float64"};
+  return names.at(static_cast<std::size_t>(type));
+}
+
+/// The name that messages use, such as "sum".
+constexpr std::string_view name_of(Op op) {
+  constexpr std::array names{"sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor"};
+  return names.at(static_cast<std::size_t>(op));
+}
+
+/// The name that messages use, such as "all_reduce".
+constexpr std::string_view name_of(Operation operation) {
+  constexpr std::array names{
+      "barrier",          "all_reduce",     "all_gather", "broadcast",    "reduce",   "gather",
+      "scatter",          "reduce_scatter", "all_to_all", "all_gather_v", "gather_v", "scatter_v",
+      "reduce_scatter_v", "all_to_all_v",   "send",       "recv",         "send_recv"};
+  return names.at(static_cast<std::size_t>(operation));
+}
+
+/// "native", "derived" or "unsupported".
+constexpr std::string_view name_of(Support support) {
+  constexpr std::array names{"native", "derived", "unsupported"};
+  return names.at(static_cast<std::size_t>(support));
+}
+
+}  // namespace cohort

@@ -1,0 +1,41 @@
+// The handle that async operations return.
+#pragma once
+
+#include <utility>
+
+namespace cohort {
+namespace detail {
+class Completion;
+}
+
+/// An operation in progress. Leave its buffers alone until `wait()` returns or `done()` is true.
+class [[nodiscard, gnu::visibility("default")]] Work {
+ public:
+  /// Nothing to wait for.
+  Work() noexcept = default;
+  explicit Work(detail::Completion* completion) noexcept : completion_(completion) {}
+  Work(Work&& other) noexcept : completion_(std::exchange(other.completion_, nullptr)) {}
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+
+  /// Waits for the operation that this handle held, as the destructor does.
+  Work& operator=(Work&& other) noexcept;
+
+  /// Waits. It cannot throw: a failure surfaces at the next call, or when the scope ends.
+  ~Work();
+
+  /// Returns once the result is visible to the host. Throws the operation's error, once.
+  void wait();
+
+  /// Whether `wait()` would return or throw at once.
+  [[nodiscard]] bool done() const;
+
+  /// Makes later work on `stream`, a `cudaStream_t`, run after this operation. It blocks the host
+  /// only where the host takes part in the operation. Throws as `wait()` does.
+  void order_stream(void* stream);
+
+ private:
+  detail::Completion* completion_ = nullptr;
+};
+
+}  // namespace cohort

@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Tests wait far more than they compute, so they are built for compile time.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
+add_library(cohort_test_support STATIC support/command.cpp support/main.cpp support/ranks.cpp)
+target_include_directories(cohort_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(cohort_test_support PUBLIC cohort::core cohort_internal GTest::gmock)
+
+set(backends shm)
+if(COHORT_HAS_GLOO)
+  list(APPEND backends gloo)
+endif()
+if(COHORT_HAS_MPI)
+  list(APPEND backends mpi horovod)
+endif()
+list(JOIN backends " " backends)
+set_source_files_properties(support/ranks.cpp support/command.cpp PROPERTIES COMPILE_DEFINITIONS
+  "BACKENDS=\"${backends}\";BUILD_DIR=\"${PROJECT_BINARY_DIR}\";SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+
+# cohort_add_test(<name> <source>...) builds bin/<name> and registers each of its tests with CTest,
+# under the label <name> and with a deadline.
+function(cohort_add_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE cohort_test_support)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES TIMEOUT 180 LABELS ${name})
+endfunction()
+
+cohort_add_folders()

@@ -1,0 +1,54 @@
+#include "support/ranks.hpp"
+
+#include <gtest/gtest-spi.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "util/text.hpp"
+
+namespace cohort::test {
+
+bool in_ci() { return std::getenv("CI") != nullptr; }
+
+std::vector<std::string> backends() { return detail::split(BACKENDS, ' '); }
+
+bool has_backend(const std::string& name) {
+  const auto all = backends();
+  return std::find(all.begin(), all.end(), name) != all.end();
+}
+
+void on_ranks(const std::string& backend, int count, const std::function<void(int)>& body,
+              Options options) {
+  options.nproc_per_node = count;
+  if (!options.timeout) options.timeout = std::chrono::seconds(60);
+  const auto run = [&](int rank) {
+    testing::TestPartResultArray parts;
+    {
+      using Reporter = testing::ScopedFakeTestPartResultReporter;
+      const Reporter reporter(Reporter::INTERCEPT_ALL_THREADS, &parts);
+      body(rank);
+    }
+    std::string failures;
+    for (int i = 0; i < std::min(parts.size(), 10); ++i) {
+      if (parts.GetTestPartResult(i).failed()) {
+        failures += testing::PrintToString(parts.GetTestPartResult(i));
+      }
+    }
+    // As an exception, a failure also ends the ranks that are waiting for this one.
+    if (!failures.empty()) throw std::runtime_error(failures);
+  };
+  try {
+    spawn(backend, run, options);
+  } catch (const SpawnError& error) {
+    ADD_FAILURE() << backend << " with " << count << " ranks: " << error.what();
+  }
+}
+
+std::string backend_name(const testing::TestParamInfo<std::string>& info) {
+  std::string name = info.param;
+  std::replace(name.begin(), name.end(), '+', '_');
+  return name;
+}
+
+}  // namespace cohort::test

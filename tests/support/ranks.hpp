@@ -1,0 +1,50 @@
+// Runs a test's body in real processes.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cohort/cohort.hpp"
+
+/// Skips a test, visibly, for want of something on this machine. In CI that is a failure instead.
+#define SKIP_UNLESS(condition, missing)                                   \
+  do {                                                                    \
+    if (condition) break;                                                 \
+    if (cohort::test::in_ci()) FAIL() << "CI must provide " << (missing); \
+    GTEST_SKIP() << "needs " << (missing);                                \
+  } while (false)
+
+namespace cohort::test {
+
+bool in_ci();
+
+/// The host backends in this build: shm, and gloo, mpi and horovod where they were found.
+std::vector<std::string> backends();
+
+bool has_backend(const std::string& name);
+
+/// Spawns `count` ranks that run `body(rank)`. A failed expectation or an exception on any rank
+/// fails the test. The timeout is 60 s unless `options` sets one.
+void on_ranks(const std::string& backend, int count, const std::function<void(int)>& body,
+              Options options = {});
+
+/// The message of the `E` that `action` throws. If it throws none, the test fails.
+template <class E = Error, class Action>
+std::string error_of(const Action& action) {
+  try {
+    action();
+  } catch (const E& error) {
+    return error.what();
+  }
+  ADD_FAILURE() << "nothing was thrown";
+  return {};
+}
+
+/// Names a parameterised test after its backend.
+std::string backend_name(const testing::TestParamInfo<std::string>& info);
+
+}  // namespace cohort::test
