@@ -18,6 +18,7 @@ struct BackendFacts {
   std::uint32_t flags = 0;  ///< `cohort_backend_flag` bits.
   int priority = 0;
   const char* settings = nullptr;  ///< A string literal.
+  int local_rank_limit = 0;
 };
 
 /// Thrown by a backend that declares `COHORT_CHECKS_SIGNATURES` when the ranks' signatures differ.

@@ -88,6 +88,7 @@ typedef struct cohort_call {
   void* stream;
   int64_t timeout_ns;                /* For information: core calls abort when it has passed. */
   const cohort_signature* signature; /* See COHORT_CHECKS_SIGNATURES; NULL if nothing to compare. */
+  double scale;                      /* See COHORT_SCALES_SUMS; 0 for none. */
 } cohort_call;
 
 /* What core offers one instance. It stays valid until destroy. Any thread may use it. */
@@ -144,6 +145,7 @@ typedef struct cohort_facts {
   int32_t priority;     /* "auto" takes the highest that all ranks can run, and never 0. */
   const char* settings; /* The names of the plugin's own settings, separated by spaces; or NULL. */
   cohort_text version;
+  int32_t local_rank_limit; /* "auto" passes it over on a node with more ranks; 0 for no limit. */
 } cohort_facts;
 
 enum cohort_capability_flag {
@@ -155,8 +157,11 @@ enum cohort_capability_flag {
   COHORT_CLOSES_TOGETHER = 2,
   /* Buffers may be CUDA memory. */
   COHORT_TAKES_CUDA_MEMORY = 4,
-  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. */
-  COHORT_STREAM_ORDERED = 8
+  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core stages host
+   * buffers, compares signatures beside the stream, and orders the calls of all instances. */
+  COHORT_STREAM_ORDERED = 8,
+  /* With COHORT_STREAM_ORDERED: a floating-point sum first multiplies by the call's `scale`. */
+  COHORT_SCALES_SUMS = 16
 };
 
 /* What an instance does itself. Core derives the rest from what all ranks share. */
@@ -168,6 +173,7 @@ typedef struct cohort_capabilities {
   uint64_t max_bytes;          /* No buffer of a call is larger; 0 for no limit. */
   uint64_t reduce_piece_bytes; /* Reductions run fastest in pieces of this size; 0 for whole. */
   uint64_t eager_bytes; /* With COHORT_EXCHANGE: the payload that may ride in the first round. */
+  int32_t device;       /* With COHORT_STREAM_ORDERED: the ordinal of the instance's GPU. */
 } cohort_capabilities;
 
 /* Functions that return int return a cohort_plugin_status. No exception may leave any of them. */

@@ -110,6 +110,7 @@ void add_static_hooks(cohort_plugin& table) noexcept {
       facts->flags = found.flags;
       facts->priority = found.priority;
       facts->settings = found.settings;
+      facts->local_rank_limit = found.local_rank_limit;
       copy_text(found.version, facts->version);
     });
   };
