@@ -5,10 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "net/socket.hpp"
 #include "settings/settings.hpp"
 #include "util/environment.hpp"
 
 namespace cohort::detail {
+
+/// torchrun's, and so what users open in their firewalls.
+inline constexpr int default_master_port = 29500;
 
 struct Launch {
   /// none, cohort, torchrun, env, slurm, openmpi, mpich or horovod.
@@ -29,6 +33,17 @@ struct Launch {
   /// Whether MPI can start its world from this launcher.
   bool starts_mpi = false;
   std::vector<std::string> warnings;
+
+  std::optional<int> nnodes;
+  /// Whether the launcher says that all of its processes are on this node.
+  bool one_node = false;
+  /// Whether the user asked for `master_port`. If so, rank 0 listens there or nowhere.
+  bool port_is_chosen = false;
+  /// Whether torchrun's agent serves its store on `master_port`.
+  bool agent_holds_port = false;
+  std::optional<Endpoint> horovod_store;
+  /// The path of a file:// init_method.
+  std::optional<std::string> meeting_file;
 };
 
 /// A pure function of the map. The innermost launcher wins. Throws an `Error` that names a bad
@@ -52,6 +67,7 @@ struct NodePlan {
 
 /// The variables for one of the plan's workers: torchrun's, and those by which `detect_launch`
 /// recognises the launcher `cohort`, whatever outer launcher's variables lie beneath them.
-Environment worker_environment(const NodePlan& plan, int local_rank);
+Environment worker_environment(const NodePlan& plan, int local_rank,
+                               const Environment& outer = current_environment());
 
 }  // namespace cohort::detail

@@ -13,7 +13,8 @@ namespace cohort::detail {
 
 /// One scope's meeting. A process may hold several in a row, and so may a restarted job; none may
 /// ever lead to an earlier one's server or to another job's. Both calls throw `Error`, or
-/// `TimeoutError` with the missing ranks where they are known.
+/// `TimeoutError` with the missing ranks where they are known. Rank 0 keeps it until all ranks
+/// have joined.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
@@ -25,6 +26,14 @@ class Rendezvous {
   /// On the other ranks: where rank 0 listens, or will. The caller connects, with retries, and
   /// calls this again before each one, so it should be cheap when the answer cannot change.
   virtual Endpoint locate(Deadline deadline) = 0;
+
+  /// After either call: a random name for this meeting, or nothing where the address is fixed. A
+  /// store or a file may still hold an earlier meeting's address, at which anything may listen by
+  /// now. So a rank presents this name, and a server that has another tells it to try again.
+  [[nodiscard]] virtual std::string id() const { return {}; }
+
+  /// How the ranks meet, as a phrase: "at 10.0.0.1:29500", "through torchrun's store at ...".
+  [[nodiscard]] virtual std::string describe() const = 0;
 };
 
 /// Collective: rank 0's text, carried by a backend that has its own world (MPI). Throws `Error`

@@ -1,0 +1,210 @@
+#include "launch/noticeboard.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "cohort/error.hpp"
+#include "util/system.hpp"
+#include "util/text.hpp"
+
+namespace cohort::detail {
+namespace {
+
+constexpr const char* not_posted = "rank 0 has not left its address there";
+
+template <class Integer>
+std::string bytes_of(Integer value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+// A request is a type byte and its arguments, with integers in the host's byte order.
+class TorchrunStore final : public Noticeboard {
+ public:
+  explicit TorchrunStore(Endpoint server) : server_(std::move(server)) {}
+
+  bool post(const std::string& notice, Deadline deadline, std::string& reason) override {
+    // SET has no reply; reading the value back shows that it has arrived.
+    return exchange(set + blob(key) + blob(notice), deadline, reason) == notice;
+  }
+
+  std::optional<std::string> read(Deadline deadline, std::string& reason) override {
+    return exchange("", deadline, reason);
+  }
+
+  [[nodiscard]] std::string name() const override {
+    return "torchrun's store at " + server_.text();
+  }
+
+ private:
+  static constexpr char validate = 0;
+  static constexpr char set = 1;
+  static constexpr char compare_set = 2;
+  static constexpr std::uint32_t magic = 0x3C85F7CE;
+  static constexpr std::string_view key = "/cohort/address";
+
+  static std::string blob(std::string_view text) {
+    return bytes_of<std::uint64_t>(text.size()).append(text);
+  }
+
+  // Sends `request`, and then asks for the key's value. GET would do on the libuv server, but the
+  // older one drops a client that GETs a missing key. A COMPARE_SET that cannot match changes
+  // nothing, and answers with the value or, if there is none, with what was expected.
+  std::optional<std::string> exchange(std::string request, Deadline deadline, std::string& reason) {
+    constexpr std::string_view absent = "-";
+    if (!connection_) {
+      connection_ = try_connect(server_, deadline, reason);
+      if (!connection_) return std::nullopt;
+      request.insert(0, validate + bytes_of(magic));
+    }
+    request += compare_set + blob(key) + blob(absent) + blob(absent);
+    std::uint64_t size = 0;
+    if (send_all(connection_.get(), request, deadline) &&
+        receive_all(connection_.get(), &size, sizeof size, deadline) && size <= notice_limit) {
+      std::string value(size, '\0');
+      if (receive_all(connection_.get(), value.data(), size, deadline)) {
+        if (value != absent) return value;
+        reason = not_posted;
+        return std::nullopt;
+      }
+    }
+    connection_.reset();
+    reason = "it does not answer as the store of PyTorch 2.2 or later does";
+    return std::nullopt;
+  }
+
+  Endpoint server_;
+  Fd connection_;
+};
+
+class HorovodStore final : public Noticeboard {
+ public:
+  explicit HorovodStore(Endpoint server) : server_(std::move(server)) {}
+
+  bool post(const std::string& notice, Deadline deadline, std::string& reason) override {
+    return exchange("PUT", notice, deadline, reason).has_value();
+  }
+
+  std::optional<std::string> read(Deadline deadline, std::string& reason) override {
+    return exchange("GET", "", deadline, reason);
+  }
+
+  [[nodiscard]] std::string name() const override {
+    return "horovodrun's store at " + server_.text();
+  }
+
+ private:
+  // In HTTP/1.0 the reply ends where the connection does.
+  std::optional<std::string> exchange(const char* verb, const std::string& body, Deadline deadline,
+                                      std::string& reason) const {
+    const Fd connection = try_connect(server_, deadline, reason);
+    if (!connection) return std::nullopt;
+    const std::string request = fmt::format(
+        "{} /cohort/address HTTP/1.0\r\nContent-Length: {}\r\n\r\n{}", verb, body.size(), body);
+    std::string reply(2 * notice_limit, '\0');
+    std::size_t size = 0;
+    bool open = send_all(connection.get(), request, deadline);
+    while (open && size < reply.size() && wait_for(connection.get(), POLLIN, deadline)) {
+      const ssize_t got = ::recv(connection.get(), &reply[size], reply.size() - size, 0);
+      if (got > 0) size += got;
+      open = got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
+    }
+    reply.resize(size);
+    const auto head = split(reply.substr(0, reply.find('\r')), ' ');
+    const auto blank = reply.find("\r\n\r\n");
+    if (open || blank == std::string::npos || head.size() < 2) {
+      reason = "it does not answer in HTTP";
+    } else if (head[1] == "200") {
+      return reply.substr(blank + 4);
+    } else {
+      reason = head[1] == "404" ? not_posted : "it answers with status " + quote(head[1]);
+    }
+    return std::nullopt;
+  }
+
+  Endpoint server_;
+};
+
+class SharedFile final : public Noticeboard {
+ public:
+  explicit SharedFile(std::string path) : path_(std::move(path)) {}
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+
+  ~SharedFile() override {
+    std::string ignored;
+    if (!posted_.empty() && contents(ignored) == posted_) ::unlink(path_.c_str());
+  }
+
+  bool post(const std::string& notice, Deadline /*deadline*/, std::string& /*reason*/) override {
+    refuse_to_destroy();
+    // Renaming shows readers all of it or none, on NFS too.
+    const std::string draft = fmt::format("{}.{}", path_, random_token().substr(0, 8));
+    Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (!file || ::write(file.get(), notice.data(), notice.size()) != std::ssize(notice) ||
+        ::close(file.release()) != 0 || ::rename(draft.c_str(), path_.c_str()) != 0) {
+      const int error = errno;
+      ::unlink(draft.c_str());
+      errno = error;
+      throw_errno("cannot write " + name());
+    }
+    posted_ = notice;
+    return true;
+  }
+
+  std::optional<std::string> read(Deadline /*deadline*/, std::string& reason) override {
+    return contents(reason);
+  }
+
+  [[nodiscard]] std::string name() const override { return "the file " + quote(path_); }
+
+ private:
+  // What a job leaves, cohort's or PyTorch's, is a small plain file. A checkpoint is not.
+  void refuse_to_destroy() const {
+    constexpr off_t largest_leftover = 1 << 20;
+    struct stat status{};
+    if (::stat(path_.c_str(), &status) != 0) return;
+    if (!S_ISREG(status.st_mode) || status.st_size > largest_leftover) {
+      throw Error(fmt::format(
+          "init_method names {}, which is not a plain file of at most 1 MiB and so is no "
+          "leftover of a job; name a file that may be replaced",
+          quote(path_)));
+    }
+  }
+
+  std::optional<std::string> contents(std::string& reason) const {
+    const Fd file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    std::string text(notice_limit, '\0');
+    const ssize_t size = file ? ::read(file.get(), text.data(), text.size()) : -1;
+    if (size < 0) {
+      reason = errno == ENOENT ? not_posted : std::generic_category().message(errno);
+      return std::nullopt;
+    }
+    text.resize(size);
+    return text;
+  }
+
+  std::string path_;
+  std::string posted_;
+};
+
+}  // namespace
+
+std::unique_ptr<Noticeboard> torchrun_store(Endpoint server) {
+  return std::make_unique<TorchrunStore>(std::move(server));
+}
+
+std::unique_ptr<Noticeboard> horovod_store(Endpoint server) {
+  return std::make_unique<HorovodStore>(std::move(server));
+}
+
+std::unique_ptr<Noticeboard> shared_file(std::string path) {
+  return std::make_unique<SharedFile>(std::move(path));
+}
+
+}  // namespace cohort::detail
