@@ -92,6 +92,12 @@ class Host {
     return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
   }
 
+  /// Throws once the job has failed. A constructor that waits for other ranks polls it.
+  void check_job() const {
+    cohort_text error;
+    check(host_->check_job(host_->context, &error), error);
+  }
+
   /// Stores at most `COHORT_STORE_VALUE_LIMIT` bytes. The store's calls throw once the job has
   /// failed.
   void store_set(const std::string& key, std::string_view value) const {

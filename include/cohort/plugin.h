@@ -110,6 +110,10 @@ typedef struct cohort_host {
   /* The value of a setting that the plugin listed in its facts, or NULL if it is unset. */
   const char* (*setting)(void* context, const char* name);
 
+  /* Fails once the job has failed. A create that waits for other ranks polls it, since there is no
+   * instance to abort yet. Returns a cohort_plugin_status. */
+  int (*check_job)(void* context, cohort_text* error);
+
   /* A key-value store, private to this communicator. These return a cohort_plugin_status, and fail
    * once the job has failed. store_get waits for the key, sets *size to the value's full size, and
    * copies at most `capacity` bytes. */
