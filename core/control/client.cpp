@@ -1,0 +1,207 @@
+#include "control/client.hpp"
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "util/system.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto tick_period = 50ms;
+// Well above the time that the server gives the ranks to answer its poll.
+constexpr auto verdict_patience = 2s;
+
+// Sends what the socket takes, and keeps the rest. A rank must not block on a stopped server.
+void send_some(int fd, std::string& unsent) {
+  std::size_t done = 0;
+  while (done < unsent.size()) {
+    const ssize_t sent =
+        ::send(fd, unsent.data() + done, unsent.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && (errno == EAGAIN || errno == EINTR)) break;
+    done = sent < 0 ? unsent.size() : done + sent;
+  }
+  unsent.erase(0, done);
+}
+
+}  // namespace
+
+bool is_admitted(const Fd& connection, int rank, const std::string& server, Deadline deadline,
+                 std::string& reason) {
+  const auto not_cohort = [&] {
+    return Error(
+        fmt::format("what listens on {} is not a cohort job; choose another port", server));
+  };
+  std::uint32_t size = 0;
+  if (!receive_all(connection.get(), &size, sizeof size, deadline)) {
+    reason = "it accepted the connection but did not answer";
+    return false;
+  }
+  if (size > frame_limit) throw not_cohort();
+  std::string body(size, '\0');
+  if (!receive_all(connection.get(), body.data(), size, deadline)) throw not_cohort();
+  const auto answer = decode_message(body);
+  if (!answer) throw not_cohort();
+  if (std::holds_alternative<Admitted>(*answer)) return true;
+  if (const auto* failed = std::get_if<Failed>(&*answer)) failed->failure.raise();
+  const auto* refusal = std::get_if<Refusal>(&*answer);
+  if (refusal == nullptr) throw not_cohort();
+  if (!refusal->retry) {
+    throw Error(fmt::format("rank {} was refused at {}: {}", rank, server, refusal->reason));
+  }
+  reason = refusal->reason;
+  return false;
+}
+
+Client::Client(Fd connection, Log log)
+    : connection_(std::move(connection)),
+      log_(log),
+      wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!wake_) throw_errno("cannot make an eventfd");
+}
+
+Client::~Client() { stop(); }
+
+void Client::start(Observer& observer) {
+  observer_ = &observer;
+  thread_ = start_thread("cohort-watch", [this] { serve(); });
+}
+
+void Client::stop() {
+  if (!thread_.joinable()) return;
+  stopping_ = true;
+  ::eventfd_write(wake_.get(), 1);
+  thread_.join();
+}
+
+void Client::send(Message message) {
+  const std::string frame = make_frame(encode_message(std::move(message)));
+  const std::lock_guard lock(sending_);
+  unsent_ += frame;
+  send_some(connection_.get(), unsent_);
+  if (!unsent_.empty()) ::eventfd_write(wake_.get(), 1);
+}
+
+Welcome Client::await_welcome() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return welcome_ || has_failed_; });
+  if (!welcome_) failure_.raise();
+  return std::move(*welcome_);
+}
+
+std::uint64_t Client::new_request() {
+  const std::lock_guard lock(mutex_);
+  replies_[++last_request_];
+  return last_request_;
+}
+
+std::optional<std::string> Client::await_reply(std::uint64_t request, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const auto reply = replies_.find(request);
+  if (reply == replies_.end()) return std::nullopt;
+  changed_.wait_until(lock, deadline, [&] { return reply->second || has_failed_ || retired_; });
+  if (!reply->second) return std::nullopt;
+  return std::move(replies_.extract(reply).mapped());
+}
+
+void Client::forget(std::uint64_t request) {
+  const std::lock_guard lock(mutex_);
+  replies_.erase(request);
+}
+
+void Client::send_fatal(Message message, Failure fallback) {
+  {
+    const std::lock_guard lock(mutex_);
+    const Deadline due = retired_ ? Clock::now() : Clock::now() + verdict_patience;
+    if (!fallback_) fallback_.emplace(due, std::move(fallback));
+  }
+  send(std::move(message));
+}
+
+const Failure& Client::await_failure() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return has_failed_.load(); });
+  return failure_;
+}
+
+void Client::serve() {
+  bool connected = true;
+  Deadline next_tick = Clock::now() + tick_period;
+  while (!stopping_) {
+    std::array<pollfd, 2> polled{{{wake_.get(), POLLIN, 0}, {connection_.get(), POLLIN, 0}}};
+    if (const std::lock_guard lock(sending_); connected) {
+      send_some(connection_.get(), unsent_);
+      if (!unsent_.empty()) polled[1].events |= POLLOUT;
+    }
+    ::poll(polled.data(), connected ? 2 : 1, milliseconds_until(next_tick));
+    eventfd_t wakes = 0;
+    if (polled[0].revents != 0) ::eventfd_read(wake_.get(), &wakes);
+    if (polled[1].revents != 0 && !read_messages()) {
+      connected = false;
+      if (!retired_) {
+        set_failure({Failure::Kind::peer, 0, "rank 0 died or lost its connection"}, false);
+      }
+    }
+    if (Clock::now() < next_tick) continue;
+    next_tick = Clock::now() + tick_period;
+    observer_->tick();
+    std::unique_lock lock(mutex_);
+    if (fallback_ && Clock::now() >= fallback_->first) {
+      lock.unlock();
+      set_failure(fallback_->second, false);
+    }
+  }
+}
+
+bool Client::read_messages() {
+  std::array<char, 65536> chunk;
+  const ssize_t got = ::recv(connection_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+  if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
+  input_.append(chunk.data(), got);
+  std::uint32_t size = 0;
+  while (input_.size() >= sizeof size) {
+    std::memcpy(&size, input_.data(), sizeof size);
+    if (size > frame_limit) return false;
+    if (input_.size() < sizeof size + size) break;
+    auto message = decode_message(std::string_view(input_).substr(sizeof size, size));
+    if (!message) return false;
+    input_.erase(0, sizeof size + size);
+    handle(*message);
+  }
+  return true;
+}
+
+void Client::handle(Message& message) {
+  if (const auto* failed = std::get_if<Failed>(&message)) return set_failure(failed->failure, true);
+  if (const auto* poll = std::get_if<Poll>(&message)) return observer_->polled(poll->number);
+  if (const auto* warning = std::get_if<Warning>(&message)) return log_.warning(warning->text);
+  const std::lock_guard lock(mutex_);
+  if (auto* welcome = std::get_if<Welcome>(&message)) {
+    welcome_ = std::move(*welcome);
+  } else if (auto* reply = std::get_if<Reply>(&message)) {
+    const auto wanted = replies_.find(reply->request);
+    if (wanted != replies_.end()) wanted->second = std::move(reply->value);
+  } else if (std::holds_alternative<Retired>(message)) {
+    retired_ = true;
+  }
+  changed_.notify_all();
+}
+
+void Client::set_failure(const Failure& failure, bool from_server) {
+  if (has_failed_) return;
+  // The observer goes first: the cause is on record before any call can throw it.
+  observer_->failed(failure, from_server);
+  const std::lock_guard lock(mutex_);
+  failure_ = failure;
+  has_failed_.store(true, std::memory_order_release);
+  changed_.notify_all();
+}
+
+}  // namespace cohort::detail

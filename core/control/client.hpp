@@ -1,0 +1,103 @@
+// A rank's connection to the control plane.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "control/messages.hpp"
+#include "net/socket.hpp"
+#include "util/log.hpp"
+
+namespace cohort::detail {
+
+/// Reads the answer to a `Hello`. False, with a reason, if it is worth trying again; throws if the
+/// rank is refused for good.
+bool is_admitted(const Fd& connection, int rank, const std::string& server, Deadline deadline,
+                 std::string& reason);
+
+/// Any thread may use it. A thread of its own reads the connection and calls the observer.
+class Client {
+ public:
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    /// About every 50 ms.
+    virtual void tick() = 0;
+    /// The server wants a `Status` with this poll number.
+    virtual void polled(std::uint64_t poll) = 0;
+    /// The job has failed. `from_server` is false if this rank had to work that out alone.
+    virtual void failed(const Failure& failure, bool from_server) = 0;
+  };
+
+  /// Takes an admitted connection.
+  Client(Fd connection, Log log);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
+
+  /// Starts the thread. The observer must outlive `stop`.
+  void start(Observer& observer);
+  void stop();
+
+  /// Never throws: a broken connection shows as the job's failure.
+  void send(Message message);
+
+  /// Throws the job's failure instead, if there is one.
+  Welcome await_welcome();
+
+  /// A number for a message that is answered with a `Reply`.
+  std::uint64_t new_request();
+  /// The reply. None at the deadline, or once the job has failed or the server has retired.
+  std::optional<std::string> await_reply(std::uint64_t request, Deadline deadline);
+  /// Gives up a request whose reply is no longer wanted.
+  void forget(std::uint64_t request);
+
+  /// Sends a message that must end in the job's failure. If the server does not answer in time,
+  /// `fallback` is taken as the cause.
+  void send_fatal(Message message, Failure fallback);
+  /// Waits for the failure that follows `send_fatal`.
+  const Failure& await_failure();
+
+  /// Null until the job fails.
+  [[nodiscard]] const Failure* failure() const noexcept {
+    return has_failed_.load(std::memory_order_acquire) ? &failure_ : nullptr;
+  }
+  [[nodiscard]] bool is_retired() const noexcept { return retired_.load(); }
+
+  /// Closes the connection in a forked child, where it would hide the parent's death.
+  void close_in_child() noexcept { connection_.reset(); }
+
+ private:
+  void serve();
+  bool read_messages();
+  void handle(Message& message);
+  void set_failure(const Failure& failure, bool from_server);
+
+  Fd connection_;
+  Log log_;
+  Observer* observer_ = nullptr;
+  std::string input_;
+  std::mutex sending_;
+  std::string unsent_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Welcome> welcome_;
+  std::uint64_t last_request_ = 0;
+  std::map<std::uint64_t, std::optional<std::string>> replies_;
+  std::optional<std::pair<Deadline, Failure>> fallback_;
+  Failure failure_;
+  std::atomic<bool> has_failed_ = false;
+  std::atomic<bool> retired_ = false;
+  std::atomic<bool> stopping_ = false;
+  Fd wake_;
+  std::thread thread_;
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,35 @@
+// The one cause of a failed job, in the form in which it reaches every rank.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+
+#include "cohort/error.hpp"
+
+namespace cohort::detail {
+
+struct Failure {
+  enum class Kind : std::uint8_t { other, mismatch, peer, timeout };
+
+  Kind kind = Kind::other;
+  int rank = -1;  ///< The world rank at fault, or -1.
+  std::string message{};
+
+  auto fields() { return std::tie(kind, rank, message); }
+
+  [[noreturn]] void raise() const {
+    switch (kind) {
+      case Kind::mismatch:
+        throw MismatchError(message, rank);
+      case Kind::peer:
+        throw PeerError(message, rank);
+      case Kind::timeout:
+        throw TimeoutError(message, rank);
+      default:
+        throw Error(message, rank);
+    }
+  }
+};
+
+}  // namespace cohort::detail

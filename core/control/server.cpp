@@ -1,0 +1,227 @@
+#include "control/server.hpp"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <asio/io_context.hpp>
+#include <asio/posix/stream_descriptor.hpp>
+#include <asio/post.hpp>
+#include <asio/steady_timer.hpp>
+#include <cstring>
+#include <deque>
+#include <thread>
+
+#include "control/hub.hpp"
+#include "util/system.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Descriptor = asio::posix::stream_descriptor;
+
+constexpr auto tick_period = 50ms;
+constexpr auto flush_patience = 1s;
+// After a failed start, ranks that are still on their way get this long to come and hear why.
+constexpr auto latecomer_patience = 2s;
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+class Server::Loop final : Hub::Output {
+ public:
+  Loop(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure)
+      : hub_(admission, *this), on_failure_(std::move(on_failure)) {
+    reserve_descriptors(2 * admission.world_size);
+    if (listener) accept_on(ranks_, std::move(listener), false);
+    try {
+      accept_on(observers_, listen_on(report_endpoint(::getpid())), true);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // Containers that share a network can share a process id. Only the report is lost.
+    }
+    tick();
+    thread_ = start_thread("cohort-server", [this] { io_.run(); });
+  }
+
+  ~Loop() override {
+    asio::post(io_, [this] {
+      hub_.retire();
+      stop_by_ =
+          Clock::now() + (hub_.has_news_for_latecomers() ? latecomer_patience : flush_patience);
+      stop_if_done();
+    });
+    thread_.join();
+    // A process forked by the application may hold copies, which would keep these open.
+    finished();
+    for (const auto& [id, link] : links_) ::shutdown(link->socket.native_handle(), SHUT_RDWR);
+  }
+
+  Fd connect() {
+    auto [ours, theirs] = socket_pair();
+    asio::post(io_, [this, fd = ours.release()] { adopt(Fd(fd), false); });
+    return std::move(theirs);
+  }
+
+ private:
+  struct Link {
+    Hub::Connection id;
+    Descriptor socket;
+    std::string input{};
+    std::deque<std::shared_ptr<const std::string>> output{};
+    std::size_t sent = 0;  ///< Of the first frame in `output`.
+    bool dropped = false;
+  };
+  using LinkPtr = std::shared_ptr<Link>;
+
+  void accept_on(Descriptor& listener, Fd fd, bool observer) {
+    listener.assign(fd.release());
+    accept_next(listener, observer);
+  }
+
+  void accept_next(Descriptor& listener, bool observer) {
+    listener.async_wait(Descriptor::wait_read, [this, &listener, observer](std::error_code error) {
+      if (error || !listener.is_open()) return;
+      constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+      Fd fd(::accept4(listener.native_handle(), nullptr, nullptr, flags));
+      // Out of descriptors, the listener stays readable; do not spin on it.
+      if (!fd && (errno == EMFILE || errno == ENFILE)) std::this_thread::sleep_for(10ms);
+      if (fd && peer_is_same_user(fd.get())) adopt(std::move(fd), observer);
+      accept_next(listener, observer);
+    });
+  }
+
+  void adopt(Fd fd, bool observer) {
+    const Endpoint local = local_endpoint(fd.get());
+    const auto link = std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release())});
+    links_[link->id] = link;
+    hub_.connected(link->id, local.is_private ? "" : local.host, observer, Clock::now());
+    read_next(link);
+  }
+
+  void read_next(const LinkPtr& link) {
+    link->socket.async_wait(Descriptor::wait_read, [this, link](std::error_code error) {
+      if (link->dropped) return;
+      if (!error && read_frames(*link)) {
+        read_next(link);
+      } else {
+        link->dropped = true;
+        links_.erase(link->id);
+        hub_.disconnected(link->id);
+      }
+      stop_if_done();
+    });
+  }
+
+  // False if the connection has ended or sent too much.
+  bool read_frames(Link& link) {
+    const ssize_t got =
+        ::recv(link.socket.native_handle(), chunk_.data(), chunk_.size(), MSG_DONTWAIT);
+    if (got <= 0) return got < 0 && would_block();
+    link.input.append(chunk_.data(), got);
+    std::string_view rest = link.input;
+    std::uint32_t size = 0;
+    while (rest.size() >= sizeof size && !link.dropped) {
+      std::memcpy(&size, rest.data(), sizeof size);
+      if (size > hub_.limit_for(link.id)) return false;
+      if (rest.size() < sizeof size + size) break;
+      hub_.received(link.id, rest.substr(sizeof size, size), Clock::now());
+      rest.remove_prefix(sizeof size + size);
+    }
+    link.input.erase(0, link.input.size() - rest.size());
+    if (link.input.empty()) link.input.shrink_to_fit();
+    return true;
+  }
+
+  void write_frames(const LinkPtr& link) {
+    while (!link->output.empty()) {
+      const std::string_view rest = std::string_view(*link->output.front()).substr(link->sent);
+      const ssize_t sent = ::send(link->socket.native_handle(), rest.data(), rest.size(),
+                                  MSG_DONTWAIT | MSG_NOSIGNAL);
+      if (sent < 0 && would_block()) {
+        return link->socket.async_wait(Descriptor::wait_write, [this, link](std::error_code error) {
+          if (!error) write_frames(link);
+        });
+      }
+      // A broken connection is left for the reader to notice.
+      link->sent += sent < 0 ? rest.size() : sent;
+      if (link->sent == link->output.front()->size()) {
+        link->output.pop_front();
+        link->sent = 0;
+      }
+    }
+  }
+
+  void tick() {
+    timer_.expires_after(tick_period);
+    timer_.async_wait([this](std::error_code /*error*/) {
+      hub_.tick(Clock::now());
+      stop_if_done();
+      tick();
+    });
+  }
+
+  void stop_if_done() {
+    if (!stop_by_) return;
+    const auto is_flushed = [](const auto& entry) { return entry.second->output.empty(); };
+    if (Clock::now() > *stop_by_ || (!hub_.has_news_for_latecomers() &&
+                                     std::all_of(links_.begin(), links_.end(), is_flushed))) {
+      io_.stop();
+    }
+  }
+
+  void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
+    const auto frame = std::make_shared<const std::string>(make_frame(body));
+    for (const Hub::Connection id : to) {
+      const auto link = links_.find(id);
+      if (link == links_.end()) continue;
+      link->second->output.push_back(frame);
+      if (link->second->output.size() == 1) write_frames(link->second);
+    }
+  }
+
+  // A refusal is short, so it has gone into the socket by now.
+  void drop(Hub::Connection id) override {
+    if (const auto link = links_.extract(id)) {
+      link.mapped()->dropped = true;
+      ::shutdown(link.mapped()->socket.native_handle(), SHUT_RDWR);
+    }
+  }
+
+  void failed(const Failure& failure) override { on_failure_(failure); }
+
+  void finished() override {
+    for (Descriptor* listener : {&ranks_, &observers_}) {
+      if (!listener->is_open()) continue;
+      ::shutdown(listener->native_handle(), SHUT_RDWR);
+      listener->close();
+    }
+  }
+
+  asio::io_context io_{1};
+  Descriptor ranks_{io_};
+  Descriptor observers_{io_};
+  asio::steady_timer timer_{io_};
+  Hub hub_;
+  std::function<void(const Failure&)> on_failure_;
+  std::map<Hub::Connection, LinkPtr> links_;
+  Hub::Connection last_id_ = 0;
+  std::array<char, 65536> chunk_;
+  std::optional<Deadline> stop_by_;
+  std::thread thread_;
+};
+
+Server::Server(Fd listener, const Admission& admission,
+               std::function<void(const Failure&)> on_failure)
+    : loop_(std::make_unique<Loop>(std::move(listener), admission, std::move(on_failure))) {}
+
+Server::~Server() = default;
+
+Fd Server::connect() { return loop_->connect(); }
+
+Endpoint report_endpoint(pid_t pid) {
+  return Endpoint::private_socket("cohort-report-" + std::to_string(pid));
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,37 @@
+// The control plane's server: the sockets and the thread around a Hub. It runs in rank 0.
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "control/messages.hpp"
+#include "net/socket.hpp"
+
+namespace cohort::detail {
+
+class Server {
+ public:
+  /// `listener` may be empty in a world of one. `on_failure` runs on the server's thread, before
+  /// any rank is told.
+  Server(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+
+  /// Delivers what is queued, within a short time, and closes every connection.
+  ~Server();
+
+  /// A connection for a rank in this process.
+  Fd connect();
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+/// Where the server in process `pid` answers requests for its report.
+Endpoint report_endpoint(pid_t pid);
+
+}  // namespace cohort::detail
