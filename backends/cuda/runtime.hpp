@@ -1,0 +1,70 @@
+// What the nccl backend and the CUDA module both ask of the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace cohort::cuda {
+
+inline void check(cudaError_t result, const char* call) {
+  if (result == cudaSuccess) return;
+  // Otherwise the application's next cudaGetLastError would blame its own kernel.
+  static_cast<void>(cudaGetLastError());
+  throw std::runtime_error(std::string(call) + " failed: " + cudaGetErrorString(result));
+}
+
+inline std::runtime_error no_driver() {
+  return std::runtime_error(
+      "no NVIDIA driver is installed (libcuda.so.1); in a container, pass the GPUs in, as with "
+      "docker run --gpus all");
+}
+
+inline std::runtime_error old_driver(int version) {
+  return std::runtime_error("the NVIDIA driver supports CUDA " + std::to_string(version / 1000) +
+                            ", but cohort was built for CUDA " +
+                            std::to_string(CUDART_VERSION / 1000) + "; update the driver");
+}
+
+inline std::runtime_error no_device() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return std::runtime_error("the NVIDIA driver is installed, but no GPU is visible" +
+                            (visible != nullptr
+                                 ? "; CUDA_VISIBLE_DEVICES is \"" + std::string(visible) + '"'
+                                 : std::string("; see what nvidia-smi lists")));
+}
+
+/// Makes a GPU current on this thread. The former one is not restored: on a new thread that is GPU
+/// 0, and every rank would pay for a context there.
+inline void use_device(int ordinal) {
+  int current = -1;
+  check(cudaGetDevice(&current), "cudaGetDevice");
+  if (current != ordinal) check(cudaSetDevice(ordinal), "cudaSetDevice");
+}
+
+/// Starts CUDA, makes a rank's GPU current, and returns its ordinal.
+inline int select_device(int local_rank) {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaErrorInsufficientDriver || result == cudaErrorStubLibrary) {
+    // The runtime speaks of an insufficient version also when there is no driver at all.
+    int version = 0;
+    static_cast<void>(cudaDriverGetVersion(&version));
+    throw version == 0 || result == cudaErrorStubLibrary ? no_driver() : old_driver(version);
+  }
+  if (result == cudaErrorNoDevice || (result == cudaSuccess && count == 0)) throw no_device();
+  check(result, "cudaGetDeviceCount");
+  check(cudaSetDevice(local_rank % count), "cudaSetDevice");
+  return local_rank % count;
+}
+
+/// Whether the work before an event has finished.
+inline bool has_passed(cudaEvent_t event) {
+  const cudaError_t result = cudaEventQuery(event);
+  if (result != cudaErrorNotReady) check(result, "work on the GPU");
+  return result == cudaSuccess;
+}
+
+}  // namespace cohort::cuda
