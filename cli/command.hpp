@@ -28,6 +28,8 @@ struct Command {
   /// Returns the exit status. It owns what the arguments point to. An exception is printed and
   /// gives status 1.
   std::function<int()> run;
+  /// If set, it gets another program and its arguments, exactly as they follow the options.
+  std::vector<std::string>* program = nullptr;
 };
 
 }  // namespace cohort::cli

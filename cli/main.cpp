@@ -1,5 +1,6 @@
 // The cohort command: parses the arguments and runs one subcommand.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <exception>
 
@@ -19,6 +20,22 @@ void declare(CLI::App& app, const cohort::cli::Argument& argument) {
   std::visit(add, argument.target)->required(argument.required);
 }
 
+// The parser would take "[1,2]" for a list and drop "--", so it is kept away from another program's
+// arguments: they start after "--", or else at the first word that is no option of ours.
+void parse_with_program(CLI::App& app, const cohort::cli::Command& command, int argc, char** argv) {
+  const auto is_mark = [](std::string_view word) { return word == "--"; };
+  char** const end = argv + argc;
+  char** const mark = std::find_if(argv, end, is_mark);
+  const CLI::App* parser = app.get_subcommand(command.name)->prefix_command();
+  app.parse(static_cast<int>(mark - argv), argv);
+  std::vector<std::string>& program = *command.program = parser->remaining();
+  if (!program.empty() && program.front().starts_with('-')) {
+    throw CLI::ExtrasError(std::vector{program.front()});
+  }
+  program.insert(program.end(), program.empty() && mark != end ? mark + 1 : mark, end);
+  if (program.empty()) throw CLI::RequiredError("PROGRAM");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -32,7 +49,14 @@ int main(int argc, char** argv) {
     for (const auto& argument : command.arguments) declare(*parser, argument);
   }
   try {
-    app.parse(argc, argv);
+    const auto launcher = std::find_if(commands.begin(), commands.end(), [&](const auto& command) {
+      return command.program != nullptr && argc > 1 && command.name == argv[1];
+    });
+    if (launcher != commands.end()) {
+      parse_with_program(app, *launcher, argc, argv);
+    } else {
+      app.parse(argc, argv);
+    }
     for (const auto& command : commands) {
       if (app.got_subcommand(command.name)) return command.run();
     }
