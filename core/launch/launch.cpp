@@ -182,7 +182,10 @@ Launch read_slurm(const Variables& variables) {
 
   // The job's own node list may start with a node that is not in this step.
   const auto hosts = expand_hostlist("SLURM_STEP_NODELIST", variables.text("SLURM_STEP_NODELIST"));
-  if (!hosts.empty()) launch.master_addr = hosts.front();
+  // With srun -m arbitrary, rank 0 may be on any of them, and no variable tells the others which.
+  if (!hosts.empty() && !variables.text("SLURM_DISTRIBUTION").starts_with("arbitrary")) {
+    launch.master_addr = hosts.front();
+  }
   const std::string job = variables.text("SLURM_JOB_ID");
   const std::string step = variables.text("SLURM_STEP_ID");
   launch.job_id = fmt::format("{}.{}", job, step);
@@ -290,11 +293,16 @@ std::optional<Launch> read_cluster_launcher(const Variables& variables) {
   return std::nullopt;
 }
 
-Launch read_innermost(const Variables& variables) {
+Launch read_innermost(const Environment& environment) {
+  const Variables variables(environment);
   if (variables.has("TORCHELASTIC_RUN_ID")) {
     Launch launch = read_torchrun(variables);
     if (launch.launcher != "cohort") return launch;
-    auto inner = read_cluster_launcher(variables);
+    // A launcher that a worker has started inherits a master that is not its own.
+    Environment rest = environment;
+    rest.erase("MASTER_ADDR");
+    rest.erase("MASTER_PORT");
+    auto inner = read_cluster_launcher(Variables(rest));
     if (!inner) return launch;
     // A spawn for MPI has mpirun stand behind its workers.
     if (inner->starts_mpi && inner->rank == launch.rank && inner->world_size == launch.world_size) {
@@ -330,7 +338,7 @@ Launch read_innermost(const Variables& variables) {
 }  // namespace
 
 Launch detect_launch(const Environment& environment) {
-  Launch launch = read_innermost(Variables(environment));
+  Launch launch = read_innermost(environment);
   // MPI may know of a world that no variable here tells of.
   if (launch.launcher != "none") {
     launch.one_node =
