@@ -1,0 +1,2 @@
+add_executable(bench_control control.cpp)
+target_link_libraries(bench_control PRIVATE cohort_internal)

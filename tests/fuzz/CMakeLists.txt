@@ -1,0 +1,10 @@
+# tests/fuzz/run links these with libFuzzer. Other builds only compile them, so that they keep up.
+foreach(name IN ITEMS control environment hostlist)
+  if(COHORT_SANITIZE MATCHES "fuzzer-no-link")
+    add_executable(fuzz_${name} ${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cpp)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE cohort_internal)
+endforeach()
