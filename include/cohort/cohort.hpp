@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cohort/communicator.hpp"
+#include "cohort/device.hpp"
 #include "cohort/info.hpp"
 #include "cohort/parallel.hpp"
 #include "cohort/stop_request.hpp"

@@ -60,6 +60,8 @@ class Host {
   [[nodiscard]] int world_size() const noexcept { return host_->world_size; }
   [[nodiscard]] int local_rank() const noexcept { return host_->local_rank; }
   [[nodiscard]] int local_size() const noexcept { return host_->local_size; }
+  /// The launcher's local rank of this process, by which GPUs are assigned.
+  [[nodiscard]] int device_rank() const noexcept { return host_->device_rank; }
   /// The node of a rank.
   [[nodiscard]] int node_of(int rank) const noexcept { return host_->nodes[rank]; }
   /// Whether this node has more ranks than CPUs, so that waiting should yield rather than spin.

@@ -127,6 +127,9 @@ typedef struct cohort_host {
    * cohort's arithmetic. An output may be one of the inputs. COHORT_AVG divides by input_count. */
   void (*reduce)(void* const* outputs, size_t output_count, const void* const* inputs,
                  size_t input_count, uint64_t count, int type, int op);
+
+  /* The launcher's local rank of this process, by which GPUs are assigned. */
+  int32_t device_rank;
 } cohort_host;
 
 /* Facts that hold before any instance exists. */
@@ -162,7 +165,8 @@ enum cohort_capability_flag {
   /* Buffers may be CUDA memory. */
   COHORT_TAKES_CUDA_MEMORY = 4,
   /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core stages host
-   * buffers, compares signatures beside the stream, and orders the calls of all instances. */
+   * buffers, compares signatures beside the stream, and orders the calls of all instances. A
+   * send or recv goes in pieces of block_count bytes, which match the other side's one by one. */
   COHORT_STREAM_ORDERED = 8,
   /* With COHORT_STREAM_ORDERED: a floating-point sum first multiplies by the call's `scale`. */
   COHORT_SCALES_SUMS = 16
