@@ -19,5 +19,8 @@ set_target_properties(cohort_core PROPERTIES
   OUTPUT_NAME cohort EXPORT_NAME core VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal ${CMAKE_DL_LIBS})
 
+# It registers exit and fork handlers, so it must stay loaded.
+target_link_options(cohort_core PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+
 # Each folder adds its sources to one of the two.
 cohort_add_folders()

@@ -79,6 +79,9 @@ void Client::stop() {
   stopping_ = true;
   ::eventfd_write(wake_.get(), 1);
   thread_.join();
+  const std::lock_guard lock(sending_);
+  connection_.reset();
+  wake_.reset();
 }
 
 void Client::send(Message message) {

@@ -43,6 +43,7 @@ class Client {
 
   /// Starts the thread. The observer must outlive `stop`.
   void start(Observer& observer);
+  /// Ends the thread and the connection.
   void stop();
 
   /// Never throws: a broken connection shows as the job's failure.

@@ -27,6 +27,10 @@ struct Child {
   bool own_session = false;
   /// Sent to it at the start; a re-executed worker reads its task from this.
   std::string task{};
+  /// Descriptors that `command` inherits though they are close-on-exec.
+  std::vector<int> keep{};
+  /// Makes it a failure to exit, even with status 0, without having sent a result.
+  bool owes_result = false;
 };
 
 /// The first cause of a failed job.

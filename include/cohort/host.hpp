@@ -136,6 +136,9 @@ class Host {
                   static_cast<int>(type), static_cast<int>(op));
   }
 
+  /// The table itself.
+  [[nodiscard]] const cohort_host& raw() const noexcept { return *host_; }
+
  private:
   static void check(int status, const cohort_text& error) {
     if (status != COHORT_PLUGIN_OK) throw std::runtime_error(error.text);

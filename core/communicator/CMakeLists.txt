@@ -1,0 +1,3 @@
+target_sources(cohort_core PRIVATE
+  communicator.cpp engine.cpp group.cpp lane.cpp reductions.cpp request.cpp topology.cpp
+  transfers.cpp transport.cpp wire.cpp)

@@ -1,0 +1,25 @@
+// What a Work refers to.
+#pragma once
+
+#include "cohort/work.hpp"
+
+namespace cohort::detail {
+
+class Completion {
+ public:
+  /// Returns when the operation has finished, or throws its error.
+  virtual void wait() = 0;
+  virtual bool done() = 0;
+  virtual void order_stream(void* /*stream*/) { wait(); }
+
+  /// The error that `wait` threw had to be dropped, by a destructor.
+  virtual void error_dropped() noexcept {}
+
+  /// The handle is finished with this. `wait` has been called.
+  virtual void release() noexcept = 0;
+
+ protected:
+  ~Completion() = default;
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,38 @@
+// Carries out validated requests on host memory over one transport.
+#pragma once
+
+#include <vector>
+
+#include "communicator/reductions.hpp"
+#include "communicator/request.hpp"
+#include "communicator/transfers.hpp"
+#include "communicator/wire.hpp"
+
+namespace cohort::detail {
+
+/// Its calls throw `Disagreement`, `BackendFailure`, or the job's failure.
+class Engine {
+ public:
+  explicit Engine(Transport& transport)
+      : transport_(transport), wire_(transport), reductions_(wire_), transfers_(wire_) {}
+
+  /// One collective at a time. With `compare`, the ranks compare the request's signature.
+  void run(const Request& request, bool compare, std::int64_t timeout_ns);
+
+  /// A send or recv. It may run beside a collective, and beside those with other ranks.
+  void transfer(const Request& request, bool compare, std::int64_t timeout_ns) const;
+
+  [[nodiscard]] Support support(Operation operation) const;
+  [[nodiscard]] Support support(DataType type, Op op) const;
+
+ private:
+  void all_to_all_v(Request request);
+
+  Transport& transport_;
+  Wire wire_;
+  Reductions reductions_;
+  Transfers transfers_;
+  std::vector<std::size_t> announced_;
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,255 @@
+#include "communicator/group.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "util/text.hpp"
+
+namespace cohort::detail {
+namespace {
+
+Wait identity_of(const Topology& topology, Wait::Kind kind, int peer) {
+  return {kind, topology.id, topology.is_world() ? std::vector<int>() : topology.members,
+          peer < 0 ? -1 : topology.members[peer]};
+}
+
+}  // namespace
+
+Group::Channel::Channel(Group& group, Wait::Kind kind, int peer)
+    : recorder(identity_of(group.topology_, kind, peer)),
+      ticket(group.job_->watch(recorder)),
+      lane(*group.job_, [this, &group](Request& request) { group.perform(*this, request); }) {}
+
+Group::Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
+             std::shared_ptr<Group> world)
+    : job_(std::move(job)),
+      world_(std::move(world)),
+      topology_(transport->topology()),
+      transport_(std::move(transport)),
+      engine_(std::make_unique<Engine>(*transport_)),
+      collectives_(*this, Wait::Kind::collective, -1) {}
+
+Group::~Group() { close(); }
+
+void Group::call(Request&& request) { prepare(request).lane.run(request); }
+
+Work Group::call_async(Request&& request) {
+  return Work(prepare(request).lane.enqueue(request, shared_from_this()));
+}
+
+Work Group::send_recv_async(Request send, Request recv) {
+  validate(send, topology_.rank, topology_.size());
+  validate(recv, topology_.rank, topology_.size());
+  validate_pair(send, recv, topology_.rank);
+  job_->check();
+  if (send.root == topology_.rank) {
+    copy(send.in, recv.out);
+    return {};
+  }
+  Lane& sending = prepare(send).lane;
+  Lane& receiving = prepare(recv).lane;
+  Lane::Task* sent = sending.enqueue(send, shared_from_this());
+  Lane::Task* received = receiving.enqueue(recv, shared_from_this());
+  received->join_with(sent);
+  return Work(received);
+}
+
+Group::Channel& Group::prepare(Request& request) {
+  validate(request, topology_.rank, topology_.size());
+  if (request.in.device().kind != Device::Kind::cpu)
+    throw Error("device buffers are not supported");
+  job_->check();
+  return request.operation < Operation::send ? collectives_ : channel_for(request);
+}
+
+Group::Channel& Group::channel_for(const Request& request) {
+  const auto refuse = [&](const std::string& problem) {
+    return Error(fmt::format("{} at {}: {}", name_of(request.operation),
+                             name_place(request.options.file, request.options.line), problem));
+  };
+  if (request.root == topology_.rank) {
+    throw refuse(fmt::format("rank {} names itself; only send_recv may do that", request.root));
+  }
+  const std::lock_guard lock(mutex_);
+  if (is_closed()) throw_scope_ended();
+  if (engine_->support(request.operation) == Support::unsupported) {
+    throw refuse(fmt::format("the backend {} has no send and recv", quote(job_->backend.name)));
+  }
+  std::unique_ptr<Channel>& channel = peers_[{request.root, request.operation}];
+  if (channel == nullptr) {
+    const bool sends = request.operation == Operation::send;
+    channel =
+        std::make_unique<Channel>(*this, sends ? Wait::Kind::send : Wait::Kind::recv, request.root);
+  }
+  return *channel;
+}
+
+// Every call passes through here, on whichever thread runs its lane.
+void Group::perform(Channel& channel, Request& request) {
+  if (job_->has_failed()) job_->check();
+  const Seconds timeout = request.options.timeout.value_or(job_->settings.timeout);
+  const std::int64_t timeout_ns = to_nanoseconds(timeout).count();
+  channel.recorder.enter(request.signature, request.options, timeout);
+  const auto finish = [](Recorder* recorder) { recorder->finish(); };
+  const std::unique_ptr<Recorder, decltype(finish)> in_progress(&channel.recorder, finish);
+  try {
+    if (&channel == &collectives_) {
+      engine_->run(request, job_->settings.checks, timeout_ns);
+    } else {
+      engine_->transfer(request, job_->settings.checks, timeout_ns);
+    }
+    if (request.then != nullptr) (*request.then)();
+  } catch (const Disagreement&) {
+    channel.recorder.annotate(describe_details(request));
+    job_->fail(channel.recorder, Inquiry::Reason::mismatch, "");
+  } catch (const std::exception&) {
+    job_->fail(channel.recorder, Inquiry::Reason::transport, text_of(std::current_exception()));
+  }
+}
+
+std::shared_ptr<Group> Group::make_group(Request request,
+                                         const std::function<std::vector<int>()>& choose) {
+  const std::shared_ptr<Group> world = world_ != nullptr ? world_ : shared_from_this();
+  std::shared_ptr<Group> group;
+  const std::function<void()> create = [&] {
+    std::vector<int> ranks = choose();
+    if (std::find(ranks.begin(), ranks.end(), topology_.rank) == ranks.end()) return;
+    std::vector<int> members;
+    members.reserve(ranks.size());
+    for (const int rank : ranks) members.push_back(topology_.members[rank]);
+    // The call's number and the first member tell this group from every other one of the parent's.
+    std::string id =
+        fmt::format("{}.{}-{}", topology_.id, collectives_.recorder.entered(), ranks[0]);
+    auto transport = std::make_unique<Transport>(
+        *job_, transport_->backend(),
+        Topology(std::move(id), std::move(members), job_->rank, job_->nodes), transport_.get(),
+        std::move(ranks));
+    transport->settle();
+    group = std::make_shared<Group>(job_, std::move(transport), world);
+
+    const std::lock_guard lock(world->mutex_);
+    std::erase_if(world->groups_, [](const auto& other) { return other.expired(); });
+    world->groups_.push_back(group);
+  };
+  request.then = &create;
+  prepare(request).lane.run(request);
+  return group;
+}
+
+std::shared_ptr<void> Group::allocate(std::size_t bytes, const CallOptions& options) {
+  std::shared_ptr<void> memory;
+  const std::function<void()> obtain = [&] { memory = transport_->allocate(bytes); };
+  call({.operation = Operation::barrier,
+        .options = options,
+        .purpose = Purpose::allocate,
+        .then = &obtain});
+  return memory;
+}
+
+std::vector<std::string> Group::all_gather_bytes(const std::string& bytes, Purpose purpose,
+                                                 const CallOptions& options) {
+  const std::size_t size = bytes.size();
+  std::vector<std::size_t> sizes(topology_.size());
+  std::vector<std::string> all;
+  // One call as the other ranks see it, so that another thread's cannot come between the two steps.
+  const std::function<void()> gather = [&] {
+    std::string joined(std::accumulate(sizes.begin(), sizes.end(), std::size_t{0}), '\0');
+    Request contents{.operation = Operation::all_gather_v,
+                     .options = options,
+                     .in = bytes,
+                     .out = joined,
+                     .out_counts = sizes};
+    run_within_call(contents);
+    std::size_t first = 0;
+    for (const std::size_t count : sizes)
+      all.push_back(joined.substr(std::exchange(first, first + count), count));
+  };
+  call({.operation = Operation::all_gather,
+        .options = options,
+        .in = {&size, 1},
+        .out = sizes,
+        .purpose = purpose,
+        .then = &gather});
+  return all;
+}
+
+void Group::broadcast_bytes(std::string& bytes, int root, const CallOptions& options) {
+  std::size_t size = bytes.size();
+  const std::function<void()> send = [&] {
+    bytes.resize(size);
+    Request contents{.operation = Operation::broadcast,
+                     .options = options,
+                     .in = bytes,
+                     .out = bytes,
+                     .root = root};
+    run_within_call(contents);
+  };
+  const Buffer count(&size, 1);
+  call({.operation = Operation::broadcast,
+        .options = options,
+        .in = count,
+        .out = count,
+        .root = root,
+        .purpose = Purpose::value,
+        .then = &send});
+}
+
+void Group::run_within_call(Request& request) {
+  validate(request, topology_.rank, topology_.size());
+  engine_->run(request, false, to_nanoseconds(collectives_.recorder.timeout()).count());
+}
+
+Close Group::finish_calls() noexcept {
+  {
+    // After this no channel is added.
+    const std::lock_guard lock(mutex_);
+  }
+  collectives_.lane.close();
+  std::map<int, Traffic> traffic;
+  for (const auto& [key, channel] : peers_) {
+    channel->lane.close();
+    Traffic& with_peer = traffic[key.first];
+    with_peer.peer = topology_.members[key.first];
+    (key.second == Operation::send ? with_peer.sent : with_peer.received) =
+        channel->recorder.entered();
+  }
+  Close close{0, topology_.id, topology_.size(), collectives_.recorder.entered()};
+  for (const auto& [peer, with_peer] : traffic) close.traffic.push_back(with_peer);
+  return close;
+}
+
+void Group::disown() noexcept {
+  closed_ = true;
+  job_->close_in_child();
+  for (const auto& weak : groups_) {
+    // Its threads are gone, so it must never be destroyed here.
+    if (auto group = weak.lock()) (*new std::shared_ptr(std::move(group)))->closed_ = true;
+  }
+}
+
+void Group::close() noexcept {
+  if (closed_.exchange(true)) return;
+  Close close = finish_calls();
+  const bool together = transport_->has(COHORT_CLOSES_TOGETHER);
+  if (world_ != nullptr) {
+    engine_.reset();
+    return job_->close_group(std::move(close), std::move(transport_), together);
+  }
+  std::vector<std::weak_ptr<Group>> groups;
+  {
+    const std::lock_guard lock(mutex_);
+    groups.swap(groups_);
+  }
+  for (const auto& weak : groups) {
+    if (const auto group = weak.lock()) group->close();
+  }
+  job_->leave(std::move(close));
+  job_->drop_lingering();
+  engine_.reset();
+  transport_.reset();
+  job_->detach();
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,90 @@
+// A first-in, first-out queue of calls. Whichever thread needs the result runs them: a blocking
+// caller, a waiter, or else one worker that starts with the first async call.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "communicator/completion.hpp"
+#include "communicator/request.hpp"
+#include "job/job.hpp"
+
+namespace cohort::detail {
+
+class Lane {
+ public:
+  /// A queued call. Tasks are reused, so the steady state allocates nothing.
+  class Task final : public Completion {
+   public:
+    explicit Task(Lane& lane) : lane_(lane) {}
+
+    /// Makes this task stand for both. The partner must have a lane of its own.
+    void join_with(Task* partner) noexcept { partner_ = partner; }
+
+    void wait() override;
+    bool done() override;
+    void error_dropped() noexcept override { lane_.job_.mark_unseen(); }
+    void release() noexcept override;
+
+   private:
+    friend Lane;
+
+    Lane& lane_;
+    Request request_{Operation::barrier, {}};
+    std::vector<std::size_t> in_counts_, out_counts_;
+    std::vector<Buffer> list_;
+    std::shared_ptr<void> owner_;
+    Task* partner_ = nullptr;
+    Task* next_ = nullptr;
+    bool finished_ = false;
+    std::exception_ptr error_;
+  };
+
+  Lane(Job& job, std::function<void(Request&)> perform) : job_(job), perform_(std::move(perform)) {}
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane() { close(); }
+
+  /// Runs the request after those before it, and throws its error.
+  void run(Request& request);
+
+  /// Queues a copy of the request. The task holds `owner`, which must keep this lane alive.
+  Task* enqueue(const Request& request, std::shared_ptr<void> owner);
+
+  /// Finishes what is queued. Later calls throw.
+  void close() noexcept;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Task* push(const Request& request);
+  void run_next(Lock& lock) noexcept;
+  void become_idle() noexcept;
+  template <class Condition>
+  void help_until(Lock& lock, Condition condition) noexcept;
+  void work() noexcept;
+
+  Job& job_;
+  std::function<void(Request&)> perform_;
+  std::mutex mutex_;
+  std::condition_variable progressed_;
+  std::condition_variable has_work_;
+  int helpers_ = 0;
+  bool busy_ = false;
+  bool closed_ = false;
+  Task* first_ = nullptr;
+  Task* last_ = nullptr;
+  Task* spare_ = nullptr;
+  std::vector<std::unique_ptr<Task>> tasks_;
+  std::thread worker_;
+};
+
+/// What a communicator throws once its scope has ended.
+[[noreturn]] void throw_scope_ended();
+
+}  // namespace cohort::detail

@@ -1,0 +1,91 @@
+// One instance of a backend, and the host services that it is given: core's side of plugin.h.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "cohort/plugin.h"
+#include "communicator/topology.hpp"
+#include "job/job.hpp"
+
+namespace cohort::detail {
+
+/// The ranks' signatures differ.
+class Disagreement : public std::exception {};
+
+/// A backend reported an error.
+class BackendFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Transport {
+ public:
+  /// Collective among the members. A group gives its parent, and each member's rank there.
+  Transport(Job& job, Backend backend, Topology topology, const Transport* parent = nullptr,
+            std::vector<int> parent_ranks = {});
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+
+  /// Finalizes the instance unless the job has failed, and destroys it.
+  ~Transport();
+
+  /// Collective, and needed before `capabilities`: checks that the instance agrees with the
+  /// topology, and settles what all ranks can do. A backend with its own world gets here only once
+  /// the control plane is up, and is given the real topology.
+  void settle();
+  void settle(Topology topology);
+
+  /// Throws `Disagreement` or `BackendFailure`.
+  void submit(const cohort_call& call, void** request = nullptr) const {
+    cohort_text error;
+    error.text[0] = '\0';
+    const int status = backend_.table.submit(instance_, &call, request, &error);
+    if (status != COHORT_PLUGIN_OK) raise(status, error);
+  }
+
+  /// Collective. Zeroed memory, from the backend if it has its own kind.
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const;
+
+  [[nodiscard]] bool has(Operation operation) const { return has(static_cast<int>(operation)); }
+  [[nodiscard]] bool has(int operation) const {
+    return (capabilities_.operations >> static_cast<unsigned>(operation) & 1U) != 0;
+  }
+  [[nodiscard]] bool reduces(DataType type, Op op) const {
+    return (capabilities_.reductions[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) !=
+           0;
+  }
+  [[nodiscard]] bool has(cohort_capability_flag flag) const {
+    return (capabilities_.flags & flag) != 0;
+  }
+
+  /// With every limit of 0 replaced by a very large one.
+  [[nodiscard]] const cohort_capabilities& capabilities() const { return capabilities_; }
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+  [[nodiscard]] const Backend& backend() const { return backend_; }
+  [[nodiscard]] Job& job() const { return job_; }
+  [[nodiscard]] void* instance() const { return instance_; }
+
+  /// Throws what a plugin's status stands for.
+  [[noreturn]] void raise(int status, const cohort_text& error) const;
+
+ private:
+  void describe_to_host();
+  void offer_services();
+  [[nodiscard]] std::string store_key(const char* key) const;
+  [[nodiscard]] cohort_capabilities own_capabilities() const;
+  [[nodiscard]] cohort_capabilities shared_capabilities() const;
+
+  Job& job_;
+  Backend backend_;
+  Topology topology_;
+  std::vector<int> parent_ranks_;
+  cohort_host host_{};
+  void* instance_ = nullptr;
+  bool settled_ = false;
+  cohort_capabilities capabilities_{};
+  Watchdog::Ticket abort_ticket_;
+};
+
+}  // namespace cohort::detail

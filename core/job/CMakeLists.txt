@@ -1,0 +1,1 @@
+target_sources(cohort_core PRIVATE job.cpp recorder.cpp watchdog.cpp)

@@ -1,0 +1,152 @@
+#include "job/job.hpp"
+
+#include <fmt/core.h>
+
+#include "control/report.hpp"
+#include "launch/launch.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Ranks mostly drop a group together. This long a wait frees its sockets at once when they do.
+constexpr auto group_patience = 50ms;
+constexpr auto server_patience = 2s;
+
+}  // namespace
+
+Job::~Job() { detach(); }
+
+void Job::attach(Fd connection, std::unique_ptr<Server> server) {
+  const SupervisorLink link = SupervisorLink::find();
+  link.send_cause({});
+  server_ = std::move(server);
+  client_ = std::make_unique<Client>(std::move(connection), settings.log);
+  watchdog_ = std::make_unique<Watchdog>(*client_, settings, rank, link);
+  client_->start(*watchdog_);
+}
+
+void Job::check_environment() {
+  const Launch launch = detect_launch(current_environment());
+  if (launch.world_size == 1) return;
+  throw Error(
+      fmt::format("an operation was called outside any scope, but this process is rank {} of "
+                  "{} ({}); open a cohort::Parallel or call cohort::initialize first",
+                  launch.rank, launch.world_size, launch.reason));
+}
+
+void Job::raise(const Failure& failure) const {
+  seen_ = true;
+  failure.raise();
+}
+
+void Job::raise_if_unseen() const {
+  if (has_failed() && !seen_) check();
+}
+
+void Job::report(const Failure& failure) {
+  if (client_ == nullptr) return;
+  watchdog_->send_status();
+  client_->send_fatal(Failed{failure}, failure);
+  client_->await_failure();
+  seen_ = true;
+}
+
+void Job::fail(const Failure& failure) {
+  report(failure);
+  raise(client_ != nullptr ? client_->await_failure() : failure);
+}
+
+void Job::fail(const Recorder& recorder, Inquiry::Reason reason, const std::string& text) {
+  const Wait wait = recorder.wait_in(recorder.entered(), 0s);
+  const Failure alone =
+      reason == Inquiry::Reason::mismatch
+          ? Failure{Failure::Kind::mismatch, -1, name_wait(wait) + " differs between ranks"}
+          : Failure{Failure::Kind::other, rank, name_wait(wait) + " failed: " + text};
+  if (client_ == nullptr) alone.raise();
+  watchdog_->send_status();
+  client_->send_fatal(Inquiry{reason, 0, wait, text}, alone);
+  raise(client_->await_failure());
+}
+
+Client& Job::control() const {
+  if (client_ == nullptr) throw Error("there is no control plane outside a scope");
+  return *client_;
+}
+
+Watchdog::Ticket Job::watch(const Recorder& recorder) {
+  return watchdog_ != nullptr ? watchdog_->watch(recorder) : nullptr;
+}
+
+Watchdog::Ticket Job::on_failure(std::function<void()> abort) {
+  return watchdog_ != nullptr ? watchdog_->on_failure(std::move(abort)) : nullptr;
+}
+
+bool Job::has_call_in_progress() const {
+  return watchdog_ != nullptr && watchdog_->has_call_in_progress();
+}
+
+std::string Job::store_get(const std::string& key) const {
+  Client& client = control();
+  const std::uint64_t request = client.new_request();
+  client.send(Get{request, key});
+  if (auto value = client.await_reply(request, deadline_in(forever))) return std::move(*value);
+  if (const Failure* failure = client.failure()) failure->raise();
+  throw Error("rank 0 has left its scope, and the job's store has gone with it");
+}
+
+void Job::close_group(Close close, std::shared_ptr<void> resource, bool together) {
+  if (client_ == nullptr || has_failed()) return;
+  const std::uint64_t request = together ? client_->new_request() : 0;
+  close.request = request;
+  client_->send(std::move(close));
+  if (!together || client_->await_reply(request, deadline_in(group_patience))) resource = nullptr;
+
+  const std::lock_guard lock(lingering_mutex_);
+  std::erase_if(lingering_, [&](const auto& entry) {
+    return client_->await_reply(entry.first, {}).has_value();
+  });
+  if (resource != nullptr) lingering_[request] = std::move(resource);
+}
+
+void Job::leave(Close close) {
+  if (client_ == nullptr || has_failed()) return;
+  const std::uint64_t request = close.request = client_->new_request();
+  watchdog_->send_status();
+  client_->send(std::move(close));
+
+  const Deadline start = Clock::now();
+  const auto is_over = [&](Seconds after) {
+    return client_->await_reply(request, start + to_nanoseconds(after)) || has_failed() ||
+           client_->is_retired();
+  };
+  Wait wait{Wait::Kind::leave, std::string(world_id)};
+  if (settings.stall_warning < settings.timeout) {
+    if (is_over(settings.stall_warning)) return;
+    wait.seconds = settings.stall_warning.count();
+    client_->send(Inquiry{Inquiry::Reason::stall, 0, wait});
+  }
+  if (is_over(settings.timeout)) return;
+  wait.seconds = settings.timeout.count();
+  client_->send(Inquiry{Inquiry::Reason::timeout, request, wait});
+  if (is_over(Clock::now() - start + server_patience)) return;
+  report(silent_server(wait, true));
+  mark_unseen();
+}
+
+void Job::drop_lingering() {
+  const std::lock_guard lock(lingering_mutex_);
+  lingering_.clear();
+}
+
+void Job::detach() {
+  if (client_ != nullptr) client_->stop();
+  server_.reset();
+}
+
+void Job::close_in_child() noexcept {
+  if (client_ != nullptr) client_->close_in_child();
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,110 @@
+// One rank's state for one scope: its place, its control plane, and how the job ends.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "control/client.hpp"
+#include "control/server.hpp"
+#include "job/watchdog.hpp"
+#include "loader/loader.hpp"
+#include "settings/settings.hpp"
+
+namespace cohort::detail {
+
+class Job {
+ public:
+  explicit Job(Settings chosen) : settings(std::move(chosen)) {}
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  // Set while the rank joins, and constant from then on.
+
+  const Settings settings;
+  int rank = 0;
+  std::vector<int> nodes{0};  ///< The node of each world rank.
+  /// As the launcher numbers this node's ranks, which is what GPUs are assigned by.
+  int local_rank = 0;
+  bool crowded = false;
+  std::string address = "127.0.0.1";
+  std::string launcher = "none";
+  Backend backend;
+  std::map<std::string, std::string> backend_settings;
+
+  /// What `device()` reports.
+  std::atomic<Device> device{};
+
+  /// Takes an admitted connection, and on rank 0 the server. The world outside any scope has
+  /// neither.
+  void attach(Fd connection, std::unique_ptr<Server> server);
+
+  /// Throws the job's failure, if there is one.
+  void check() const {
+    if (client_ == nullptr) return check_environment();
+    if (const Failure* failure = client_->failure()) raise(*failure);
+  }
+
+  [[nodiscard]] bool has_failed() const {
+    return client_ != nullptr && client_->failure() != nullptr;
+  }
+
+  /// Fails the job, and throws its first cause, which may be another.
+  [[noreturn]] void fail(const Failure& failure);
+
+  /// The same for the call in progress on `recorder`, with the server working out the cause.
+  [[noreturn]] void fail(const Recorder& recorder, Inquiry::Reason reason, const std::string& text);
+
+  /// Fails the job without throwing. For ranks that are on their way out.
+  void report(const Failure& failure);
+
+  /// Throws the job's failure if no call has yet.
+  void raise_if_unseen() const;
+
+  /// Makes the next call, or the end of the scope, throw a failure that a destructor had to drop.
+  void mark_unseen() noexcept { seen_ = false; }
+
+  /// Throws `Error` outside a scope.
+  [[nodiscard]] Client& control() const;
+
+  /// See `Watchdog`.
+  [[nodiscard]] Watchdog::Ticket watch(const Recorder& recorder);
+  [[nodiscard]] Watchdog::Ticket on_failure(std::function<void()> abort);
+  [[nodiscard]] bool has_call_in_progress() const;
+
+  /// Waits for the key. Throws once the job has failed.
+  std::string store_get(const std::string& key) const;
+
+  /// Tells the server that this rank is done with a group. With `together`, `resource` is dropped
+  /// only once all members are.
+  void close_group(Close close, std::shared_ptr<void> resource, bool together);
+
+  /// Leaves the world, and waits for the others to, at most for the timeout.
+  void leave(Close close);
+
+  /// Drops the resources that `close_group` still holds.
+  void drop_lingering();
+
+  /// Ends the control plane.
+  void detach();
+
+  /// See `Client::close_in_child`.
+  void close_in_child() noexcept;
+
+ private:
+  [[noreturn]] void raise(const Failure& failure) const;
+  static void check_environment();
+
+  std::unique_ptr<Server> server_;
+  std::unique_ptr<Client> client_;
+  std::unique_ptr<Watchdog> watchdog_;
+  mutable std::atomic<bool> seen_ = false;
+  std::mutex lingering_mutex_;
+  std::map<std::uint64_t, std::shared_ptr<void>> lingering_;  ///< By the request of their `Close`.
+};
+
+}  // namespace cohort::detail

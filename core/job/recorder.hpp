@@ -1,0 +1,92 @@
+// The flight recorder of one queue of calls.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "cohort/plugin.h"
+#include "cohort/types.hpp"
+#include "control/messages.hpp"
+
+namespace cohort::detail {
+
+/// What a call is for, where its operation does not say. It is the low half of a signature's flags.
+enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, results, value };
+inline constexpr std::uint8_t purpose_mask = 0x0F;
+
+/// A call in words, without its number and place.
+PastCall describe_call(const cohort_signature& signature);
+
+/// "train.cpp:40"
+std::string name_place(const char* file, int line);
+
+/// One thread at a time writes it, without a lock or a clock; the watchdog reads it.
+class Recorder {
+ public:
+  /// `identity` says whose calls these are; its `call` and `seconds` are unused.
+  explicit Recorder(Wait identity) : identity_(std::move(identity)) {}
+
+  /// Notes that the next call has begun, and gives its signature that call's number.
+  void enter(cohort_signature& signature, const CallOptions& options, Seconds timeout) noexcept {
+    const std::uint64_t number = entered_.load(std::memory_order_relaxed) + 1;
+    signature.sequence = static_cast<std::uint32_t>(number);
+    const auto words = std::bit_cast<Words>(signature);
+    Entry& entry = ring_[number % ring_.size()];
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      entry.signature[i].store(words[i], std::memory_order_relaxed);
+    }
+    entry.file.store(options.file, std::memory_order_relaxed);
+    entry.line.store(options.line, std::memory_order_relaxed);
+    timeout_.store(timeout.count(), std::memory_order_relaxed);
+    entered_.store(number, std::memory_order_release);
+  }
+
+  void finish() noexcept {
+    finished_.store(entered_.load(std::memory_order_relaxed), std::memory_order_release);
+  }
+
+  /// Adds to the current call's arguments what its signature holds only as a digest.
+  void annotate(std::string details);
+
+  /// The number of calls begun.
+  [[nodiscard]] std::uint64_t entered() const noexcept {
+    return entered_.load(std::memory_order_acquire);
+  }
+  /// The number of the call in progress, or 0.
+  [[nodiscard]] std::uint64_t in_progress() const noexcept {
+    const std::uint64_t number = entered();
+    return finished_.load(std::memory_order_acquire) < number ? number : 0;
+  }
+  [[nodiscard]] Seconds timeout() const noexcept {
+    return Seconds(timeout_.load(std::memory_order_relaxed));
+  }
+  [[nodiscard]] const Wait& identity() const noexcept { return identity_; }
+
+  /// The last few calls, oldest first.
+  [[nodiscard]] std::vector<PastCall> history() const;
+
+  /// One of the last calls, as a wait.
+  [[nodiscard]] Wait wait_in(std::uint64_t number, Seconds waited) const;
+
+ private:
+  using Words = std::array<std::uint64_t, 3>;
+  struct Entry {
+    std::array<std::atomic<std::uint64_t>, 3> signature{};
+    std::atomic<const char*> file = nullptr;
+    std::atomic<int> line = 0;
+  };
+
+  Wait identity_;
+  std::array<Entry, 64> ring_;
+  std::atomic<std::uint64_t> entered_ = 0;
+  std::atomic<std::uint64_t> finished_ = 0;
+  std::atomic<double> timeout_ = 0;
+  mutable std::mutex annotating_;
+  std::pair<std::uint64_t, std::string> annotation_;
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,78 @@
+#include "scope/choice.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "cohort/error.hpp"
+#include "util/text.hpp"
+
+namespace cohort::detail {
+
+BackendChoice::BackendChoice(const std::string& name, const Settings& settings)
+    : settings_(settings), name_(name == "auto" ? settings.backend.value_or(name) : name) {
+  backends_ = is_open() ? automatic_backends(settings) : std::vector{load_backend(name_, settings)};
+  static_cast<void>(own_settings());
+}
+
+const Backend* BackendChoice::own_world() const {
+  return !is_open() && backend().has(COHORT_OWN_WORLD) ? &backend() : nullptr;
+}
+
+std::vector<std::string> BackendChoice::candidates(bool can_start_mpi) const {
+  std::vector<std::string> names;
+  for (const Backend& backend : backends_) {
+    if (is_open() && (can_start_mpi || !backend.has(COHORT_OWN_WORLD)))
+      names.push_back(backend.name);
+  }
+  return names;
+}
+
+void BackendChoice::decide(const std::vector<std::string>& common, const std::vector<int>& nodes) {
+  if (!is_open()) return;
+  std::vector<int> ranks_on(*std::max_element(nodes.begin(), nodes.end()) + 1);
+  for (const int node : nodes) ++ranks_on[node];
+  const int fullest = *std::max_element(ranks_on.begin(), ranks_on.end());
+  std::erase_if(backends_, [&](const Backend& backend) {
+    const int limit = backend.facts.local_rank_limit;
+    return std::find(common.begin(), common.end(), backend.name) == common.end() ||
+           (limit != 0 && fullest > limit);
+  });
+  const auto spans_the_job = [&](const Backend& backend) {
+    return ranks_on.size() == 1 || !backend.has(COHORT_ONE_NODE);
+  };
+  const auto best = std::find_if(backends_.begin(), backends_.end(), spans_the_job);
+  if (best != backends_.end()) {
+    backends_ = {*best};
+  } else if (nodes.size() == 1) {
+    backends_ = {load_backend("serial", settings_)};
+  } else {
+    throw Error(
+        fmt::format("auto found no backend that all {} ranks can run on {} node(s); "
+                    "`cohort info` shows what each node has",
+                    nodes.size(), ranks_on.size()));
+  }
+  name_ = backend().name;
+}
+
+void BackendChoice::decide_for_one_node(int ranks) {
+  decide(candidates(true), std::vector<int>(ranks, 0));
+}
+
+void BackendChoice::check_shape(int nodes, int ranks) const {
+  if (is_open() || nodes == 1 || !backend().has(COHORT_ONE_NODE)) return;
+  throw Error(
+      fmt::format("the backend {} works within one node, but this job has {} ranks on {} "
+                  "nodes; choose \"auto\", or a backend that crosses the network",
+                  quote(backend().name), ranks, nodes));
+}
+
+std::map<std::string, std::string> BackendChoice::own_settings() const {
+  std::vector<std::string> names;
+  for (const Backend& backend : backends_) {
+    for (std::string& name : backend.setting_names()) names.push_back(std::move(name));
+  }
+  return backend_settings(settings_, names, current_environment());
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,287 @@
+#include "scope/join.hpp"
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <future>
+
+#include "scope/choice.hpp"
+#include "scope/scope.hpp"
+#include "util/system.hpp"
+#include "util/text.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto attempt_time = 3s;
+constexpr auto longest_backoff = 250ms;
+
+// Stands guard over a start-up call that has no deadline of its own and precedes the control plane,
+// such as MPI_Init.
+class StartupAlarm {
+ public:
+  StartupAlarm(const Settings& settings, const std::string& what)
+      : thread_(start_thread("cohort-alarm", [&settings, what, done = done_.get_future().share()] {
+          const auto start = Clock::now();
+          const auto passes = [&](Seconds time) {
+            return done.wait_until(start + to_nanoseconds(time)) == std::future_status::timeout;
+          };
+          const auto text = [&](const char* state, Seconds time) {
+            return fmt::format("start-up {} {}, waiting for all ranks to start {}", state,
+                               name_duration(time), what);
+          };
+          if (settings.stall_warning < settings.startup_timeout && passes(settings.stall_warning)) {
+            settings.log.warning(text("is stalled after", settings.stall_warning));
+          }
+          if (!passes(settings.startup_timeout)) return;
+          const std::string message = text("timed out after", settings.startup_timeout);
+          SupervisorLink::find().send_cause({Failure::Kind::timeout, -1, message});
+          print_line(message);
+          ::_exit(1);
+        })) {}
+
+  ~StartupAlarm() {
+    done_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> done_;
+  std::thread thread_;
+};
+
+class Joiner {
+ public:
+  Joiner(const std::string& backend, const Settings& settings, Launch launch,
+         std::unique_ptr<Rendezvous> rendezvous)
+      : job_(std::make_shared<Job>(settings)),
+        settings_(job_->settings),
+        choice_(backend, settings_),
+        launch_(std::move(launch)),
+        rendezvous_(std::move(rendezvous)) {}
+
+  std::shared_ptr<Group> join() {
+    job_->launcher = launch_.launcher;
+    if (const Backend* backend = choice_.own_world()) start_own_world(*backend);
+    job_->rank = launch_.rank;
+    meet();
+
+    Recorder startup(Wait{Wait::Kind::start, std::string(world_id)});
+    const Watchdog::Ticket ticket = job_->watch(startup);
+    cohort_signature none{};
+    startup.enter(none, {}, settings_.startup_timeout);
+    try {
+      take_place(job_->control().await_welcome());
+      return start_backend();
+    } catch (const BackendFailure& failure) {
+      job_->fail(startup, Inquiry::Reason::transport, failure.what());
+    } catch (const std::exception&) {
+      job_->fail({Failure::Kind::other, -1, text_of(std::current_exception())});
+    }
+  }
+
+ private:
+  std::unique_ptr<Transport> start_before_control_plane(const Backend& backend) {
+    call_at_exit(backend);
+    const StartupAlarm alarm(settings_, "the backend " + quote(backend.name));
+    try {
+      return std::make_unique<Transport>(
+          *job_, backend, Topology::world(launch_.rank, std::vector<int>(launch_.world_size, 0)));
+    } catch (const BackendFailure& failure) {
+      throw Error(failure.what());
+    }
+  }
+
+  void start_own_world(const Backend& backend) {
+    if (launch_.world_size > 1 && !launch_.starts_mpi) {
+      throw Error(fmt::format(
+          "the backend {} cannot start under the launcher {} ({}): each of its {} ranks would be a "
+          "world of one. Use mpirun or srun --mpi=pmix, or choose another backend",
+          quote(backend.name), quote(launch_.launcher), launch_.reason, launch_.world_size));
+    }
+    job_->backend_settings = choice_.own_settings();
+    transport_ = start_before_control_plane(backend);
+    const int rank = backend.table.get_rank(transport_->instance());
+    const int size = backend.table.get_world_size(transport_->instance());
+    // The application has chosen some of the launcher's ranks, or put them in another order.
+    if (rank != launch_.rank || size != launch_.world_size) launch_.local_rank.reset();
+    launch_.rank = rank;
+    launch_.world_size = size;
+  }
+
+  // Rank 0's text, through the world of a backend that has its own.
+  std::string share(const std::string& text) {
+    std::unique_ptr<Transport> borrowed;
+    if (transport_ == nullptr) {
+      const std::vector<Backend> backends = automatic_backends(settings_);
+      const auto carrier =
+          std::find_if(backends.begin(), backends.end(),
+                       [](const Backend& backend) { return backend.has(COHORT_OWN_WORLD); });
+      if (carrier == backends.end()) throw Error("no MPI plugin can run here");
+      borrowed = start_before_control_plane(*carrier);
+    }
+    const Transport& transport = transport_ != nullptr ? *transport_ : *borrowed;
+    constexpr std::size_t room = 2048;
+    std::string ours = text;
+    ours.resize(room);
+    std::string all(room * launch_.world_size, '\0');
+    const StartupAlarm alarm(settings_, "their scope");
+    try {
+      transport.submit(
+          make_call(COHORT_ALL_GATHER, as_bytes(ConstBuffer(ours)), as_bytes(Buffer(all)), room));
+    } catch (const BackendFailure& failure) {
+      throw Error(failure.what());
+    }
+    return all.substr(0, std::min(all.find('\0'), room));
+  }
+
+  [[nodiscard]] Hello hello() const {
+    const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
+    Hello hello;
+    hello.meeting = rendezvous_ != nullptr ? rendezvous_->id() : "";
+    hello.token = admission_token(launch_, settings_);
+    hello.rank = launch_.rank;
+    hello.world_size = launch_.world_size;
+    hello.host = host_name();
+    hello.launcher_node = launch_.node_rank.value_or(-1);
+    hello.terms = fmt::format("backend={} checks={} force_fallbacks={} trace={} summary={}",
+                              choice_.name() == "auto" ? "auto" : choice_.backend().name,
+                              on_or_off(settings_.checks), on_or_off(settings_.force_fallbacks),
+                              on_or_off(settings_.trace.has_value()), on_or_off(settings_.summary));
+    hello.backends = choice_.candidates(launch_.starts_mpi);
+    hello.cpus = allowed_cpus();
+    hello.cpu_quota = cpu_quota();
+    return hello;
+  }
+
+  void meet() {
+    if (rendezvous_ == nullptr && launch_.world_size > 1) {
+      rendezvous_ = make_rendezvous(
+          launch_, settings_, current_environment(),
+          [this](const std::string& text) { return share(text); }, transport_ != nullptr);
+    }
+    if (launch_.rank != 0) return job_->attach(connect_to_server(), nullptr);
+
+    Fd listener = rendezvous_ != nullptr ? rendezvous_->listen(deadline_) : Fd();
+    const Hello greeting = hello();
+    // Other launchers kill the survivors before they can speak, so the cause is printed here. A
+    // supervisor of ours reports it itself, and a lone rank has its exception.
+    const bool prints = !SupervisorLink::find() && launch_.world_size > 1;
+    auto server = std::make_unique<Server>(
+        std::move(listener), Admission{launch_.world_size, greeting.meeting, greeting.token},
+        [prints](const Failure& failure) {
+          if (prints) print_line(failure.message);
+        });
+    Fd connection = server->connect();
+    std::string reason;
+    send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
+    if (!is_admitted(connection, 0, "its own server", deadline_in(forever), reason))
+      throw Error(reason);
+    job_->attach(std::move(connection), std::move(server));
+  }
+
+  Fd connect_to_server() {
+    std::string reason = "there was no time to try";
+    for (auto backoff = 1ms;; backoff = std::min(2 * backoff, longest_backoff)) {
+      const Endpoint server = rendezvous_->locate(deadline_);
+      Fd connection = try_connect(server, std::min(deadline_, deadline_in(attempt_time)), reason);
+      if (connection && greet(connection, server, reason)) {
+        if (!server.is_private) toward_master_ = local_endpoint(connection.get()).host;
+        return connection;
+      }
+      note_delay(reason);
+      std::this_thread::sleep_for(backoff);
+    }
+  }
+
+  // Hanging up on a server that is only slow would look like this rank's death, so the wait for an
+  // answer ends only when rank 0 turns out to be elsewhere.
+  bool greet(const Fd& connection, const Endpoint& server, std::string& reason) {
+    const Hello greeting = hello();
+    send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
+    while (!wait_for(connection.get(), POLLIN, std::min(deadline_, deadline_in(1s)))) {
+      reason = "something accepts connections there, but does not answer";
+      note_delay(reason);
+      if (rendezvous_->locate(deadline_).text() != server.text() ||
+          rendezvous_->id() != greeting.meeting) {
+        return false;
+      }
+    }
+    return is_admitted(connection, launch_.rank, server.text(), deadline_in(attempt_time), reason);
+  }
+
+  void note_delay(const std::string& reason) {
+    const auto text = [&](const char* state, Seconds time) {
+      return fmt::format("start-up {} {}, waiting for rank 0 {}: {}", state, name_duration(time),
+                         rendezvous_->describe(), reason);
+    };
+    if (Clock::now() >= deadline_)
+      throw TimeoutError(text("timed out after", settings_.startup_timeout), 0);
+    if (Clock::now() >= warning_at_) {
+      settings_.log.warning(text("is stalled after", settings_.stall_warning));
+      warning_at_ = Deadline::max();
+    }
+  }
+
+  void take_place(const Welcome& welcome) {
+    rendezvous_.reset();
+    job_->nodes = welcome.nodes;
+    const Topology world = Topology::world(job_->rank, job_->nodes);
+    const int node = world.nodes[world.rank];
+    job_->local_rank = launch_.local_rank.value_or(world.local_rank);
+    job_->crowded =
+        std::count(welcome.crowded_nodes.begin(), welcome.crowded_nodes.end(), node) != 0;
+    // Rank 0's neighbours may have reached it over loopback, which the other nodes cannot.
+    job_->address = data_address(settings_, current_environment(), world.node_count == 1,
+                                 node == 0 ? welcome.master_address : toward_master_);
+    choice_.decide(welcome.backends, job_->nodes);
+    choice_.check_shape(world.node_count, world.size());
+    job_->backend = choice_.backend();
+    if (transport_ == nullptr) job_->backend_settings = choice_.own_settings();
+  }
+
+  std::shared_ptr<Group> start_backend() {
+    Topology world = Topology::world(job_->rank, job_->nodes);
+    if (transport_ != nullptr) {
+      transport_->settle(std::move(world));
+    } else {
+      call_at_exit(job_->backend);
+      transport_ = std::make_unique<Transport>(*job_, job_->backend, std::move(world));
+      transport_->settle();
+    }
+    settings_.log.debug(fmt::format("rank {} of {} joined on {} from {}", job_->rank,
+                                    job_->nodes.size(), job_->backend.name, job_->address));
+    return std::make_shared<Group>(job_, std::move(transport_), nullptr);
+  }
+
+  std::shared_ptr<Job> job_;
+  const Settings& settings_;
+  Deadline deadline_ = deadline_in(settings_.startup_timeout);
+  Deadline warning_at_ = deadline_in(settings_.stall_warning);
+  BackendChoice choice_;
+  Launch launch_;
+  std::unique_ptr<Rendezvous> rendezvous_;
+  std::unique_ptr<Transport> transport_;
+  std::string toward_master_;
+};
+
+}  // namespace
+
+std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
+                                std::unique_ptr<Rendezvous> rendezvous) {
+  return Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
+}
+
+std::shared_ptr<Group> make_lone_world() {
+  const auto job = std::make_shared<Job>(Settings{});
+  job->backend = load_backend("serial", job->settings);
+  auto transport = std::make_unique<Transport>(*job, job->backend, Topology::world(0, job->nodes));
+  transport->settle();
+  return std::make_shared<Group>(job, std::move(transport), nullptr);
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,93 @@
+#include "cohort/parallel.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+
+#include "scope/scope.hpp"
+#include "spawn/spawn.hpp"
+
+namespace cohort {
+namespace {
+
+using namespace detail;
+
+// The process in which a spawning scope is open. Its forked workers are not that process.
+std::atomic<pid_t> spawning_process = 0;
+
+void refuse_nesting() {
+  refuse_nested_scope();
+  if (spawning_process != ::getpid()) return;
+  throw Error("scopes cannot be nested: a Parallel that spawns is still open in this process");
+}
+
+std::shared_ptr<Group> join(const std::string& backend, const Settings& settings,
+                            const Launch& launch) {
+  for (const std::string& warning : launch.warnings) settings.log.warning(warning);
+  return open_scope(backend, settings, apply_settings(launch, settings), nullptr);
+}
+
+}  // namespace
+
+struct Parallel::State {
+  std::optional<Spawner> spawner;
+  std::shared_ptr<Group> world;
+  int exceptions_at_start = std::uncaught_exceptions();
+};
+
+Parallel::Parallel(const std::string& backend, const Options& options)
+    : state_(std::make_unique<State>()) {
+  refuse_nesting();
+  const Environment environment = current_environment();
+  const Settings settings = resolve_settings(options, environment);
+  const Launch launch = detect_launch(environment);
+  if (should_spawn(settings, launch)) {
+    state_->spawner.emplace(backend, settings, launch);
+    spawning_process = ::getpid();
+  } else {
+    state_->world = join(backend, settings, launch);
+  }
+}
+
+Parallel::~Parallel() {
+  if (state_->spawner) {
+    spawning_process = 0;
+  } else {
+    close_scope_quietly(*state_->world, std::uncaught_exceptions() > state_->exceptions_at_start);
+  }
+}
+
+std::vector<std::string> Parallel::run_encoded(const std::function<std::string(int)>& body,
+                                               bool has_result, const std::string& worker,
+                                               const std::string& arguments) {
+  if (state_->spawner) {
+    refuse_nested_scope();
+    return state_->spawner->run(body, has_result, worker, arguments);
+  }
+  Group& world = *state_->world;
+  if (world.is_closed()) throw_scope_ended();
+  const std::string result = run_in_scope(world, [&] { return body(world.job().local_rank); });
+  return has_result ? gather_results(world, result) : std::vector<std::string>();
+}
+
+void initialize(const std::string& backend, const Options& options) {
+  refuse_nesting();
+  const Environment environment = current_environment();
+  const Settings settings = resolve_settings(options, environment);
+  const Launch launch = detect_launch(environment);
+  if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
+    throw Error(
+        "initialize cannot spawn, since it has no function to run; use Parallel or spawn with "
+        "nproc_per_node, or start the program with `cohort run`");
+  }
+  join(backend, settings, launch);
+}
+
+void finalize() {
+  const std::shared_ptr<Group> world = current_world();
+  if (world == nullptr) return;
+  close_scope(*world);
+  world->job().raise_if_unseen();
+}
+
+}  // namespace cohort

@@ -1,0 +1,188 @@
+#include "scope/scope.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <set>
+
+#include "cohort/parallel.hpp"
+#include "cohort/world.hpp"
+#include "communicator/access.hpp"
+#include "scope/join.hpp"
+#include "spawn/process.hpp"
+#include "util/text.hpp"
+
+namespace cohort {
+namespace detail {
+namespace {
+
+struct Process {
+  std::mutex mutex;
+  std::shared_ptr<Group> world;
+  // Outlasts its scope, so that a thread that is late gets an error rather than a dangling handle.
+  std::optional<Communicator> handle;
+  std::terminate_handler previous_terminate = nullptr;
+  std::set<void (*)()> exit_hooks;
+};
+
+// Never destroyed: the exit handler needs it.
+Process& process() {
+  static auto* const instance = new Process;
+  return *instance;
+}
+
+std::atomic<const Communicator*> current_handle = nullptr;
+std::atomic<Group*> open_world = nullptr;
+
+void print_unseen_failure(const Job& job) {
+  try {
+    job.raise_if_unseen();
+  } catch (const Error&) {
+    print_line(text_of(std::current_exception()));
+  }
+}
+
+// The process is ending and its calls cannot be unwound, so the job only gets the news.
+void abandon(Group& world, const Failure& failure) {
+  world.job().report(failure);
+  world.job().detach();
+}
+
+void at_exit(int status, void* /*unused*/) {
+  if (Group* world = open_world) {
+    Job& job = world->job();
+    flush_output();
+    if (status != 0 || job.has_call_in_progress()) {
+      return abandon(*world, {Failure::Kind::peer, job.rank,
+                              fmt::format("rank {} exited with status {} inside its scope",
+                                          job.rank, status)});
+    }
+    close_scope(*world);
+    print_unseen_failure(job);
+  }
+  if (status == 0) run_exit_hooks();
+}
+
+[[noreturn]] void on_terminate() {
+  Group* world = open_world;
+  if (world != nullptr && std::current_exception() != nullptr) {
+    abandon(*world, blame_exception(world->job().rank, std::current_exception()));
+  }
+  process().previous_terminate();
+  std::abort();
+}
+
+// A child that the application forks is no rank. It has none of the scope's threads, so it must not
+// use or close the scope either.
+void after_fork_in_child() {
+  process().exit_hooks.clear();
+  Group* world = open_world.exchange(nullptr);
+  if (world == nullptr) return;
+  current_handle = nullptr;
+  world->disown();
+  new std::shared_ptr<Group>(std::move(process().world));  // Leaked on purpose.
+}
+
+void install_process_hooks() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    ::on_exit(at_exit, nullptr);
+    ::pthread_atfork(nullptr, nullptr, after_fork_in_child);
+  });
+}
+
+}  // namespace
+
+const Communicator& current() {
+  if (const Communicator* handle = current_handle.load(std::memory_order_acquire)) return *handle;
+  static const auto* const lone = new Communicator(Access::handle(make_lone_world()));
+  return *lone;
+}
+
+void refuse_nested_scope() {
+  if (open_world == nullptr) return;
+  throw Error(
+      "scopes cannot be nested: this process is already a rank of an open job. End that "
+      "Parallel or call finalize first, or use new_group");
+}
+
+std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& settings,
+                                  const Launch& launch, std::unique_ptr<Rendezvous> rendezvous) {
+  Process& state = process();
+  const std::lock_guard lock(state.mutex);
+  refuse_nested_scope();
+  install_process_hooks();
+  state.world = join_job(backend, settings, launch, std::move(rendezvous));
+  state.handle = Access::handle(state.world);
+  state.previous_terminate = std::set_terminate(on_terminate);
+  open_world = state.world.get();
+  current_handle = &*state.handle;
+  return state.world;
+}
+
+void close_scope(Group& world) noexcept {
+  Process& state = process();
+  if (open_world != &world) return;
+  world.close();
+  const std::lock_guard lock(state.mutex);
+  current_handle = nullptr;
+  open_world = nullptr;
+  state.world = nullptr;
+  if (std::get_terminate() == on_terminate) std::set_terminate(state.previous_terminate);
+}
+
+std::shared_ptr<Group> current_world() {
+  Group* world = open_world;
+  return world != nullptr ? world->shared_from_this() : nullptr;
+}
+
+std::string run_in_scope(Group& world, const std::function<std::string()>& body) {
+  try {
+    return body();
+  } catch (...) {
+    if (!world.is_closed())
+      world.job().report(blame_exception(world.job().rank, std::current_exception()));
+    throw;
+  }
+}
+
+std::vector<std::string> gather_results(Group& world, const std::string& result) {
+  if (world.is_closed()) throw_scope_ended();
+  return world.all_gather_bytes(result, Purpose::results,
+                                {.file = "cohort::Parallel::run", .line = 0});
+}
+
+Failure blame_exception(int rank, const std::exception_ptr& exception) {
+  constexpr std::size_t longest = 256 << 10;
+  return {
+      Failure::Kind::peer, rank,
+      fmt::format("rank {} threw an exception: {}", rank, text_of(exception).substr(0, longest))};
+}
+
+void call_at_exit(const Backend& backend) {
+  if (backend.table.at_exit != nullptr) process().exit_hooks.insert(backend.table.at_exit);
+}
+
+void run_exit_hooks() {
+  for (const auto hook : std::exchange(process().exit_hooks, {})) hook();
+}
+
+void close_scope_quietly(Group& world, bool unwinding) noexcept {
+  if (open_world != &world) return;
+  Job& job = world.job();
+  if (unwinding) {
+    job.report({Failure::Kind::peer, job.rank,
+                fmt::format("rank {} left its scope with an exception", job.rank)});
+  }
+  close_scope(world);
+  print_unseen_failure(job);
+}
+
+}  // namespace detail
+
+bool is_initialized() noexcept { return detail::open_world != nullptr; }
+
+}  // namespace cohort

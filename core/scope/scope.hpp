@@ -1,0 +1,47 @@
+// The one scope that a process may have open, and what becomes of it when the process ends.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "communicator/group.hpp"
+#include "launch/rendezvous.hpp"
+
+namespace cohort::detail {
+
+/// Throws `Error` if this process is a rank of an open job.
+void refuse_nested_scope();
+
+/// Joins a job and makes its world the current one. See `join_job`.
+std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& settings,
+                                  const Launch& launch, std::unique_ptr<Rendezvous> rendezvous);
+
+/// Leaves, unless that world has been closed already.
+void close_scope(Group& world) noexcept;
+
+/// The same for a destructor: it prints a failure that no call has thrown. While `unwinding`, it
+/// fails the job first.
+void close_scope_quietly(Group& world, bool unwinding) noexcept;
+
+/// The open scope's world, or null.
+std::shared_ptr<Group> current_world();
+
+/// Runs a user's function. If it throws, the other ranks hear of it before anything is closed.
+std::string run_in_scope(Group& world, const std::function<std::string()>& body);
+
+/// Collective: what each rank's function returned.
+std::vector<std::string> gather_results(Group& world, const std::string& result);
+
+/// A rank's exception as a job's failure.
+Failure blame_exception(int rank, const std::exception_ptr& exception);
+
+/// Has the backend's `at_exit` called when this process exits with status 0.
+void call_at_exit(const Backend& backend);
+
+/// Does that now, for a forked worker, which must not run its parent's exit handlers.
+void run_exit_hooks();
+
+}  // namespace cohort::detail

@@ -1,0 +1,8 @@
+target_sources(cohort_internal PRIVATE link.cpp process.cpp signals.cpp supervisor.cpp)
+target_sources(cohort_core PRIVATE external_launcher.cpp spawn.cpp worker.cpp)
+
+# It lies beside the library, which looks for it there.
+add_executable(cohort_launch_stub launch_stub.cpp)
+target_link_libraries(cohort_launch_stub PRIVATE cohort_internal)
+set_target_properties(cohort_launch_stub PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})

@@ -1,0 +1,121 @@
+#include "spawn/external_launcher.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <thread>
+
+#include "cohort/codec.hpp"
+#include "spawn/process.hpp"
+#include "util/system.hpp"
+#include "util/text.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t output_limit = 16 << 10;
+
+// The launcher must start a job of its own on this node, whatever job this process is part of.
+Environment launcher_environment() {
+  Environment environment = current_environment();
+  std::erase_if(environment, [](const auto& variable) {
+    const std::array outer{"SLURM_",         "PMI_",         "PMIX_RANK",     "PMIX_NAMESPACE",
+                           "PMIX_SERVER",    "OMPI_COMM_",   "OMPI_UNIVERSE", "OMPI_MCA_ess",
+                           "OMPI_MCA_orte_", "OMPI_MCA_pmix"};
+    return std::any_of(outer.begin(), outer.end(),
+                       [&](const char* prefix) { return variable.first.starts_with(prefix); });
+  });
+  return environment;
+}
+
+bool reap_within(pid_t pid, Seconds patience) {
+  const Deadline deadline = deadline_in(patience);
+  while (::waitpid(pid, nullptr, WNOHANG) == 0) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  return true;
+}
+
+}  // namespace
+
+ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
+    : name_("cohort-stub-" + random_token()) {
+  cohort_text command{};
+  cohort_text error{};
+  if (backend.table.launch_command != nullptr)
+    backend.table.launch_command(nproc, &command, &error);
+  command_ = split(command.text, '\n');
+  if (command_.empty()) {
+    throw Error(
+        fmt::format("the backend {} cannot spawn; start the program with its own launcher. {}",
+                    quote(backend.name), error.text));
+  }
+  const std::string stub = library_folder() / "cohort_launch_stub";
+  if (::access(stub.c_str(), X_OK) != 0) throw_errno("spawning with MPI needs the program " + stub);
+  command_.insert(command_.end(), {stub, name_});
+}
+
+ExternalLauncher::~ExternalLauncher() {
+  lifeline_.reset();
+  if (pid_ < 0) return;
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    if (reap_within(pid_, 5s)) return;
+    ::kill(pid_, signal);
+  }
+  ::waitpid(pid_, nullptr, 0);
+}
+
+Fd ExternalLauncher::listen_for_stub(int rank) const {
+  return listen_on(Endpoint::private_socket(fmt::format("{}-{}", name_, rank)));
+}
+
+void ExternalLauncher::start(Supervisor& supervisor) {
+  // The stubs connect and are never accepted; closing the listener resets them all.
+  lifeline_ = listen_on(Endpoint::private_socket(name_));
+  auto [ours, theirs] = socket_pair();
+  const ProcessImage image(command_, launcher_environment());
+  pid_ = ::fork();
+  if (pid_ < 0) throw_errno("cannot start " + command_[0]);
+  if (pid_ == 0) {
+    // Out of the terminal's reach, and not killed with this process: it has files to remove. For
+    // the same reason, nobody reading its output must not end it.
+    ::setsid();
+    std::signal(SIGPIPE, SIG_IGN);
+    ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    ::dup2(theirs.get(), STDOUT_FILENO);
+    ::dup2(theirs.get(), STDERR_FILENO);
+    image.exec();
+  }
+  output_ = std::move(ours);
+  supervisor.watch(output_.get(), [this, &supervisor] {
+    std::array<char, 4096> chunk{};
+    const ssize_t got = ::recv(output_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+    if (got > 0 && said_.size() < output_limit) said_.append(chunk.data(), got);
+    if (got != 0) return true;
+    supervisor.fail({-1, fmt::format("{} ended before the workers did:\n{}", command_[0], said_)});
+    return false;
+  });
+}
+
+void adopt_stub_environment(const Fd& listener, Deadline deadline) {
+  constexpr std::size_t environment_limit = 16 << 20;
+  const Fd stub = accept_from(listener.get(), deadline);
+  const auto frame = stub ? receive_frame(stub.get(), environment_limit, deadline) : std::nullopt;
+  if (!frame)
+    throw TimeoutError("start-up timed out, waiting for the MPI launcher to start its ranks");
+  for (const auto& [name, value] : decode<Environment>(*frame)) {
+    // What cohort told this worker stands, whatever the launcher inherited.
+    const bool is_mpi = name.find("MPI") != name.npos || name.starts_with("PMI");
+    ::setenv(name.c_str(), value.c_str(), is_mpi ? 1 : 0);
+  }
+}
+
+}  // namespace cohort::detail
