@@ -1,0 +1,176 @@
+#include "backends/shm/segment.hpp"
+
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <system_error>
+#include <utility>
+
+namespace cohort::shm {
+namespace {
+
+[[noreturn]] void fail(const std::string& action) {
+  throw std::system_error(errno, std::generic_category(), action);
+}
+
+class Descriptor {
+ public:
+  Descriptor(int fd, const char* action) : fd_(fd) {
+    if (fd < 0) fail(action);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { ::close(fd_); }
+  operator int() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+struct Address {
+  explicit Address(std::uint64_t id) {
+    const std::string name = "cohort-shm-" + std::to_string(id);
+    size = offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, name.size());
+  }
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{AF_UNIX, {}};
+  socklen_t size;
+};
+
+// One byte with one descriptor attached.
+struct Parcel {
+  Parcel() = default;
+  Parcel(const Parcel&) = delete;
+  Parcel& operator=(const Parcel&) = delete;
+
+  char byte = 0;
+  iovec part{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message = [this] {
+    msghdr header{};
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+    return header;
+  }();
+};
+
+Descriptor open_socket() { return {::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"}; }
+
+bool is_same_user(int connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+void await_input(const Host& host, int fd) {
+  pollfd entry{fd, POLLIN, 0};
+  while (::poll(&entry, 1, 20) <= 0) host.check_job();
+}
+
+void hand_out(const Host& host, const std::string& key, std::uint64_t id, int memory) {
+  const Descriptor listener = open_socket();
+  const Address address(id);
+  if (::bind(listener, address.get(), address.size) != 0 || ::listen(listener, SOMAXCONN) != 0) {
+    fail("cannot listen on a private socket");
+  }
+  host.store_set(key, std::to_string(id));
+  for (int served = 1; served < host.world_size();) {
+    await_input(host, listener);
+    const Descriptor connection(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept");
+    if (!is_same_user(connection)) continue;
+    Parcel parcel;
+    cmsghdr* attachment = CMSG_FIRSTHDR(&parcel.message);
+    attachment->cmsg_len = CMSG_LEN(sizeof memory);
+    attachment->cmsg_level = SOL_SOCKET;
+    attachment->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(attachment), &memory, sizeof memory);
+    if (::sendmsg(connection, &parcel.message, MSG_NOSIGNAL) != 1)
+      fail("cannot pass the memory on");
+    ++served;
+  }
+  host.store_delete(key);
+}
+
+int receive(const Host& host, std::uint64_t id) {
+  const Descriptor connection = open_socket();
+  const Address address(id);
+  while (::connect(connection, address.get(), address.size) != 0) {
+    if (errno != EINTR)
+      fail("cannot reach rank 0, with which it must share a kernel and a network namespace");
+  }
+  if (!is_same_user(connection)) throw std::runtime_error("rank 0 runs as another user");
+  await_input(host, connection);
+  Parcel parcel;
+  const bool arrived = ::recvmsg(connection, &parcel.message, MSG_CMSG_CLOEXEC) == 1;
+  const cmsghdr* attachment = CMSG_FIRSTHDR(&parcel.message);
+  if (!arrived || attachment == nullptr)
+    throw std::runtime_error("rank 0 did not pass the memory on");
+  int memory = -1;
+  std::memcpy(&memory, CMSG_DATA(attachment), sizeof memory);
+  return memory;
+}
+
+struct Published {
+  std::mutex mutex;
+  std::map<const void*, std::weak_ptr<const Segment>, std::greater<>> by_start;
+};
+
+// Never destroyed: an allocation may be freed while the process exits.
+Published& published() {
+  static auto* const instance = new Published;
+  return *instance;
+}
+
+}  // namespace
+
+Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : bytes_(bytes) {
+  const bool creates = host.rank() == 0;
+  if (!creates) id_ = std::stoull(host.store_get(key, 32));
+  const Descriptor memory(creates ? ::memfd_create("cohort", MFD_CLOEXEC) : receive(host, id_),
+                          "memfd_create");
+  if (creates) {
+    if (::getentropy(&id_, sizeof id_) != 0) fail("getentropy");
+    if (::ftruncate(memory, static_cast<off_t>(bytes)) != 0) fail("cannot size the shared memory");
+    if (host.world_size() > 1) hand_out(host, key, id_, memory);
+  }
+  void* mapping = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+  if (mapping == MAP_FAILED)
+    fail("cannot map " + std::to_string(bytes) + " bytes of shared memory");
+  data_ = static_cast<std::byte*>(mapping);
+}
+
+Segment::~Segment() {
+  {
+    const std::lock_guard lock(published().mutex);
+    published().by_start.erase(data_);
+  }
+  ::munmap(data_, bytes_);
+}
+
+void publish_segment(const std::shared_ptr<const Segment>& segment) {
+  const std::lock_guard lock(published().mutex);
+  published().by_start[segment->data()] = segment;
+}
+
+std::shared_ptr<const Segment> find_segment(ConstBuffer buffer) {
+  std::shared_ptr<const Segment> nearest;
+  {
+    const std::lock_guard lock(published().mutex);
+    const auto entry = published().by_start.lower_bound(buffer.data());
+    if (entry != published().by_start.end()) nearest = entry->second.lock();
+  }
+  return nearest != nullptr && nearest->holds(buffer) ? nearest : nullptr;
+}
+
+}  // namespace cohort::shm

@@ -1,0 +1,5 @@
+cohort_part(shm TRUE "built in")
+if(COHORT_HAS_SHM)
+  set(from ${PROJECT_SOURCE_DIR}/backends/shm)
+  cohort_add_backend(shm plugin.cpp ${from}/segment.cpp ${from}/shm_model.cpp)
+endif()
