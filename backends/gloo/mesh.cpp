@@ -1,0 +1,205 @@
+#include "backends/gloo/mesh.hpp"
+
+#include <gloo/rendezvous/store.h>
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/transport/unbound_buffer.h>
+#include <pthread.h>
+
+#include <future>
+#include <mutex>
+#include <set>
+#include <thread>
+
+namespace cohort::gloo_backend {
+namespace {
+
+using namespace std::chrono_literals;
+using gloo::transport::UnboundBuffer;
+
+// Core enforces the deadlines. Gloo has no "never", and takes both 0 and the maximum as "now".
+constexpr std::chrono::milliseconds never = 24h * 3650;
+
+// All ranks are at hand by the time they connect, so this only limits how long the thread of an
+// abandoned attempt lingers.
+constexpr std::chrono::milliseconds connect_limit = 2min;
+
+class HostStore final : public gloo::rendezvous::Store {
+ public:
+  explicit HostStore(const Host& host) : host_(host) {}
+
+  void set(const std::string& key, const std::vector<char>& value) override {
+    const std::lock_guard lock(mutex_);
+    host_.value().store_set(key, {value.data(), value.size()});
+  }
+  std::vector<char> get(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    const std::string value = host_.value().store_get(key);
+    return {value.begin(), value.end()};
+  }
+  // `get` waits by itself.
+  void wait(const std::vector<std::string>& /*keys*/) override {}
+  void wait(const std::vector<std::string>& /*keys*/,
+            const std::chrono::milliseconds& /*timeout*/) override {}
+
+  // The host is about to go, and later calls throw.
+  void forget_host() {
+    const std::lock_guard lock(mutex_);
+    host_.reset();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<Host> host_;
+};
+
+// A thread that is started in here keeps out of the application's signals.
+template <class Start>
+auto without_signals(const Start& start) {
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &previous);
+  const auto restore = [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&previous, restore);
+  return start();
+}
+
+}  // namespace
+
+// Stands between Gloo's algorithms and its transport, to know every buffer that may be waited on.
+// Closing the connections is not enough: a transfer that is under way never hears of that.
+class Mesh::AbortableTransport final : public gloo::transport::Context {
+ public:
+  explicit AbortableTransport(std::shared_ptr<gloo::transport::Context> inner)
+      : Context(inner->rank, inner->size), inner_(std::move(inner)) {}
+
+  std::unique_ptr<gloo::transport::Pair>& getPair(int peer) override {
+    return inner_->getPair(peer);
+  }
+  std::unique_ptr<gloo::transport::Pair>& createPair(int peer) override {
+    return inner_->createPair(peer);
+  }
+  std::unique_ptr<UnboundBuffer> createUnboundBuffer(void* data, std::size_t bytes) override {
+    return std::make_unique<Watched>(*this, inner_->createUnboundBuffer(data, bytes));
+  }
+
+  void abort() {
+    {
+      const std::lock_guard lock(buffers_mutex_);
+      aborted_ = true;
+      for (UnboundBuffer* buffer : buffers_) {
+        buffer->abortWaitRecv();
+        buffer->abortWaitSend();
+      }
+    }
+    // A wait that times out is Gloo's only way to close a context's connections while it is in use.
+    inner_->createUnboundBuffer(nullptr, 0)->waitRecv(1ms);
+  }
+
+ private:
+  class Watched final : public UnboundBuffer {
+   public:
+    Watched(AbortableTransport& owner, std::unique_ptr<UnboundBuffer> inner)
+        : UnboundBuffer(inner->ptr, inner->size), owner_(owner), inner_(std::move(inner)) {
+      const std::lock_guard lock(owner_.buffers_mutex_);
+      if (owner_.aborted_) throw std::runtime_error("aborted");
+      owner_.buffers_.insert(inner_.get());
+    }
+    ~Watched() override {
+      const std::lock_guard lock(owner_.buffers_mutex_);
+      owner_.buffers_.erase(inner_.get());
+    }
+
+    bool waitRecv(int* peer, std::chrono::milliseconds /*timeout*/) override {
+      return finished(inner_->waitRecv(peer, never));
+    }
+    bool waitSend(int* peer, std::chrono::milliseconds /*timeout*/) override {
+      return finished(inner_->waitSend(peer, never));
+    }
+    void abortWaitRecv() override { inner_->abortWaitRecv(); }
+    void abortWaitSend() override { inner_->abortWaitSend(); }
+    void send(int peer, std::uint64_t slot, std::size_t offset, std::size_t bytes) override {
+      inner_->send(peer, slot, offset, bytes);
+    }
+    void recv(int peer, std::uint64_t slot, std::size_t offset, std::size_t bytes) override {
+      inner_->recv(peer, slot, offset, bytes);
+    }
+    void recv(std::vector<int> peers, std::uint64_t slot, std::size_t offset,
+              std::size_t bytes) override {
+      inner_->recv(std::move(peers), slot, offset, bytes);
+    }
+
+   private:
+    // The algorithms ignore a wait's result, and would go on with what has not arrived.
+    static bool finished(bool result) {
+      if (!result) throw std::runtime_error("aborted");
+      return true;
+    }
+
+    AbortableTransport& owner_;
+    std::unique_ptr<UnboundBuffer> inner_;
+  };
+
+  std::shared_ptr<gloo::transport::Context> inner_;
+  std::mutex buffers_mutex_;
+  std::set<UnboundBuffer*> buffers_;
+  bool aborted_ = false;
+};
+
+std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
+  auto device = parent != nullptr ? parent->getDevice() : without_signals([&] {
+    gloo::transport::tcp::attr where;
+    where.hostname = host.address();
+    return gloo::transport::tcp::CreateDevice(where);
+  });
+  const auto mesh = std::make_shared<Mesh>(host.rank(), host.world_size());
+  mesh->setTimeout(connect_limit);
+
+  // Connecting cannot be interrupted, so it has a thread that can be left behind if a rank dies.
+  const auto store = std::make_shared<HostStore>(host);
+  std::packaged_task<void()> task([mesh, store, device]() mutable {
+#ifdef GLOO_SHARED_STORE
+    mesh->connectFullMesh(store, device);
+#else
+    mesh->connectFullMesh(*store, device);
+#endif
+  });
+  std::future<void> connected = task.get_future();
+  std::thread thread = without_signals([&] { return std::thread(std::move(task)); });
+  try {
+    while (connected.wait_for(20ms) == std::future_status::timeout) host.check_job();
+  } catch (...) {
+    store->forget_host();
+    thread.detach();
+    throw;
+  }
+  thread.join();
+  connected.get();
+
+  mesh->abortable_ = std::make_shared<AbortableTransport>(mesh->transportContext_);
+  mesh->transportContext_ = mesh->abortable_;
+  return mesh;
+}
+
+void Mesh::abort() noexcept {
+  try {
+    abortable_->abort();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout is the point.
+  }
+}
+
+QuietPipes::QuietPipes() {
+  sigemptyset(&pipe_);
+  sigaddset(&pipe_, SIGPIPE);
+  ::pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+}
+
+QuietPipes::~QuietPipes() {
+  if (sigismember(&previous_, SIGPIPE) != 0) return;
+  const timespec no_wait{};
+  ::sigtimedwait(&pipe_, nullptr, &no_wait);
+  ::pthread_sigmask(SIG_UNBLOCK, &pipe_, nullptr);
+}
+
+}  // namespace cohort::gloo_backend
