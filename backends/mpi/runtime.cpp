@@ -1,0 +1,196 @@
+#include "backends/mpi/runtime.hpp"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+namespace cohort::mpi {
+namespace {
+
+constexpr std::size_t op_count = COHORT_BIT_XOR + 1;
+constexpr std::size_t pair_count = (COHORT_FLOAT64 + 1) * op_count;
+
+bool started_here = false;
+std::atomic<bool> takes_turns = false;
+std::atomic<bool> has_failed = false;
+std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
+
+// Open MPI loads components that expect libmpi's symbols to be global, and plugins are loaded
+// locally.
+void make_library_global() {
+  Dl_info info{};
+  if (::dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &info) != 0) {
+    ::dlopen(info.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
+  }
+}
+
+// An MPI operator carries no data, so each pair has a function of its own.
+template <std::size_t pair>
+void apply_kernel(void* in, void* in_out, int* count, MPI_Datatype* /*type*/) {
+  const std::array<const void*, 2> inputs{in, in_out};
+  kernel.load()(&in_out, 1, inputs.data(), inputs.size(), *count, pair / op_count, pair % op_count);
+}
+
+template <std::size_t... pair>
+constexpr std::array<MPI_User_function*, pair_count> kernel_functions(
+    std::index_sequence<pair...> /*all*/) {
+  return {apply_kernel<pair>...};
+}
+
+MPI_Op kernel_op(DataType type, Op op) {
+  static constexpr auto functions = kernel_functions(std::make_index_sequence<pair_count>());
+  static std::array<std::once_flag, pair_count> made;
+  static std::array<MPI_Op, pair_count> ops;
+  const std::size_t pair =
+      (static_cast<std::size_t>(type) * op_count) + static_cast<std::size_t>(op);
+  std::call_once(made.at(pair),
+                 [&] { check(MPI_Op_create(functions[pair], 1, &ops[pair]), "MPI_Op_create"); });
+  return ops[pair];
+}
+
+// Only the fixed-width names: Open MPI 4.1 compares MPI_UNSIGNED_LONG as signed.
+MPI_Datatype datatype_of(DataType type) {
+  switch (type) {
+    case DataType::int32:
+      return MPI_INT32_T;
+    case DataType::uint32:
+      return MPI_UINT32_T;
+    case DataType::int64:
+      return MPI_INT64_T;
+    case DataType::uint64:
+      return MPI_UINT64_T;
+    case DataType::float32:
+      return MPI_FLOAT;
+    case DataType::float64:
+      return MPI_DOUBLE;
+    default:
+      return size_of(type) == 1 ? MPI_UINT8_T : MPI_UINT16_T;
+  }
+}
+
+// Debian points mpiexec at whichever MPI is preferred today, and keeps each under a name of its
+// own.
+std::string find_launcher(const char* family) {
+  const std::string configured = COHORT_MPIEXEC;
+  for (const std::string& path : {configured + '.' + family, configured}) {
+    if (::access(path.c_str(), X_OK) == 0) return path;
+  }
+  return "mpiexec";
+}
+
+}  // namespace
+
+void check(int code, const char* call) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw std::runtime_error(std::string(call) + " failed: " + text.data());
+}
+
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  std::string version = text.data();
+  version.resize(std::min(version.find_first_of(",\n"), version.size()));
+  std::replace(version.begin(), version.end(), '\t', ' ');
+  return version;
+}
+
+bool has_started() {
+  int started = 0;
+  MPI_Initialized(&started);
+  return started != 0;
+}
+
+void start(const Host& host) {
+  kernel = host.raw().reduce;
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  if (finalized != 0)
+    throw std::runtime_error("MPI has been finalized, and starts only once per process");
+  int level = MPI_THREAD_SINGLE;
+  if (has_started()) {
+    check(MPI_Query_thread(&level), "MPI_Query_thread");
+  } else {
+    make_library_global();
+    // Without a launcher, Open MPI 4 would start a daemon, and fail where there is no ssh.
+    constexpr const char* isolated = "OMPI_MCA_ess_singleton_isolated";
+    const bool is_alone = host.world_size() == 1 && std::getenv(isolated) == nullptr;
+    if (is_alone) ::setenv(isolated, "1", 0);
+    const int code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+    if (is_alone) ::unsetenv(isolated);
+    check(code, "MPI_Init_thread");
+    started_here = true;
+  }
+  takes_turns = level != MPI_THREAD_MULTIPLE;
+}
+
+void stop() noexcept {
+  int finalized = 0;
+  if (!started_here || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+  std::fflush(nullptr);
+  if (has_failed) {
+    static std::atomic<bool> done = false;
+    std::thread([] {
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+      if (done) return;
+      std::fputs("cohort: the job has failed and MPI_Finalize does not return; ending\n", stderr);
+      ::_exit(1);
+    }).detach();
+    MPI_Finalize();
+    done = true;
+  } else {
+    MPI_Finalize();
+  }
+}
+
+void note_failure() noexcept { has_failed = true; }
+
+std::unique_lock<std::mutex> take_turn() {
+  static std::mutex turn;
+  return takes_turns.load(std::memory_order_relaxed) ? std::unique_lock(turn)
+                                                     : std::unique_lock<std::mutex>();
+}
+
+// MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
+// vector code, and lets the order of the operands decide about NaN in min and max.
+Arithmetic arithmetic_for(DataType type, Op op) {
+  const bool orders = op == Op::min || op == Op::max;
+  if (size_of(type) < 4 || (is_floating(type) && orders))
+    return {datatype_of(type), kernel_op(type, op)};
+  const std::array<MPI_Op, op_count> ops{MPI_SUM, MPI_OP_NULL, MPI_PROD, MPI_MIN,
+                                         MPI_MAX, MPI_BAND,    MPI_BOR,  MPI_BXOR};
+  return {datatype_of(type), ops.at(static_cast<std::size_t>(op))};
+}
+
+std::vector<std::string> launch_command(int nproc) {
+#if defined(OPEN_MPI)
+  std::vector<std::string> command{find_launcher("openmpi"), "--allow-run-as-root",
+                                   "--oversubscribe", "--bind-to", "none"};
+#if OMPI_MAJOR_VERSION < 5
+  // One node needs no ssh and no network, and searching for networks takes 0.2 s.
+  command.insert(command.end(), {"--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "lo",
+                                 "--mca", "odls_base_sigkill_timeout", "0"});
+  if (std::getenv("OMPI_MCA_pml") == nullptr && std::getenv("OMPI_MCA_btl") == nullptr) {
+    command.insert(command.end(), {"--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
+  }
+#endif
+#else
+  // Through a port, a process needs nothing from its launcher but variables.
+  std::vector<std::string> command{find_launcher("mpich"), "-pmi-port", "-launcher", "fork",
+                                   "-localhost",           "127.0.0.1"};
+#endif
+  command.insert(command.end(), {"-n", std::to_string(nproc)});
+  return command;
+}
+
+}  // namespace cohort::mpi

@@ -1,0 +1,19 @@
+// For applications that use MPI themselves. Optional: it includes mpi.h, and cohort.hpp does not.
+#pragma once
+
+#include <mpi.h>
+
+#include <string>
+
+#include "cohort/options.hpp"
+
+namespace cohort {
+
+/// Options that make `comm` the world of an `mpi` or `horovod` scope. Only its ranks open the
+/// scope. cohort works on a duplicate, and never finalizes an MPI that the application started.
+[[nodiscard]] inline Options with_mpi_communicator(MPI_Comm comm, Options options = {}) {
+  options.settings["mpi_communicator"] = std::to_string(MPI_Comm_c2f(comm));
+  return options;
+}
+
+}  // namespace cohort
