@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <exception>
 
+#include "check/check.hpp"
 #include "cohort/info.hpp"
 #include "command.hpp"
 #include "info/info.hpp"
@@ -41,8 +42,8 @@ void parse_with_program(CLI::App& app, const cohort::cli::Command& command, int 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::vector<cohort::cli::Command> commands{cohort::cli::run_command(),
-                                                   cohort::cli::info_command()};
+  const std::vector<cohort::cli::Command> commands{
+      cohort::cli::check_command(), cohort::cli::run_command(), cohort::cli::info_command()};
 
   CLI::App app("Launch, inspect, check and time distributed jobs.", "cohort");
   app.set_version_flag("--version", cohort::version());

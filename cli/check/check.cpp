@@ -1,0 +1,196 @@
+#include "check/check.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "check/suite.hpp"
+#include "cohort/cohort.hpp"
+#include "util/environment.hpp"
+#include "util/system.hpp"
+#include "util/text.hpp"
+
+namespace cohort::cli {
+namespace {
+
+using check::Pass;
+using check::Row;
+
+struct Request {
+  std::string backend;
+  std::optional<int> nproc;
+  std::optional<double> timeout;
+  std::vector<std::string> only;
+  bool fallbacks = false;
+  bool huge = false;
+};
+
+// Text that the first writer sets. It reads as empty until it is whole.
+class Note {
+ public:
+  void set(std::string_view text) {
+    if (!taken_.exchange(true)) size_ = text.copy(text_.data(), text_.size());
+  }
+  [[nodiscard]] std::string get() const { return {text_.data(), size_}; }
+
+ private:
+  std::atomic<bool> taken_;
+  std::atomic<std::size_t> size_;
+  std::array<char, 1000> text_{};
+};
+
+struct Result {
+  std::atomic<int> ranks_inside;
+  Note verdict;
+  Note failure;
+};
+
+// Forked ranks share this with their parent, so results depend neither on the backend under test
+// nor on the ranks' survival.
+struct Board {
+  Note title;
+  std::array<Result, 64> results;
+};
+
+std::shared_ptr<Board> make_board() {
+  void* pages =
+      ::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) detail::throw_errno("mmap");
+  return {new (pages) Board(), [](Board* board) { ::munmap(board, sizeof(Board)); }};
+}
+
+std::vector<Row> choose_rows(const Request& request) {
+  if (request.only.empty()) return check::suite(request.huge);
+  std::vector<Row> rows = check::suite(true);
+  std::vector<std::string> names;
+  names.reserve(rows.size());
+  for (const Row& row : rows) names.push_back(row.name);
+  for (const std::string& name : request.only) {
+    if (std::count(names.begin(), names.end(), name) != 0) continue;
+    throw Error(
+        fmt::format("check has no row {}{}", detail::quote(name), detail::suggest(name, names)));
+  }
+  std::erase_if(rows, [&](const Row& row) {
+    return std::count(request.only.begin(), request.only.end(), row.name) == 0 &&
+           !(request.huge && row.name == names.back());
+  });
+  return rows;
+}
+
+Options options_for(const Request& request, Pass pass) {
+  Options options{.nproc_per_node = request.nproc};
+  if (request.timeout) {
+    options.timeout = Seconds(*request.timeout);
+  } else if (!detail::lookup(detail::current_environment(), "COHORT_TIMEOUT")) {
+    options.timeout = Seconds(request.huge ? 300 : 30);
+  }
+  if (request.fallbacks) options.settings["force_fallbacks"] = "on";
+  if (pass == Pass::direct) options.settings["checks"] = "off";
+  return options;
+}
+
+void run_rows(const std::vector<Row>& rows, Pass pass, Board& board) {
+  const Communicator comm = world();
+  const int ranks = comm.get_world_size();
+  board.title.set(fmt::format("{} with {} rank{}", comm.backend(), ranks, ranks == 1 ? "" : "s"));
+  check::Memory memory;
+  std::vector<std::string> failures(rows.size());
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (pass == Pass::direct && !rows[i].has_direct_pass) continue;
+    Result& result = board.results.at(i);
+    const auto fail = [&](const std::string& text) {
+      result.failure.set(text);
+      if (failures[i].empty()) failures[i] = text;
+    };
+    check::Context context{comm, memory, pass, fail};
+    ++result.ranks_inside;
+    rows[i].run(context);
+    // Also keeps the ranks in one row at a time, so that a crash or a hang is laid to that row.
+    comm.barrier();
+    result.verdict.set(context.verdict);
+    --result.ranks_inside;
+  }
+  // Ranks that a launcher started share no board.
+  for (const auto& theirs : comm.all_gather_value(failures)) {
+    for (std::size_t i = 0; i < std::min(theirs.size(), rows.size()); ++i) {
+      if (!theirs[i].empty()) board.results.at(i).failure.set(theirs[i]);
+    }
+  }
+}
+
+std::vector<std::string> failed_rows(const std::vector<Row>& rows, const Board& board) {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (!board.results.at(i).failure.get().empty()) names.push_back(rows[i].name);
+  }
+  return names;
+}
+
+void print_table(const std::vector<Row>& rows, const Board& board, const std::string& error) {
+  std::string text;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const std::string failure = board.results.at(i).failure.get();
+    std::string verdict = board.results.at(i).verdict.get();
+    if (verdict.empty()) verdict = "not run";
+    text +=
+        fmt::format("{:<18}{}\n", rows[i].name, failure.empty() ? verdict : "failed: " + failure);
+  }
+  const std::vector<std::string> failed = failed_rows(rows, board);
+  std::string outcome = failed.empty() ? "passed" : "failed " + detail::join(failed, ", ");
+  if (!error.empty()) outcome = (failed.empty() ? "failed" : outcome) + "; the job ended: " + error;
+  fmt::print("{}\n{}: {}\n", text, board.title.get(), outcome);
+}
+
+// The error goes to the last row that a rank is still in; a slow rank may linger in the one before.
+bool blame_open_row(Board& board, const std::string& error) {
+  const auto open = std::find_if(board.results.rbegin(), board.results.rend(),
+                                 [](const Result& result) { return result.ranks_inside > 0; });
+  if (open == board.results.rend()) return false;
+  open->failure.set(error);
+  return true;
+}
+
+int run_check(const Request& request) {
+  const std::vector<Row> rows = choose_rows(request);
+  const std::shared_ptr<Board> board = make_board();
+  bool prints = true;
+  std::string error;
+  try {
+    for (const Pass pass : {Pass::direct, Pass::full}) {
+      const auto is_direct = [](const Row& row) { return row.has_direct_pass; };
+      if (pass == Pass::direct && std::none_of(rows.begin(), rows.end(), is_direct)) continue;
+      Parallel parallel(request.backend, options_for(request, pass));
+      prints = !is_initialized() || is_main_process();
+      parallel.run([&](int /*local_rank*/) { run_rows(rows, pass, *board); });
+      // The later rows build on the operations, and would only bury the cause.
+      if (!failed_rows(rows, *board).empty()) break;
+    }
+  } catch (const std::exception&) {
+    if (board->title.get().empty()) throw;
+    error = detail::text_of(std::current_exception());
+    if (blame_open_row(*board, error)) error.clear();
+    if (!prints) throw;
+  }
+  if (prints) print_table(rows, *board, error);
+  return error.empty() && failed_rows(rows, *board).empty() ? 0 : 1;
+}
+
+}  // namespace
+
+Command check_command() {
+  auto request = std::make_shared<Request>();
+  return {"check",
+          "Run the conformance suite on a backend",
+          {{"backend", &request->backend, "A backend's name, or the path of a plugin", true},
+           {"-n,--nproc-per-node", &request->nproc,
+            "Spawn so many ranks, instead of joining the launcher's job"},
+           {"--fallbacks", &request->fallbacks, "Let core derive all that it can"},
+           {"--huge", &request->huge, "Also try counts above 2^31, with 2 GiB per rank"},
+           {"--only", &request->only, "Run only these rows of the table"},
+           {"--timeout", &request->timeout, "Seconds that one call may take (default: 30)"}},
+          [request] { return run_check(*request); }};
+}
+
+}  // namespace cohort::cli
