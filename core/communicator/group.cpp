@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tracing/session.hpp"
+#include "tracing/tracer.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
@@ -20,7 +22,11 @@ Wait identity_of(const Topology& topology, Wait::Kind kind, int peer) {
 Group::Channel::Channel(Group& group, Wait::Kind kind, int peer)
     : recorder(identity_of(group.topology_, kind, peer)),
       ticket(group.job_->watch(recorder)),
-      lane(*group.job_, [this, &group](Request& request) { group.perform(*this, request); }) {}
+      lane(*group.job_, [this, &group](Request& request) {
+        if (group.job_->tracer != nullptr) [[unlikely]]
+          return group.perform_traced(*this, request);
+        group.perform(*this, request);
+      }) {}
 
 Group::Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
              std::shared_ptr<Group> world)
@@ -107,6 +113,19 @@ void Group::perform(Channel& channel, Request& request) {
   } catch (const std::exception&) {
     job_->fail(channel.recorder, Inquiry::Reason::transport, text_of(std::current_exception()));
   }
+}
+
+void Group::perform_traced(Channel& channel, Request& request) {
+  std::size_t bytes = std::max(request.in.size_bytes(), request.out.size_bytes());
+  for (const Buffer& buffer : request.list) bytes += buffer.size_bytes();
+  const Tracer::Call call{request.operation,    bytes,
+                          topology_.id,         channel.recorder.entered() + 1,
+                          request.options.file, request.options.line};
+  const auto start = Clock::now();
+  // The call on which a job fails is the one most worth seeing.
+  const auto record = [&](Tracer* tracer) { tracer->record_call(call, start); };
+  const std::unique_ptr<Tracer, decltype(record)> recording(job_->tracer.get(), record);
+  perform(channel, request);
 }
 
 std::shared_ptr<Group> Group::make_group(Request request,
@@ -245,7 +264,7 @@ void Group::close() noexcept {
   for (const auto& weak : groups) {
     if (const auto group = weak.lock()) group->close();
   }
-  job_->leave(std::move(close));
+  finish_tracing(*job_, [&] { job_->leave(std::move(close)); });
   job_->drop_lingering();
   engine_.reset();
   transport_.reset();

@@ -55,6 +55,7 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Engine& engine() const { return *engine_; }
   [[nodiscard]] Job& job() const { return *job_; }
+  [[nodiscard]] Recorder& recorder() { return collectives_.recorder; }
 
  private:
   // A queue with its own numbering: the collectives, or one direction with one peer.
@@ -69,6 +70,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Channel& prepare(Request& request);
   Channel& channel_for(const Request& request);
   void perform(Channel& channel, Request& request);
+  void perform_traced(Channel& channel, Request& request);
   void run_within_call(Request& request);
   Close finish_calls() noexcept;
 

@@ -16,6 +16,8 @@
 
 namespace cohort::detail {
 
+class Tracer;
+
 class Job {
  public:
   explicit Job(Settings chosen) : settings(std::move(chosen)) {}
@@ -35,6 +37,8 @@ class Job {
   std::string launcher = "none";
   Backend backend;
   std::map<std::string, std::string> backend_settings;
+
+  std::shared_ptr<Tracer> tracer;  ///< Null unless a trace or a summary is wanted.
 
   /// What `device()` reports.
   std::atomic<Device> device{};

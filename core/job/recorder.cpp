@@ -58,6 +58,11 @@ void Recorder::annotate(std::string details) {
   annotation_ = {entered(), std::move(details)};
 }
 
+void Recorder::set_subject(std::function<std::string()> subject) {
+  const std::lock_guard lock(annotating_);
+  subject_ = std::move(subject);
+}
+
 std::vector<PastCall> Recorder::history() const {
   struct Copy {
     std::uint64_t number;
@@ -99,6 +104,10 @@ Wait Recorder::wait_in(std::uint64_t number, Seconds waited) const {
   wait.call.number = number;
   for (PastCall& call : history()) {
     if (call.number == number) wait.call = std::move(call);
+  }
+  const std::lock_guard lock(annotating_);
+  if (const std::string subject = subject_ ? subject_() : ""; !subject.empty()) {
+    wait.call.where += " for " + subject;
   }
   return wait;
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -52,6 +53,17 @@ class Recorder {
   /// Adds to the current call's arguments what its signature holds only as a digest.
   void annotate(std::string details);
 
+  /// For calls that cohort makes on a user's behalf: says what they are for, in warnings and
+  /// errors. Any thread may call `subject` until it is replaced.
+  void set_subject(std::function<std::string()> subject);
+
+  /// Replaces the scope's `stall_warning` for these calls.
+  void set_stall_warning(Seconds after) noexcept { stall_warning_ = after.count(); }
+  [[nodiscard]] Seconds stall_warning(Seconds usual) const noexcept {
+    const double own = stall_warning_;
+    return own < 0 ? usual : Seconds(own);
+  }
+
   /// The number of calls begun.
   [[nodiscard]] std::uint64_t entered() const noexcept {
     return entered_.load(std::memory_order_acquire);
@@ -85,7 +97,9 @@ class Recorder {
   std::atomic<std::uint64_t> entered_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
   std::atomic<double> timeout_ = 0;
+  std::atomic<double> stall_warning_ = -1;
   mutable std::mutex annotating_;
+  std::function<std::string()> subject_;
   std::pair<std::uint64_t, std::string> annotation_;
 };
 

@@ -153,13 +153,14 @@ void Watchdog::enforce_deadline(const Recorder& recorder, Watch& watch) {
 
 void Watchdog::warn_of_stall(const Recorder& recorder, Watch& watch) {
   const Seconds timeout = recorder.timeout();
+  const Seconds after = recorder.stall_warning(settings_.stall_warning);
   const bool patient = timeout >= patient_call && timeout > settings_.timeout;
-  if (patient || watch.timed_out || watch.waited < settings_.stall_warning) return;
+  if (patient || watch.timed_out || watch.waited < after) return;
   if (!std::exchange(watch.warned, true)) {
     watch.stall_request = client_.new_request();
-    client_.send(Inquiry{Inquiry::Reason::stall, watch.stall_request,
-                         recorder.wait_in(watch.call, settings_.stall_warning)});
-  } else if (watch.stall_request != 0 && watch.waited > settings_.stall_warning + server_patience) {
+    client_.send(
+        Inquiry{Inquiry::Reason::stall, watch.stall_request, recorder.wait_in(watch.call, after)});
+  } else if (watch.stall_request != 0 && watch.waited > after + server_patience) {
     if (!client_.await_reply(watch.stall_request, {}) && speaks_for(recorder.identity(), rank_)) {
       settings_.log.warning(
           silent_server(recorder.wait_in(watch.call, watch.waited), false).message);

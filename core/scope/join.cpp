@@ -9,6 +9,7 @@
 
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
+#include "tracing/session.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -141,6 +142,9 @@ class Joiner {
 
   [[nodiscard]] Hello hello() const {
     const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
+    const bool traces = choice_.name() == "auto"
+                            ? settings_.trace.has_value()
+                            : trace_path(settings_, choice_.backend()).has_value();
     Hello hello;
     hello.meeting = rendezvous_ != nullptr ? rendezvous_->id() : "";
     hello.token = admission_token(launch_, settings_);
@@ -151,7 +155,7 @@ class Joiner {
     hello.terms = fmt::format("backend={} checks={} force_fallbacks={} trace={} summary={}",
                               choice_.name() == "auto" ? "auto" : choice_.backend().name,
                               on_or_off(settings_.checks), on_or_off(settings_.force_fallbacks),
-                              on_or_off(settings_.trace.has_value()), on_or_off(settings_.summary));
+                              on_or_off(traces), on_or_off(settings_.summary));
     hello.backends = choice_.candidates(launch_.starts_mpi);
     hello.cpus = allowed_cpus();
     hello.cpu_quota = cpu_quota();
@@ -273,7 +277,9 @@ class Joiner {
 
 std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
                                 std::unique_ptr<Rendezvous> rendezvous) {
-  return Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
+  auto world = Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
+  start_tracing(*world);
+  return world;
 }
 
 std::shared_ptr<Group> make_lone_world() {
