@@ -2,8 +2,12 @@
 #pragma once
 
 #include "cohort/communicator.hpp"
+#include "cohort/coordinator.hpp"
 #include "cohort/device.hpp"
+#include "cohort/gradient_sync.hpp"
+#include "cohort/helpers.hpp"
 #include "cohort/info.hpp"
 #include "cohort/parallel.hpp"
+#include "cohort/sampler.hpp"
 #include "cohort/stop_request.hpp"
 #include "cohort/world.hpp"

@@ -1,0 +1,140 @@
+#include "training/batch.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "device/gpu.hpp"
+#include "training/numbers.hpp"
+
+namespace cohort::detail {
+namespace {
+
+// The value that leaves any other unchanged.
+template <class T>
+T identity_of(Op op) {
+  if (op == Op::product) return T(1);
+  if constexpr (std::is_integral_v<T>) {
+    if (op == Op::min) return std::numeric_limits<T>::max();
+    if (op == Op::max) return std::numeric_limits<T>::min();
+    if (op == Op::bit_and) return static_cast<T>(-1);
+  } else {
+    if (op == Op::min) return std::numeric_limits<float>::infinity();
+    if (op == Op::max) return -std::numeric_limits<float>::infinity();
+  }
+  return T(0);
+}
+
+void divide_integers(Buffer sums, int divisor) {
+  visit_number(sums.type(), [&]<class T>(T) {
+    using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
+    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
+      for (T& sum : elements<T>(sums)) sum = static_cast<T>(sum / static_cast<Wide>(divisor));
+    }
+  });
+}
+
+void reduce(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
+  const Submission& first = *batch.front();
+  const Form& form = first.request.form;
+  Reduction op(form.op, form.prescale, form.postscale);
+  const bool divides_here = form.op == Op::avg && divisor != comm.get_world_size();
+  if (divides_here) {
+    op.op = Op::sum;
+    if (is_floating(form.type)) op.postscale /= divisor;
+  }
+
+  std::vector<Buffer> buffers;
+  buffers.reserve(batch.size());
+  for (const Submission* member : batch) {
+    buffers.push_back(member->out);
+    // The call is ordered after one stream only.
+    if (form.on_device && member->options.stream != first.options.stream) {
+      const Gpu gpu(member->out.device().index);
+      gpu.synchronize(gpu.new_event(), member->options.stream);
+    }
+  }
+  if (form.on_device) {
+    comm.all_reduce_list_async(buffers, op, first.options).wait();
+  } else if (buffers.size() == 1) {
+    comm.all_reduce(first.out, op, first.options);
+  } else {
+    comm.all_reduce_list(buffers, op, first.options);
+  }
+  if (divides_here && !is_floating(form.type) && !form.on_device) {
+    for (const Buffer& buffer : buffers) divide_integers(buffer, divisor);
+  }
+}
+
+void gather_uneven(const Communicator& comm, const Submission& task) {
+  const std::vector<std::size_t> counts = comm.all_gather_value(task.in.count(), task.options);
+  const Buffer out = task.resize(std::accumulate(counts.begin(), counts.end(), std::size_t{0}));
+  comm.all_gather_v(task.in, out, counts, task.options);
+}
+
+}  // namespace
+
+void run_batch(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
+  const Submission& task = *batch.front();
+  const Form& form = task.request.form;
+  // A blocking call on device memory may only enqueue, which is too early to report it done.
+  if (form.operation == Operation::all_reduce) {
+    reduce(comm, batch, divisor);
+  } else if (form.operation == Operation::all_gather_v) {
+    gather_uneven(comm, task);
+  } else if (form.operation == Operation::broadcast && form.on_device) {
+    comm.broadcast_async(task.out, form.root, task.options).wait();
+  } else if (form.operation == Operation::broadcast) {
+    comm.broadcast(task.out, form.root, task.options);
+  } else if (form.on_device) {
+    comm.all_gather_async(task.in, task.out, task.options).wait();
+  } else {
+    comm.all_gather(task.in, task.out, task.options);
+  }
+}
+
+void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int divisor,
+                  const CallOptions& options) {
+  const Form& form = batch.front();
+  std::vector<std::byte> memory;
+  const auto resize = [&](std::size_t count) {
+    memory.resize(count * size_of(form.type));
+    return Buffer(memory.data(), count, form.type);
+  };
+  std::size_t total = 0;
+  for (const Form& member : batch) total += member.count;
+  Buffer all = resize(total);
+  if (form.operation == Operation::all_reduce) {
+    // A negative prescale turns the one infinity into the other.
+    const bool flips = form.prescale < 0 && (form.op == Op::min || form.op == Op::max);
+    const Op op = !flips ? form.op : form.op == Op::min ? Op::max : Op::min;
+    visit_number(form.type,
+                 [&]<class T>(T) { std::ranges::fill(elements<T>(all), identity_of<T>(op)); });
+  }
+  Gpu::Owned on_device;
+  if (form.on_device) {
+    const Device device = comm.device();
+    if (device == Device{}) throw Error("a rank that joins needs select_device() for GPU tensors");
+    const Gpu gpu(device.index);
+    on_device = gpu.new_memory(std::max<std::size_t>(memory.size(), 1));
+    const Gpu::Owned pinned = gpu.new_pinned_memory(std::max<std::size_t>(memory.size(), 1));
+    std::ranges::copy(memory, static_cast<std::byte*>(pinned.get()));
+    gpu.copy(on_device.get(), pinned.get(), memory.size(), options.stream);
+    gpu.synchronize(gpu.new_event(), options.stream);
+    all = Buffer(on_device.get(), total, form.type, device);
+  }
+
+  std::vector<Submission> stand_ins;
+  std::vector<const Submission*> members;
+  stand_ins.reserve(batch.size());
+  std::size_t first = 0;
+  for (const Form& member : batch) {
+    const Buffer slice = all.slice(first, member.count);
+    stand_ins.push_back({{{}, member}, slice, slice, resize, options});
+    members.push_back(&stand_ins.back());
+    first += member.count;
+  }
+  run_batch(comm, members, divisor);
+}
+
+}  // namespace cohort::detail

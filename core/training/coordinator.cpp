@@ -1,0 +1,111 @@
+// The Coordinator's front: it checks a call's arguments, and hands it to the scheduler.
+#include "cohort/coordinator.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "communicator/request.hpp"
+#include "training/scheduler.hpp"
+#include "util/text.hpp"
+
+namespace cohort {
+namespace {
+
+using detail::Submission;
+
+constexpr std::size_t longest_name = 4096;
+
+[[noreturn]] void refuse(std::string_view name, std::string_view reason) {
+  throw Error(fmt::format("tensor {}: {}", detail::quote(name), reason));
+}
+
+// Core's own checks, made now: once the ranks have agreed on a call, it is too late to refuse it.
+Submission checked(const Communicator& comm, std::string_view name, detail::Request request) {
+  if (name.size() > longest_name) {
+    refuse(name, fmt::format("a name may have {} bytes at most", longest_name));
+  }
+  const int rank = comm.get_rank();
+  const int size = comm.get_world_size();
+  try {
+    detail::validate(request, rank, size);
+  } catch (const Error&) {
+    refuse(name, detail::text_of(std::current_exception()));
+  }
+  const Reduction& op = request.reduction;
+  if (!std::isfinite(op.prescale * op.postscale)) refuse(name, "a scale must be finite");
+  const detail::Form form{.operation = request.operation,
+                          .type = request.in.type(),
+                          .op = op.op,
+                          .on_device = request.in.device() != Device{},
+                          .root = request.root,
+                          .count = request.block,
+                          .prescale = op.prescale,
+                          .postscale = op.postscale};
+  return {{std::string(name), form}, request.in, request.out, nullptr, request.options};
+}
+
+}  // namespace
+
+Coordinator::Coordinator(const Communicator& comm, const CoordinatorOptions& options,
+                         const CallOptions& call)
+    : scheduler_(std::make_shared<detail::Scheduler>(comm, options, call)) {}
+
+Coordinator& Coordinator::operator=(Coordinator&& other) noexcept {
+  Coordinator taken(std::move(other));
+  std::swap(scheduler_, taken.scheduler_);
+  return *this;
+}
+
+Coordinator::~Coordinator() {
+  if (scheduler_) scheduler_->close();
+}
+
+detail::Scheduler& Coordinator::scheduler() const {
+  if (!scheduler_) throw Error("this Coordinator was moved from");
+  return *scheduler_;
+}
+
+Work Coordinator::all_reduce(std::string_view name, Buffer data, Reduction op,
+                             const CallOptions& options) {
+  return scheduler().submit(
+      checked(scheduler().parent(), name, {Operation::all_reduce, options, data, data, op}));
+}
+
+Work Coordinator::broadcast(std::string_view name, Buffer data, int root,
+                            const CallOptions& options) {
+  return scheduler().submit(
+      checked(scheduler().parent(), name, {Operation::broadcast, options, data, data, {}, root}));
+}
+
+Work Coordinator::all_gather(std::string_view name, AsyncInput in, Buffer out,
+                             const CallOptions& options) {
+  return scheduler().submit(
+      checked(scheduler().parent(), name, {Operation::all_gather, options, in, out}));
+}
+
+Work Coordinator::gather_resized(std::string_view name, ConstBuffer in, ConstBuffer out,
+                                 std::function<Buffer(std::size_t)> resize,
+                                 const CallOptions& options) {
+  // The counts are not known yet, so the input is checked as that of a broadcast.
+  const Buffer alone(const_cast<void*>(in.data()), in.count(), in.type());
+  Submission submission =
+      checked(scheduler().parent(), name, {Operation::broadcast, options, alone, alone, {}, 0});
+  if (in.type() != out.type() || in.device() != Device{}) {
+    refuse(name, fmt::format("the input must be {} in host memory, like the output",
+                             name_of(out.type())));
+  }
+  const std::less<> before;
+  if (in.count() != 0 && !before(in.data(), out.data()) &&
+      before(in.data(), out.slice(out.count(), 0).data())) {
+    refuse(name, "the input lies in the output, which is about to be resized");
+  }
+  submission.request.form = {.operation = Operation::all_gather_v, .type = in.type()};
+  submission.in = in;
+  submission.resize = std::move(resize);
+  return scheduler().submit(std::move(submission));
+}
+
+int Coordinator::join(const CallOptions& options) { return scheduler().join(options); }
+
+}  // namespace cohort

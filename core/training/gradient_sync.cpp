@@ -1,0 +1,362 @@
+#include "cohort/gradient_sync.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "cohort/coordinator.hpp"
+#include "training/adasum.hpp"
+#include "training/compression.hpp"
+#include "training/job.hpp"
+#include "util/text.hpp"
+
+namespace cohort {
+namespace {
+
+// The first bucket is small so that traffic starts early in the backward pass.
+constexpr std::size_t first_bucket_bytes = 1U << 20U;
+constexpr std::size_t usual_bucket_bytes = 25U << 20U;
+constexpr std::size_t alignment = 64;
+constexpr std::size_t most_elements = std::size_t{1} << 48U;
+
+struct Bucket {
+  std::string name;
+  DataType type = DataType::float32;
+  std::size_t count = 0;
+  std::vector<std::size_t> members;  // Indices of parameters.
+  std::vector<std::size_t> starts;   // Where each one's gradient begins.
+
+  Allocation<std::byte> memory;
+  Allocation<std::byte> wire_memory;
+  Buffer data;
+  Buffer wire;  // What travels: `data` itself, or its compressed copy.
+
+  std::size_t ready_count = 0;
+  bool started = false;
+  Work work;
+};
+
+// Gradients arrive in about the reverse of the parameters' order. Types cannot share a bucket.
+std::vector<Bucket> plan_buckets(const std::vector<Parameter>& parameters,
+                                 std::optional<std::size_t> limit) {
+  std::vector<Bucket> buckets;
+  for (std::size_t index = parameters.size(); index-- != 0;) {
+    const Parameter& parameter = parameters[index];
+    const std::size_t unit = alignment / size_of(parameter.type);
+    const std::size_t padded = (parameter.count + unit - 1) / unit * unit;
+    auto open = std::ranges::find(buckets.rbegin(), buckets.rend(), parameter.type, &Bucket::type);
+    const std::size_t room = limit.value_or(
+        open + (open != buckets.rend() ? 1 : 0) == buckets.rend() ? first_bucket_bytes
+                                                                  : usual_bucket_bytes);
+    if (open == buckets.rend() || (open->count + padded) * size_of(parameter.type) > room) {
+      buckets.emplace_back().type = parameter.type;
+      open = buckets.rbegin();
+    }
+    open->members.push_back(index);
+    open->starts.push_back(open->count);
+    open->count += padded;
+  }
+  // A bucket is full once its earliest parameter is, and they start in the order of this list.
+  std::ranges::sort(buckets, std::greater(), [](const Bucket& b) { return b.members.back(); });
+  for (std::size_t i = 0; i < buckets.size(); ++i) {
+    Bucket& bucket = buckets[i];
+    bucket.name = fmt::format("bucket {}: {:.200}", i, parameters[bucket.members.back()].name);
+    if (bucket.members.size() > 1) {
+      bucket.name += fmt::format(" to {:.200}", parameters[bucket.members.front()].name);
+    }
+  }
+  return buckets;
+}
+
+void validate(const std::vector<Parameter>& parameters, const GradientSyncOptions& options) {
+  if (options.passes_per_step < 1) {
+    throw Error(fmt::format("GradientSync: passes_per_step must be at least 1, not {}",
+                            options.passes_per_step));
+  }
+  for (const Parameter& parameter : parameters) {
+    if (!is_floating(parameter.type) || parameter.count > most_elements) {
+      throw Error(
+          fmt::format("GradientSync: parameter {} is {} {}, but must be floating-point and "
+                      "have at most 2^48 elements",
+                      detail::quote(parameter.name), parameter.count, name_of(parameter.type)));
+    }
+  }
+}
+
+std::vector<std::string> describe(const std::vector<Parameter>& parameters,
+                                  const GradientSyncOptions& options) {
+  constexpr std::array combines{"average", "sum", "adasum"};
+  constexpr std::array compressions{"none", "float16", "bfloat16"};
+  std::vector<std::string> items{
+      fmt::format("combine = {}", combines.at(static_cast<std::size_t>(options.combine))),
+      fmt::format("compression = {}",
+                  compressions.at(static_cast<std::size_t>(options.compression))),
+      fmt::format("passes_per_step = {}", options.passes_per_step),
+      fmt::format("find_unused = {}", options.find_unused),
+      options.bucket_bytes ? fmt::format("buckets of {} bytes", *options.bucket_bytes)
+                           : "the default buckets"};
+  for (const Parameter& parameter : parameters) {
+    items.push_back(fmt::format("parameter {} of {} {}", detail::quote(parameter.name),
+                                parameter.count, name_of(parameter.type)));
+  }
+  return items;
+}
+
+void zero_on_host(Buffer buffer) {
+  if (buffer.device() == Device{} && buffer.count() != 0) {
+    std::memset(buffer.data(), 0, buffer.size_bytes());
+  }
+}
+
+}  // namespace
+
+class GradientSync::State {
+ public:
+  State(std::vector<Parameter> parameters, GradientSyncOptions options, const Communicator& comm,
+        const CallOptions& call)
+      : options_(std::move(options)), group_(comm), slots_(parameters.size()) {
+    validate(parameters, options_);
+    const detail::TrainingSettings settings = detail::training_settings(comm);
+    if (!options_.bucket_bytes) options_.bucket_bytes = settings.fusion_bytes;
+    detail::require_agreement(comm, "GradientSync", describe(parameters, options_), call);
+
+    // When a bucket starts depends on the rank, so its call cannot share a sequence with the
+    // user's.
+    group_ = detail::private_group(comm, call);
+    if (settings.negotiated && options_.combine != Combine::adasum) {
+      coordinator_.emplace(group_, CoordinatorOptions{}, call);
+    }
+    buckets_ = plan_buckets(parameters, options_.bucket_bytes);
+    for (Bucket& bucket : buckets_) {
+      provide_memory(bucket, call);
+      for (std::size_t i = 0; i < bucket.members.size(); ++i) {
+        Parameter& parameter = parameters[bucket.members[i]];
+        slots_[bucket.members[i]] = {std::move(parameter.name),
+                                     bucket.data.slice(bucket.starts[i], parameter.count), &bucket};
+      }
+    }
+    usage_.resize((slots_.size() / 8) + 1);
+  }
+
+  struct Slot {
+    std::string name;
+    Buffer gradient;
+    Bucket* bucket = nullptr;
+    bool ready_in_pass = false;
+    bool ready_in_step = false;
+    bool used = false;
+  };
+
+  Slot& slot(std::size_t index) {
+    if (index < slots_.size()) return slots_[index];
+    throw Error(
+        fmt::format("GradientSync: there is no parameter {} among {}", index, slots_.size()));
+  }
+
+  void ready(std::size_t index, const CallOptions& call) {
+    const std::lock_guard lock(mutex_);
+    Slot& target = slot(index);
+    if (std::exchange(target.ready_in_pass, true)) {
+      throw Error(
+          fmt::format("GradientSync: parameter {} is ready twice in one pass; end each "
+                      "backward pass with finish()",
+                      detail::quote(target.name)));
+    }
+    target.ready_in_step = true;
+    if (pass_ + 1 < options_.passes_per_step || options_.combine == Combine::adasum) return;
+
+    Bucket& bucket = *target.bucket;
+    if (++bucket.ready_count != bucket.members.size()) return;
+    if (coordinator_) return start(bucket, call);
+    // The last bucket is left to finish(), whose thread has nothing better to do.
+    for (; next_ + 1 < buckets_.size(); ++next_) {
+      if (buckets_[next_].ready_count != buckets_[next_].members.size()) break;
+      start(buckets_[next_], call);
+    }
+  }
+
+  bool finish(bool early, const CallOptions& call) {
+    const std::lock_guard lock(mutex_);
+    if (!early && pass_ + 1 < options_.passes_per_step) {
+      ++pass_;
+      for (Slot& each : slots_) each.ready_in_pass = false;
+      return false;
+    }
+    for (const Slot& each : slots_) {
+      if (!each.ready_in_step && !options_.find_unused) {
+        throw Error(
+            fmt::format("GradientSync: parameter {} was not ready in this step; if the "
+                        "model can skip parameters, set find_unused",
+                        detail::quote(each.name)));
+      }
+    }
+    exchange(true, call);
+    return true;
+  }
+
+  // One step on behalf of a rank that has joined. False if it was the same on all ranks.
+  bool shadow(const CallOptions& call) {
+    const std::lock_guard lock(mutex_);
+    if (!options_.find_unused) throw Error("GradientSync: join() needs the option find_unused");
+    require_between_steps("join");
+    return exchange(false, call);
+  }
+
+  void zero() {
+    const std::lock_guard lock(mutex_);
+    require_between_steps("zero");
+    for (const Bucket& bucket : buckets_) zero_on_host(bucket.data);
+  }
+
+ private:
+  void provide_memory(Bucket& bucket, const CallOptions& call) {
+    const auto allocate = [&](Allocation<std::byte>& memory, DataType type) {
+      memory = group_.allocate<std::byte>(bucket.count * size_of(type), call);
+      return Buffer(memory.data(), bucket.count, type);
+    };
+    bucket.wire = bucket.data = options_.allocator
+                                    ? options_.allocator(group_, bucket.count, bucket.type)
+                                    : allocate(bucket.memory, bucket.type);
+    if (bucket.data.count() != bucket.count || bucket.data.type() != bucket.type) {
+      throw Error(
+          "GradientSync: the allocator returned another count or type than it was asked for");
+    }
+    const bool compresses = options_.compression != Compression::none && size_of(bucket.type) > 2;
+    if (bucket.data.device() != Device{} && (compresses || options_.combine == Combine::adasum)) {
+      throw Error("GradientSync: compression and Adasum need gradients in host memory");
+    }
+    if (compresses) {
+      const bool half = options_.compression == Compression::float16;
+      bucket.wire = allocate(bucket.wire_memory, half ? DataType::float16 : DataType::bfloat16);
+    }
+  }
+
+  void require_between_steps(std::string_view call) const {
+    if (pass_ != 0 || std::ranges::any_of(slots_, &Slot::ready_in_step)) {
+      throw Error(fmt::format(
+          "GradientSync: {}() in the middle of a step would lose gradients; call flush() first",
+          call));
+    }
+  }
+
+  // Fills the wire, and says how to reduce it. Dividing first keeps a float16 sum from overflowing.
+  Reduction pack(Bucket& bucket) {
+    bucket.started = true;
+    const bool averages = options_.combine == Combine::average;
+    const double share = averages ? 1.0 / group_.get_world_size() : 1;
+    if (bucket.wire.type() != bucket.type) {
+      detail::compress(bucket.data, bucket.wire, share);
+      return Op::sum;
+    }
+    if (bucket.type == DataType::float16) return {Op::sum, share};
+    return averages ? Op::avg : Op::sum;
+  }
+
+  void start(Bucket& bucket, const CallOptions& call) {
+    const Reduction op = pack(bucket);
+    bucket.work = coordinator_ ? coordinator_->all_reduce(bucket.name, bucket.wire, op, call)
+                               : group_.all_reduce_async(bucket.wire, op, call);
+  }
+
+  // Completes every bucket and ends the step. Returns whether any rank was active.
+  bool exchange(bool active, const CallOptions& call) {
+    for (const Slot& each : slots_) {
+      if (!each.ready_in_step) zero_on_host(each.gradient);
+    }
+    for (Bucket& bucket : buckets_) {
+      if (bucket.started) continue;
+      if (coordinator_ || bucket.data.device() != Device{}) {
+        start(bucket, call);
+      } else if (const Reduction op = pack(bucket); options_.combine == Combine::adasum) {
+        detail::adasum(group_, bucket.wire, bucket.starts, call);
+      } else {
+        group_.all_reduce(bucket.wire, op, call);
+      }
+    }
+    for (Bucket& bucket : buckets_) {
+      if (bucket.data.device() != Device{}) {
+        bucket.work.order_stream(call.stream);
+      } else {
+        bucket.work.wait();
+      }
+      if (bucket.wire.type() != bucket.type) detail::expand(bucket.wire, bucket.data);
+      bucket.ready_count = 0;
+      bucket.started = false;
+    }
+    next_ = 0;
+    pass_ = 0;
+    return share_usage(active, call);
+  }
+
+  // One bit per parameter, and one more for being active.
+  bool share_usage(bool active, const CallOptions& call) {
+    const auto bit = [](std::size_t index) { return static_cast<std::uint8_t>(1U << (index % 8)); };
+    std::ranges::fill(usage_, 0);
+    for (std::size_t i = 0; i <= slots_.size(); ++i) {
+      if (i < slots_.size() ? slots_[i].ready_in_step : active) usage_[i / 8] |= bit(i);
+    }
+    if (options_.find_unused) group_.all_reduce(usage_, Op::bit_or, call);
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      slots_[i].used = (usage_[i / 8] & bit(i)) != 0;
+      slots_[i].ready_in_pass = slots_[i].ready_in_step = false;
+    }
+    return (usage_.back() & bit(slots_.size())) != 0;
+  }
+
+  GradientSyncOptions options_;
+  Communicator group_;
+  std::optional<Coordinator> coordinator_;
+  std::vector<Bucket> buckets_;
+  std::vector<Slot> slots_;
+  std::vector<std::uint8_t> usage_;
+
+  std::mutex mutex_;
+  int pass_ = 0;
+  std::size_t next_ = 0;  // Without a coordinator, buckets start in order. This one is next.
+};
+
+GradientSync::GradientSync(std::vector<Parameter> parameters, const GradientSyncOptions& options,
+                           const Communicator& comm, const CallOptions& call)
+    : state_(std::make_unique<State>(std::move(parameters), options, comm, call)) {}
+
+GradientSync::GradientSync(GradientSync&& other) noexcept = default;
+GradientSync& GradientSync::operator=(GradientSync&& other) noexcept = default;
+GradientSync::~GradientSync() = default;
+
+GradientSync::State& GradientSync::state() const {
+  if (!state_) throw Error("this GradientSync was moved from");
+  return *state_;
+}
+
+Buffer GradientSync::buffer(std::size_t index) const { return state().slot(index).gradient; }
+
+Buffer GradientSync::host_buffer(std::size_t index, DataType type) const {
+  const State::Slot& slot = state().slot(index);
+  if (slot.gradient.type() != type || slot.gradient.device() != Device{}) {
+    throw Error(fmt::format("GradientSync: parameter {} is not {} in host memory; use buffer()",
+                            detail::quote(slot.name), name_of(type)));
+  }
+  return slot.gradient;
+}
+
+void GradientSync::ready(std::size_t index, const CallOptions& options) {
+  state().ready(index, options);
+}
+
+bool GradientSync::finish(const CallOptions& options) { return state().finish(false, options); }
+
+void GradientSync::flush(const CallOptions& options) { state().finish(true, options); }
+
+bool GradientSync::used(std::size_t index) const { return state().slot(index).used; }
+
+void GradientSync::zero() { state().zero(); }
+
+void GradientSync::join(const std::function<void()>& update, const CallOptions& options) {
+  while (state().shadow(options)) {
+    if (update) update();
+  }
+}
+
+}  // namespace cohort

@@ -1,0 +1,44 @@
+// What the training layer needs from core beyond the public interface.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cohort/communicator.hpp"
+#include "util/log.hpp"
+
+namespace cohort::detail {
+
+class Job;
+
+/// The scope's settings, with the HOROVOD_* variables on top where the backend is negotiated.
+struct TrainingSettings {
+  bool negotiated = false;
+  std::optional<std::size_t> fusion_bytes;
+  Seconds stall_warning{};
+  Seconds timeout{};
+  Log log;
+};
+
+/// Throws an `Error` that names a variable with a bad value.
+TrainingSettings training_settings(const Communicator& comm);
+
+/// Collective. The same ranks, with a sequence of calls of their own.
+Communicator private_group(const Communicator& comm, const CallOptions& options);
+
+/// Ends the scope on every rank with this error. Returns the job's first cause, which may be
+/// another.
+std::exception_ptr fail_job(Job& job, const std::exception_ptr& error) noexcept;
+
+/// Collective. Fails the job with a `MismatchError` that shows the first item in which the ranks
+/// differ.
+void require_agreement(const Communicator& comm, std::string_view caller,
+                       const std::vector<std::string>& items, const CallOptions& options);
+
+/// Collective. Whether all ranks pass the same number.
+bool same_everywhere(const Communicator& comm, std::uint64_t value, const CallOptions& options);
+
+}  // namespace cohort::detail

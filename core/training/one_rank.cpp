@@ -1,0 +1,188 @@
+// The helpers that single out one rank: running first, saving and printing.
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <mutex>
+
+#include "cohort/helpers.hpp"
+#include "communicator/access.hpp"
+#include "spawn/process.hpp"
+#include "training/job.hpp"
+#include "util/deadline.hpp"
+#include "util/fd.hpp"
+#include "util/system.hpp"
+#include "util/text.hpp"
+
+namespace cohort {
+namespace {
+
+using detail::Fd;
+using detail::flush_output;
+using detail::throw_errno;
+namespace fs = std::filesystem;
+
+// A file that takes its target's place only once it is whole. Where the file system allows, it has
+// no name until then, so that a crash leaves nothing behind.
+class Replacement {
+ public:
+  explicit Replacement(const fs::path& path)
+      : target_(fs::weakly_canonical(fs::absolute(path))),
+        temporary_(target_.parent_path() / (".cohort-" + detail::random_token())) {
+    struct stat old{};
+    const bool exists = ::stat(target_.c_str(), &old) == 0;
+    if (exists && !S_ISREG(old.st_mode)) throw Error("it is not a regular file");
+
+    file_.reset(::open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+    if (file_) stream_.open(handle(), std::ios::binary);
+    if (!stream_.is_open()) {
+      file_.reset(::open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+      if (!file_) throw_errno("cannot create a file in its folder");
+      named_ = true;
+      stream_.open(temporary_, std::ios::binary);
+    }
+    if (exists) ::fchmod(file_.get(), old.st_mode & 0777U);
+  }
+  Replacement(const Replacement&) = delete;
+  Replacement& operator=(const Replacement&) = delete;
+  ~Replacement() {
+    if (named_) ::unlink(temporary_.c_str());
+  }
+
+  std::ostream& stream() { return stream_; }
+
+  void commit() {
+    stream_.close();
+    if (!stream_ || ::fsync(file_.get()) != 0) throw_errno("writing failed");
+    if (!named_ && ::linkat(AT_FDCWD, handle().c_str(), AT_FDCWD, temporary_.c_str(),
+                            AT_SYMLINK_FOLLOW) != 0) {
+      throw_errno("cannot name the new file");
+    }
+    named_ = true;
+    if (::rename(temporary_.c_str(), target_.c_str()) != 0) throw_errno("cannot replace it");
+    named_ = false;
+    // Some file systems refuse to sync a folder; the rename is atomic all the same.
+    const Fd folder(::open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (folder) ::fsync(folder.get());
+  }
+
+ private:
+  [[nodiscard]] std::string handle() const { return fmt::format("/proc/self/fd/{}", file_.get()); }
+
+  fs::path target_;
+  fs::path temporary_;
+  Fd file_;
+  std::ofstream stream_;
+  bool named_ = false;
+};
+
+struct Silence {
+  std::mutex mutex;
+  int depth = 0;
+  Fd real_output;
+};
+
+Silence& silence() {
+  static Silence state;
+  return state;
+}
+
+}  // namespace
+
+bool detail::is_chosen(OneRank who, const Communicator& comm) {
+  const int count = who.per_node ? comm.get_nproc_per_node() : comm.get_world_size();
+  if (who.rank < 0 || who.rank >= count) {
+    throw Error(fmt::format("there is no {}rank {} to single out among {} ranks",
+                            who.per_node ? "local " : "", who.rank, count));
+  }
+  return who.rank == (who.per_node ? comm.get_local_rank() : comm.get_rank());
+}
+
+void detail::run_first(const std::function<void()>& body, OneRank who, const Communicator& comm,
+                       const CallOptions& options) {
+  const bool first = is_chosen(who, comm);
+  const int self = comm.to_world_rank(comm.get_rank());
+  // This is also the arrival, the one wait here that has a deadline.
+  require_agreement(comm, "one_rank_first",
+                    {fmt::format("{}rank {} first", who.per_node ? "local " : "", who.rank)},
+                    options);
+  CallOptions patient = options;
+  patient.timeout = forever;
+  for (const bool turn : {first, !first}) {
+    try {
+      if (turn) body();
+    } catch (...) {
+      const std::string message = fmt::format("rank {} threw in one_rank_first: {}", self,
+                                              text_of(std::current_exception()));
+      Access::group(comm).job().report({Failure::Kind::peer, self, message});
+      throw;
+    }
+    comm.barrier(patient);
+  }
+}
+
+void save_on_master(const fs::path& path, const std::function<void(std::ostream&)>& write,
+                    const Communicator& comm, const CallOptions& options) {
+  const int master = comm.to_world_rank(0);
+  std::string failure;
+  if (comm.is_main_process()) {
+    try {
+      Replacement file(path);
+      write(file.stream());
+      file.commit();
+    } catch (...) {
+      failure = fmt::format("rank {} could not save {}: {}", master, detail::quote(path.native()),
+                            detail::text_of(std::current_exception()));
+    }
+  }
+  failure = comm.broadcast_value(failure, 0, options);
+  if (!failure.empty()) throw Error(failure, master);
+}
+
+void save_on_master(const fs::path& path, std::string_view bytes, const Communicator& comm,
+                    const CallOptions& options) {
+  save_on_master(path, [&](std::ostream& out) { out << bytes; }, comm, options);
+}
+
+SilenceOtherRanks::SilenceOtherRanks(const Communicator& comm)
+    : silenced_(!comm.is_main_process()) {
+  if (!silenced_) return;
+  Silence& state = silence();
+  const std::lock_guard lock(state.mutex);
+  if (state.depth == 0) {
+    flush_output();
+    Fd real(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
+    const Fd nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+    if (!real || !nowhere || ::dup2(nowhere.get(), STDOUT_FILENO) < 0) {
+      throw_errno("cannot silence standard output");
+    }
+    state.real_output = std::move(real);
+  }
+  ++state.depth;
+}
+
+SilenceOtherRanks::~SilenceOtherRanks() {
+  Silence& state = silence();
+  const std::lock_guard lock(state.mutex);
+  if (!silenced_ || --state.depth != 0) return;
+  flush_output();
+  ::dup2(state.real_output.get(), STDOUT_FILENO);
+  state.real_output.reset();
+}
+
+void force_print(std::string_view line) {
+  Silence& state = silence();
+  const std::lock_guard lock(state.mutex);
+  flush_output();
+  const int output = state.real_output ? state.real_output.get() : STDOUT_FILENO;
+  const std::string text = std::string(line) + '\n';
+  for (std::string_view rest = text; !rest.empty();) {
+    const ssize_t written = ::write(output, rest.data(), rest.size());
+    if (written < 0 && errno != EINTR) return;
+    if (written > 0) rest.remove_prefix(written);
+  }
+}
+
+}  // namespace cohort

@@ -1,0 +1,142 @@
+// The helpers that compare or combine what all replicas hold.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+
+#include "cohort/helpers.hpp"
+#include "training/job.hpp"
+#include "util/text.hpp"
+
+namespace cohort {
+namespace {
+
+// Copying a buffer up to this size costs less than a call of its own.
+constexpr std::size_t small_bytes = 256U << 10U;
+constexpr std::size_t pack_bytes = 4U << 20U;
+
+void broadcast_packed(const std::vector<Buffer>& buffers, std::size_t bytes, int root,
+                      const Communicator& comm, const CallOptions& options) {
+  if (buffers.empty()) return;
+  std::vector<std::byte> packed(bytes);
+  std::byte* at = packed.data();
+  if (comm.get_rank() == root) {
+    for (const Buffer& buffer : buffers) {
+      at = std::copy_n(static_cast<const std::byte*>(buffer.data()), buffer.size_bytes(), at);
+    }
+  }
+  comm.broadcast(packed, root, options);
+  if (comm.get_rank() == root) return;
+  for (const Buffer& buffer : buffers) {
+    std::memcpy(buffer.data(), at, buffer.size_bytes());
+    at += buffer.size_bytes();
+  }
+}
+
+std::uint64_t hash_of(const void* data, std::size_t bytes) {
+  return std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
+}
+
+}  // namespace
+
+// Neumaier's summation: `low` collects what each addition rounds away.
+void WeightedMean::Sum::add(double term) {
+  const double sum = high + term;
+  if (std::isfinite(sum)) {
+    low += std::abs(high) >= std::abs(term) ? (high - sum) + term : (term - sum) + high;
+  }
+  high = sum;
+}
+
+void WeightedMean::add(double value, double weight) {
+  if (weight < 0 || !std::isfinite(weight)) {
+    throw Error(
+        fmt::format("WeightedMean: a weight must be finite and not negative, not {}", weight));
+  }
+  if (weight == 0) return;
+  const double product = value * weight;
+  values_.add(product);
+  if (std::isfinite(product)) values_.low += std::fma(value, weight, -product);
+  weights_.add(weight);
+}
+
+double WeightedMean::compute(const Communicator& comm, const CallOptions& options) const {
+  const std::array mine{values_.high, values_.low, weights_.high, weights_.low};
+  std::vector<double> all(mine.size() * comm.get_world_size());
+  comm.all_gather(mine, all, options);
+  Sum values;
+  Sum weights;
+  for (std::size_t i = 0; i < all.size(); ++i) (i % 4 < 2 ? values : weights).add(all[i]);
+  if (weights.high == 0)
+    throw Error("WeightedMean: no rank has added a value with a weight above 0");
+  return (values.high + values.low) / (weights.high + weights.low);
+}
+
+void broadcast_parameters(const std::vector<Buffer>& buffers, int root, const Communicator& comm,
+                          const CallOptions& options) {
+  std::vector<std::string> items;
+  for (const Buffer& buffer : buffers) {
+    if (buffer.data() == nullptr && buffer.count() != 0) {
+      throw Error(fmt::format("broadcast_parameters: buffer {} is a null pointer", items.size()));
+    }
+    items.push_back(fmt::format("buffer {} of {} {}{}", items.size(), buffer.count(),
+                                name_of(buffer.type()),
+                                buffer.device() == Device{} ? "" : " on a GPU"));
+  }
+  detail::require_agreement(comm, "broadcast_parameters", items, options);
+
+  std::vector<Buffer> pack;
+  std::size_t bytes = 0;
+  for (const Buffer& buffer : buffers) {
+    if (buffer.size_bytes() > small_bytes || buffer.device() != Device{}) {
+      comm.broadcast(buffer, root, options);
+    } else if (buffer.count() != 0) {
+      pack.push_back(buffer);
+      bytes += buffer.size_bytes();
+    }
+    if (bytes >= pack_bytes) {
+      broadcast_packed(std::exchange(pack, {}), std::exchange(bytes, 0), root, comm, options);
+    }
+  }
+  broadcast_packed(pack, bytes, root, comm, options);
+}
+
+void check_replicas(const std::vector<ConstBuffer>& buffers, const Communicator& comm,
+                    const CallOptions& options) {
+  std::vector<std::uint64_t> hashes;
+  for (const ConstBuffer& buffer : buffers) {
+    if (buffer.device() != Device{} || (buffer.data() == nullptr && buffer.count() != 0)) {
+      throw Error(fmt::format("check_replicas: buffer {} is not in host memory", hashes.size()));
+    }
+    hashes.push_back(hash_of(buffer.data(), buffer.size_bytes()));
+  }
+  const std::uint64_t total = hash_of(hashes.data(), hashes.size() * sizeof(std::uint64_t));
+  if (detail::same_everywhere(comm, total, options)) return;
+
+  const auto all = comm.all_gather_value(hashes, options);
+  for (std::size_t index = 0;; ++index) {
+    std::map<std::optional<std::uint64_t>, int> votes;
+    const auto hash_on = [&](std::size_t rank) {
+      return index < all[rank].size() ? std::optional(all[rank][index]) : std::nullopt;
+    };
+    for (std::size_t rank = 0; rank < all.size(); ++rank) ++votes[hash_on(rank)];
+    if (votes.size() == 1 && hash_on(0)) continue;
+
+    int usual = 0;
+    std::vector<int> others;
+    for (int rank = 0; rank < comm.get_world_size(); ++rank) {
+      if (votes[hash_on(rank)] > votes[hash_on(usual)]) usual = rank;
+    }
+    for (int rank = 0; rank < comm.get_world_size(); ++rank) {
+      if (hash_on(rank) != hash_on(usual)) others.push_back(comm.to_world_rank(rank));
+    }
+    throw Error(fmt::format("the replicas have diverged: buffer {} on {} differs from that on rank "
+                            "{}; look for an update that uses data of one rank alone",
+                            index, detail::name_ranks(others), comm.to_world_rank(usual)),
+                others.empty() ? -1 : others.front());
+  }
+}
+
+}  // namespace cohort
