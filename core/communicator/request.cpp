@@ -227,6 +227,10 @@ class Validator {
       refuse(r, "the counts add up to {} and {}, but the input has {} elements and the output {}",
              sent, received, r.in.count(), r.out.count());
     }
+    if (r.in_counts[rank_] != r.out_counts[rank_]) {
+      refuse(r, "rank {} sends {} elements to itself, but expects {}", rank_, r.in_counts[rank_],
+             r.out_counts[rank_]);
+    }
     r.block = *std::max_element(r.in_counts.begin(), r.in_counts.end());
   }
 
@@ -256,9 +260,13 @@ class Validator {
     sorted.clear();
     for (const Buffer& buffer : r.list) {
       check_buffer(buffer, "buffer");
-      if (buffer.type() != r.in.type() || buffer.device() != r.in.device()) {
-        refuse(r, "buffer {} differs from the first in its type or device",
-               &buffer - r.list.data());
+      const auto index = &buffer - r.list.data();
+      if (buffer.type() != r.in.type()) {
+        refuse(r, "buffer {} is {}, but the first is {}", index, name_of(buffer.type()),
+               name_of(r.in.type()));
+      }
+      if (buffer.device() != r.in.device()) {
+        refuse(r, "buffer {} is on another device than the first", index);
       }
       const std::array count{buffer.count()};
       r.signature.digest = add_to_digest<std::size_t>(r.signature.digest, count);
