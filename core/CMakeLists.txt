@@ -22,5 +22,9 @@ target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal 
 # It registers exit and fork handlers, so it must stay loaded.
 target_link_options(cohort_core PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
+set(exports ${PROJECT_SOURCE_DIR}/cmake/libcohort.map)
+target_link_options(cohort_core PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(cohort_core PROPERTIES LINK_DEPENDS ${exports})
+
 # Each folder adds its sources to one of the two.
 cohort_add_folders()
