@@ -1,0 +1,28 @@
+// What the tests of the operations share.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/command.hpp"
+#include "support/ranks.hpp"
+
+namespace cohort::test {
+
+/// The backends that move data in a way of their own. horovod is mpi's transport.
+inline std::vector<std::string> transports() {
+  std::vector<std::string> all = backends();
+  std::erase(all, "horovod");
+  return all;
+}
+
+inline std::vector<std::string> backends_and_template() {
+  std::vector<std::string> all = backends();
+  all.emplace_back("template");
+  return all;
+}
+
+/// Where the templates and the other plugins that only tests use are built.
+inline std::string test_plugins() { return build_dir() / "test-plugins"; }
+
+}  // namespace cohort::test

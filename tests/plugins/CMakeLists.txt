@@ -1,0 +1,49 @@
+# These plugins lie apart from libcohort, so only COHORT_PLUGIN_PATH finds them.
+set(folder ${PROJECT_BINARY_DIR}/test-plugins)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
+set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
+
+cohort_add_test(plugins_test plugins_test.cpp)
+if(TARGET ship_backend)
+  target_compile_definitions(plugins_test PRIVATE WITH_EXAMPLES)
+  add_dependencies(plugins_test ship_backend)
+endif()
+
+cohort_add_backend(template ${template})
+cohort_add_backend(template_c ${PROJECT_SOURCE_DIR}/plugins/template_c/template.c)
+add_dependencies(plugins_test cohort_cli cohort_template cohort_template_c)
+
+foreach(name last_element large_only overruns no_wait out_of_order hangs crashes gives_up
+             shorter longer too_short no_submit other_abi cannot_run needs_library frozen)
+  cohort_add_backend(${name} variant.c)
+  target_compile_definitions(cohort_${name} PRIVATE NAME="${name}")
+  add_dependencies(plugins_test cohort_${name})
+endforeach()
+
+add_library(cohort_no_entry SHARED absent.c)
+target_compile_definitions(cohort_needs_library PRIVATE NEEDS_LIBRARY)
+target_link_libraries(cohort_needs_library PRIVATE cohort_no_entry)
+set_target_properties(cohort_needs_library PROPERTIES SKIP_BUILD_RPATH ON)
+
+# frozen/ holds the plugin header of release 1.0. Never edit it.
+target_include_directories(cohort_frozen BEFORE PRIVATE frozen)
+foreach(age frozen current)
+  add_library(${age}_layout OBJECT layout.c)
+  target_compile_definitions(${age}_layout PRIVATE LAYOUT=${age}_layout)
+  target_link_libraries(plugins_test PRIVATE ${age}_layout)
+endforeach()
+target_include_directories(frozen_layout PRIVATE frozen)
+target_link_libraries(current_layout PRIVATE cohort::headers)
+
+# The template again, from another compiler and with libstdc++'s other std::string.
+find_program(COHORT_TEST_CLANG NAMES clang++-19 clang++)
+if(COHORT_TEST_CLANG AND NOT CMAKE_CROSSCOMPILING)
+  set(plugin ${folder}/clang/libcohort_template.so)
+  add_custom_command(OUTPUT ${plugin}
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${folder}/clang
+    COMMAND ${COHORT_TEST_CLANG} -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -fPIC -shared
+            -I${PROJECT_SOURCE_DIR}/include -MD -MF clang.d ${template} -o ${plugin}
+    DEPENDS ${template} DEPFILE clang.d VERBATIM)
+  add_custom_target(clang_template DEPENDS ${plugin})
+  add_dependencies(plugins_test clang_template)
+endif()

@@ -1,0 +1,249 @@
+/* The binary boundary between cohort and a backend. This header is its specification.
+ *
+ * A plugin is a shared object, libcohort_<name>.so, that exports cohort_plugin_entry and does not
+ * link libcohort. C++ authors subclass DistModel (dist_model.hpp) and never see these tables.
+ *
+ * Structs that start with `size` only ever grow at the end. Read a field only if `size` covers it;
+ * a missing function counts as NULL. */
+#ifndef COHORT_PLUGIN_H
+#define COHORT_PLUGIN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "cohort/constants.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Changes only if a table changes other than by growing. */
+#define COHORT_PLUGIN_ABI 1
+
+/* Limits of the store, in bytes. */
+#define COHORT_STORE_KEY_LIMIT 512
+#define COHORT_STORE_VALUE_LIMIT 4194304
+
+enum cohort_plugin_status {
+  COHORT_PLUGIN_OK = 0,
+  COHORT_PLUGIN_FAILED = 1,   /* The text argument holds the reason. */
+  COHORT_PLUGIN_MISMATCH = 2, /* Signatures differ; core works out the details. */
+  COHORT_PLUGIN_PENDING = 3   /* From request_test only. */
+};
+
+enum cohort_log_level { COHORT_LOG_ERROR = 0, COHORT_LOG_WARNING = 1, COHORT_LOG_DEBUG = 2 };
+
+/* Room for a NUL-terminated message. */
+typedef struct cohort_text {
+  char text[1024];
+} cohort_text;
+
+/* A borrowed, flat view. */
+typedef struct cohort_buffer {
+  void* data;
+  uint64_t count;
+  int32_t type;   /* cohort_type */
+  int32_t memory; /* cohort_memory */
+  int32_t device;
+  int32_t reserved;
+} cohort_buffer;
+
+/* What the ranks must agree on for one call. Compare it as 24 opaque bytes. */
+typedef struct cohort_signature {
+  uint64_t count;
+  uint32_t sequence;
+  uint32_t digest;
+  int32_t root;
+  uint8_t operation, type, op, flags;
+} cohort_signature;
+
+/* One operation. Core has validated it, and promises that:
+ * - only the reductions carry element types, and only those listed in the capabilities; all other
+ *   operations carry COHORT_BYTE;
+ * - no call is empty on all ranks, though one rank's block of an uneven call may be;
+ * - a buffer that a rank does not use (output of reduce and gather, and input of scatter, off the
+ *   root) has a count of 0; broadcast works in place on `output`;
+ * - input and output are disjoint, or else in place: the same memory for all_reduce and reduce, and
+ *   this rank's block of the larger buffer for the gathers and scatters;
+ * - collectives on one instance never overlap, though they may come from different threads. Sends
+ *   to one rank never overlap, nor do receives from one; otherwise send and recv may run beside
+ *   each other and beside a collective, and must not hold those up.
+ *
+ * COHORT_EXCHANGE is ordered with the collectives and never matches a send or recv. It sends
+ * `input` to `destination` while it receives from `source` into `output`; either rank may be -1.
+ * The message received may be shorter than `output`. With it, core compares signatures and carries
+ * small calls in one round, and derives the missing collectives pairwise. */
+typedef struct cohort_call {
+  uint32_t size;
+  int32_t operation; /* cohort_operation */
+  int32_t op;        /* cohort_op */
+  int32_t root;
+  int32_t destination;
+  int32_t source;
+  cohort_buffer input;
+  cohort_buffer output;
+  const uint64_t* input_counts;  /* Per rank, where an uneven call splits the input; or NULL. */
+  const uint64_t* output_counts; /* Likewise for the output. */
+  uint64_t block_count;          /* The largest block between any two ranks; the same on all. */
+  void* stream;
+  int64_t timeout_ns;                /* For information: core calls abort when it has passed. */
+  const cohort_signature* signature; /* See COHORT_CHECKS_SIGNATURES; NULL if nothing to compare. */
+  double scale;                      /* See COHORT_SCALES_SUMS; 0 for none. */
+} cohort_call;
+
+/* What core offers one instance. It stays valid until destroy. Any thread may use it. */
+typedef struct cohort_host {
+  uint32_t size;
+  int32_t rank; /* The ranks are those of this instance's communicator. */
+  int32_t world_size;
+  int32_t local_rank;
+  int32_t local_size;
+  int32_t crowded;      /* The job has more ranks than CPUs on this node: yield, do not spin. */
+  const int32_t* nodes; /* The node of each rank. */
+  const char* address;  /* A numeric address of this node that the other ranks can reach. */
+  int64_t timeout_ns;
+  void* parent; /* For a group: the instance it is made from, valid during create. Or NULL. */
+  const int32_t* parent_ranks; /* For a group: the rank in `parent` of each rank here. */
+
+  void* context; /* The first argument of the functions below. */
+  void (*log)(void* context, int level, const char* message);
+  /* The value of a setting that the plugin listed in its facts, or NULL if it is unset. */
+  const char* (*setting)(void* context, const char* name);
+
+  /* Fails once the job has failed. A create that waits for other ranks polls it, since there is no
+   * instance to abort yet. Returns a cohort_plugin_status. */
+  int (*check_job)(void* context, cohort_text* error);
+
+  /* A key-value store, private to this communicator. These return a cohort_plugin_status, and fail
+   * once the job has failed. store_get waits for the key, sets *size to the value's full size, and
+   * copies at most `capacity` bytes. */
+  int (*store_set)(void* context, const char* key, const void* value, size_t size,
+                   cohort_text* error);
+  int (*store_get)(void* context, const char* key, void* value, size_t capacity, size_t* size,
+                   cohort_text* error);
+  int (*store_delete)(void* context, const char* key, cohort_text* error);
+
+  /* Combines the inputs in their order and writes the result to every output, with SIMD and with
+   * cohort's arithmetic. An output may be one of the inputs. COHORT_AVG divides by input_count. */
+  void (*reduce)(void* const* outputs, size_t output_count, const void* const* inputs,
+                 size_t input_count, uint64_t count, int type, int op);
+
+  /* The launcher's local rank of this process, by which GPUs are assigned. */
+  int32_t device_rank;
+} cohort_host;
+
+/* Facts that hold before any instance exists. */
+enum cohort_backend_flag {
+  /* All ranks must share a node. */
+  COHORT_ONE_NODE = 1,
+  /* The backend learns the ranks from its own launcher, as MPI does. The world's instance is
+   * created before the control plane: during that create the store cannot be used, and the host's
+   * rank fields hold what the environment announced. */
+  COHORT_OWN_WORLD = 2,
+  /* The training layer goes through its coordinator. */
+  COHORT_NEGOTIATED = 4,
+  /* The backend has started something in this process that does not survive a fork. */
+  COHORT_FORK_UNSAFE = 8
+};
+
+typedef struct cohort_facts {
+  uint32_t size;
+  uint32_t flags;       /* cohort_backend_flag */
+  int32_t priority;     /* "auto" takes the highest that all ranks can run, and never 0. */
+  const char* settings; /* The names of the plugin's own settings, separated by spaces; or NULL. */
+  cohort_text version;
+  int32_t local_rank_limit; /* "auto" passes it over on a node with more ranks; 0 for no limit. */
+} cohort_facts;
+
+enum cohort_capability_flag {
+  /* A collective with a signature compares it among all ranks before it writes any output, whatever
+   * operation the others submitted. If they differ, every rank returns COHORT_PLUGIN_MISMATCH and
+   * the instance stays usable. Without this flag core compares them, and passes NULL. */
+  COHORT_CHECKS_SIGNATURES = 1,
+  /* Closing can drop data in flight, so core finalizes only once all ranks are done. */
+  COHORT_CLOSES_TOGETHER = 2,
+  /* Buffers may be CUDA memory. */
+  COHORT_TAKES_CUDA_MEMORY = 4,
+  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core stages host
+   * buffers, compares signatures beside the stream, and orders the calls of all instances. A
+   * send or recv goes in pieces of block_count bytes, which match the other side's one by one. */
+  COHORT_STREAM_ORDERED = 8,
+  /* With COHORT_STREAM_ORDERED: a floating-point sum first multiplies by the call's `scale`. */
+  COHORT_SCALES_SUMS = 16
+};
+
+/* What an instance does itself. Core derives the rest from what all ranks share. */
+typedef struct cohort_capabilities {
+  uint32_t size;
+  uint32_t flags;              /* cohort_capability_flag */
+  uint64_t operations;         /* Bit 1 << cohort_operation. The first three are mandatory. */
+  uint16_t reductions[32];     /* For each cohort_type, bit 1 << cohort_op. */
+  uint64_t max_bytes;          /* No buffer of a call is larger; 0 for no limit. */
+  uint64_t reduce_piece_bytes; /* Reductions run fastest in pieces of this size; 0 for whole. */
+  uint64_t eager_bytes; /* With COHORT_EXCHANGE: the payload that may ride in the first round. */
+  int32_t device;       /* With COHORT_STREAM_ORDERED: the ordinal of the instance's GPU. */
+} cohort_capabilities;
+
+/* Functions that return int return a cohort_plugin_status. No exception may leave any of them. */
+typedef struct cohort_plugin {
+  uint32_t size;
+  uint32_t abi; /* COHORT_PLUGIN_ABI */
+  const char* name;
+
+  /* Mandatory. */
+
+  /* Collective among the ranks of the new communicator. */
+  int (*create)(const cohort_host* host, void** instance, cohort_text* error);
+  int (*get_rank)(void* instance);
+  int (*get_local_rank)(void* instance);
+  int (*get_world_size)(void* instance);
+  /* Returns when the output is complete. A stream-ordered backend returns once it has enqueued,
+   * and sets *request if `request` is not NULL. */
+  int (*submit)(void* instance, const cohort_call* call, void** request, cohort_text* error);
+  /* The clean end. It is skipped once the job has failed. */
+  int (*finalize)(void* instance, cohort_text* error);
+  /* Frees the instance without waiting for other ranks. */
+  void (*destroy)(void* instance);
+
+  /* Optional. */
+
+  /* Fills in the facts, which arrive zeroed. Fails if the backend cannot run on this machine.
+   * It must not start anything that a fork would break. */
+  int (*probe)(cohort_facts* facts, cohort_text* error);
+  /* Changes the capabilities, which arrive as the mandatory operations and float32 sum. */
+  void (*capabilities)(void* instance, cohort_capabilities* capabilities);
+  /* From another thread: makes the calls in progress, and all later ones, fail soon. If a call
+   * still does not return, core prints the diagnosis and ends the process. */
+  void (*abort)(void* instance);
+
+  /* Collective, and ordered with the collectives: `bytes` of zeroed host memory aligned to 64.
+   * `release` gets the handle, from any thread, possibly after destroy. */
+  int (*allocate)(void* instance, uint64_t bytes, void** data, void** handle, cohort_text* error);
+  void (*release)(void* handle);
+
+  /* For COHORT_OWN_WORLD: the command that starts `nproc` copies of a program on this node, up to
+   * the program's name, one argument per line. */
+  int (*launch_command)(int nproc, cohort_text* command, cohort_text* error);
+  /* Called once as a process exits with status 0, after its instances are gone. */
+  void (*at_exit)(void);
+
+  /* For COHORT_STREAM_ORDERED. `poll` reports errors that arose in the background, from any
+   * thread. `request_order` makes a stream wait for the request. */
+  int (*poll)(void* instance, cohort_text* error);
+  int (*request_test)(void* instance, void* request, cohort_text* error);
+  int (*request_order)(void* instance, void* request, void* stream, cohort_text* error);
+  void (*request_free)(void* instance, void* request);
+} cohort_plugin;
+
+/* The one symbol that a plugin exports. The table lives as long as the process. */
+COHORT_API const cohort_plugin* cohort_plugin_entry(void);
+
+/* For applications, from libcohort: makes a table that is linked into the program known by its
+ * name, ahead of any file. Returns a cohort_plugin_status. */
+COHORT_API int cohort_register_plugin(const cohort_plugin* plugin, cohort_text* error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
