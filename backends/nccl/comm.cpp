@@ -50,11 +50,17 @@ void Comm::poll() {
   check(state, "an enqueued NCCL call");
 }
 
-void Comm::close() {
+void Comm::close(std::shared_ptr<void> token) {
   const auto lock = enter();
   if (comm_ == nullptr) return;
   settle(ncclCommFinalize(comm_), "ncclCommFinalize");
-  check(ncclCommDestroy(comm_), "ncclCommDestroy");
+  std::thread([comm = comm_, device = device_, token = std::move(token)] {
+    static_cast<void>(cudaSetDevice(device));
+    if (const ncclResult_t result = ncclCommDestroy(comm);
+        result != ncclSuccess && result != ncclInProgress) {
+      static_cast<void>(ncclCommAbort(comm));
+    }
+  }).detach();
   comm_ = nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -51,8 +52,9 @@ class Comm {
   /// Throws if NCCL has failed in the background.
   void poll();
 
-  /// The clean end. It may wait for the other ranks on this node.
-  void close();
+  /// The clean end. Freeing waits for the other ranks on this node, which may drop a group much
+  /// later, so a thread does it. That thread holds `token` until it is done.
+  void close(std::shared_ptr<void> token);
 
   /// Returns at once. Work on the GPU and calls on other threads end soon after.
   void abort() noexcept;

@@ -95,6 +95,13 @@ void keep_block(ConstBuffer from, Buffer to, int rank, ncclComm_t comm, const Ca
   recv_block(to, rank, comm, call);
 }
 
+template <class View, class Fn>
+void for_each_piece(View message, const Call& call, const Fn& fn) {
+  for (std::size_t first = 0; first < message.count(); first += call.block_count()) {
+    fn(message.slice(first, std::min(call.block_count(), message.count() - first)));
+  }
+}
+
 // What NCCL itself compares when it refuses "Duplicate GPU", which names no rank on other ranks.
 std::string gpu_identity(const Host& host, int device) {
   std::array<char, 32> bus{};
@@ -126,13 +133,19 @@ void refuse_shared_gpu(const Host& host, int device) {
 NcclModel::NcclModel(const Host& host)
     : host_(host),
       device_(host.parent() != nullptr ? static_cast<NcclModel*>(host.parent())->device_
-                                       : cuda::select_device(host.local_rank())),
+                                       : cuda::select_device(host.device_rank())),
+      is_world_(host.parent() == nullptr),
       comm_(host, device_) {
-  cuda::use_device(device_);
-  if (host.parent() == nullptr) refuse_shared_gpu(host, device_);
-  void* byte = nullptr;
-  cuda::check(cudaMalloc(&byte, 1), "cudaMalloc");
-  barrier_byte_.reset(byte);
+  if (is_world_) {
+    refuse_shared_gpu(host, device_);
+    void* byte = nullptr;
+    cuda::check(cudaMalloc(&byte, 1), "cudaMalloc");
+    barrier_byte_ = {byte, cudaFree};
+    closing_token_ = std::make_shared<int>();
+  } else {
+    barrier_byte_ = static_cast<NcclModel*>(host.parent())->barrier_byte_;
+    closing_token_ = static_cast<NcclModel*>(host.parent())->closing_token_;
+  }
   // Only a group's members get here, so ncclCommSplit, which takes the whole parent, is no use.
   comm_.connect("id", host.rank(), host.world_size());
 }
@@ -144,8 +157,7 @@ NcclModel::~NcclModel() {
 BackendFacts NcclModel::probe() { return probe_machine(); }
 
 void NcclModel::capabilities(cohort_capabilities& capabilities) const {
-  capabilities.flags = COHORT_TAKES_CUDA_MEMORY | COHORT_STREAM_ORDERED | COHORT_SCALES_SUMS |
-                       COHORT_CLOSES_TOGETHER;
+  capabilities.flags = COHORT_TAKES_CUDA_MEMORY | COHORT_STREAM_ORDERED | COHORT_SCALES_SUMS;
   capabilities.device = device_;
 }
 
@@ -285,13 +297,14 @@ void NcclModel::all_to_all_v(const Call& call) {
 
 void NcclModel::send(const Call& call) {
   link(get_rank(), call.destination()).enqueue([&](ncclComm_t comm) {
-    send_block(call.input(), 1, comm, call);
+    for_each_piece(call.input(), call,
+                   [&](ConstBuffer piece) { send_block(piece, 1, comm, call); });
   });
 }
 
 void NcclModel::recv(const Call& call) {
   link(call.source(), get_rank()).enqueue([&](ncclComm_t comm) {
-    recv_block(call.output(), 0, comm, call);
+    for_each_piece(call.output(), call, [&](Buffer piece) { recv_block(piece, 0, comm, call); });
   });
 }
 
@@ -345,9 +358,16 @@ void NcclModel::request_free(void* request) noexcept {
   spare_events_.push_back(static_cast<cudaEvent_t>(request));
 }
 
-// Closing one communicator waits for its other ranks, so all ranks close in the same order.
 void NcclModel::finalize() {
-  for (Comm* comm : all_comms()) comm->close();
+  for (Comm* comm : all_comms()) comm->close(closing_token_);
+  // The world ends last, and on all ranks together.
+  const auto deadline = std::chrono::steady_clock::now() + host_.timeout();
+  while (is_world_ && closing_token_.use_count() > 1) {
+    host_.check_job();
+    if (std::chrono::steady_clock::now() > deadline)
+      throw std::runtime_error("ncclCommDestroy timed out");
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
 }
 
 void NcclModel::abort() noexcept {

@@ -52,10 +52,6 @@ class NcclModel final : public DistModel {
   void abort() noexcept override;
 
  private:
-  struct FreeOnDevice {
-    void operator()(void* data) const noexcept { static_cast<void>(cudaFree(data)); }
-  };
-
   template <class Calls>
   void enqueue_reduction(const Call& call, const Calls& calls);
   Comm& link(int source, int destination);
@@ -63,8 +59,11 @@ class NcclModel final : public DistModel {
 
   Host host_;
   int device_;
-  // Freeing waits for the GPU, so this must outlive the communicators and their kernels.
-  std::unique_ptr<void, FreeOnDevice> barrier_byte_;
+  bool is_world_;
+  // Both are shared by the world and its groups. Freeing the byte waits for the GPU, so it must
+  // outlive the communicators and their kernels.
+  std::shared_ptr<void> barrier_byte_;
+  std::shared_ptr<void> closing_token_;
   Comm comm_;
 
   std::mutex mutex_;  // Guards what follows.

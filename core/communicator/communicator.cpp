@@ -154,7 +154,10 @@ void Communicator::recv(Buffer out, int source, const CallOptions& options) cons
 
 void Communicator::send_recv(ConstBuffer in, int destination, Buffer out, int source,
                              const CallOptions& options) const {
-  send_recv_async(in, destination, out, source, options).wait();
+  group()
+      .send_recv_async({Operation::send, options, in, {}, {}, destination},
+                       {Operation::recv, options, {}, out, {}, source}, true)
+      .wait();
 }
 
 // Async operations.

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "cohort/codec.hpp"
+
 namespace cohort::detail {
 namespace {
 
@@ -32,7 +34,9 @@ void Engine::run(const Request& request, bool compare, std::int64_t timeout_ns) 
   } else if (request.operation == Operation::barrier) {
     wire_.barrier();
   } else if (request.operation == Operation::all_to_all_v) {
-    all_to_all_v(request);
+    Request agreed = request;
+    agreed.block = largest_block(request);
+    transfers_.run(agreed);
   } else {
     transfers_.run(request);
   }
@@ -40,8 +44,16 @@ void Engine::run(const Request& request, bool compare, std::int64_t timeout_ns) 
   wire_.agree();
 }
 
+std::size_t Engine::agree(const Request& request, bool compare, std::int64_t timeout_ns) {
+  wire_.begin(compare ? &request.signature : nullptr, nullptr, timeout_ns);
+  const bool is_uneven = request.operation == Operation::all_to_all_v;
+  const std::size_t block = is_uneven ? largest_block(request) : request.block;
+  wire_.agree();
+  return block;
+}
+
 // No rank knows all the counts, so they check each other's and find the largest block first.
-void Engine::all_to_all_v(Request request) {
+std::size_t Engine::largest_block(const Request& request) {
   announced_.resize(wire_.size());
   Request counts{Operation::all_to_all, request.options, request.in_counts, announced_};
   validate(counts, wire_.rank(), wire_.size());
@@ -58,43 +70,60 @@ void Engine::all_to_all_v(Request request) {
              members[peer], announced_[peer], name_of(request.in.type()), members[wire_.rank()],
              request.out_counts[peer])});
   }
-  const Buffer block(&request.block, 1);
+  std::size_t largest = request.block;
+  const Buffer block(&largest, 1);
   reductions_.all_reduce(block, block, Op::max);
-  transfers_.run(request);
+  return largest;
+}
+
+void Engine::move(const Request& request, ConstBuffer in, Buffer out,
+                  std::int64_t timeout_ns) const {
+  const bool sends = request.operation == Operation::send;
+  cohort_call call =
+      make_call(static_cast<int>(request.operation), in, out, in.count() + out.count());
+  (sends ? call.destination : call.source) = request.root;
+  call.stream = request.options.stream;
+  call.timeout_ns = timeout_ns;
+  transport_.submit(call);
+}
+
+void Engine::compare_envelopes(const Request& request, std::int64_t timeout_ns) const {
+  const bool sends = request.operation == Operation::send;
+  const Envelope ours = envelope_of(request);
+  Envelope theirs = ours;
+  if (transport_.has(COHORT_STREAM_ORDERED)) {
+    // Through the backend it would have to wait for the GPU.
+    const int rank = transport_.topology().rank;
+    const std::string key =
+        fmt::format("{}/envelope/{}/{}/{}", transport_.topology().id, sends ? rank : request.root,
+                    sends ? request.root : rank, request.signature.sequence);
+    if (sends) return transport_.job().control().send(Set{key, encode(ours)});
+    theirs = decode<Envelope>(transport_.job().store_get(key));
+    transport_.job().control().send(Erase{key});
+  } else {
+    const Buffer bytes(&theirs, sizeof theirs, DataType::byte);
+    move(request, sends ? bytes : Buffer(), sends ? Buffer() : bytes, timeout_ns);
+  }
+  if (theirs.count != ours.count || theirs.type != ours.type) {
+    const int sender = transport_.topology().members[request.root];
+    transport_.job().fail(
+        {Failure::Kind::mismatch, sender,
+         fmt::format(
+             "message #{} differs between ranks: rank {} passed {} {} to send at {}, rank {} "
+             "passed {} {} to recv at {}",
+             request.signature.sequence, sender, theirs.count, name_of(theirs.type),
+             theirs.place.data(), transport_.job().rank, ours.count, name_of(ours.type),
+             ours.place.data())});
+  }
 }
 
 void Engine::transfer(const Request& request, bool compare, std::int64_t timeout_ns) const {
-  const bool sends = request.operation == Operation::send;
-  const auto move = [&](ConstBuffer in, Buffer out) {
-    cohort_call call =
-        make_call(static_cast<int>(request.operation), in, out, in.count() + out.count());
-    (sends ? call.destination : call.source) = request.root;
-    call.stream = request.options.stream;
-    call.timeout_ns = timeout_ns;
-    transport_.submit(call);
-  };
-  if (compare) {
-    const Envelope ours = envelope_of(request);
-    Envelope theirs = ours;
-    const Buffer bytes(&theirs, sizeof theirs, DataType::byte);
-    move(sends ? bytes : Buffer(), sends ? Buffer() : bytes);
-    if (theirs.count != ours.count || theirs.type != ours.type) {
-      const int sender = transport_.topology().members[request.root];
-      transport_.job().fail(
-          {Failure::Kind::mismatch, sender,
-           fmt::format(
-               "message #{} differs between ranks: rank {} passed {} {} to send at {}, rank {} "
-               "passed {} {} to recv at {}",
-               request.signature.sequence, sender, theirs.count, name_of(theirs.type),
-               theirs.place.data(), transport_.job().rank, ours.count, name_of(ours.type),
-               ours.place.data())});
-    }
-  }
+  if (compare) compare_envelopes(request, timeout_ns);
   const ConstBuffer in = as_bytes(request.in);
   const Buffer out = as_bytes(request.out);
-  const std::size_t piece = transport_.capabilities().max_bytes;
+  const std::size_t piece = message_piece(transport_);
   for (std::size_t first = 0; first < in.count() + out.count(); first += piece) {
-    move(clip(in, first, piece), clip(out, first, piece));
+    move(request, clip(in, first, piece), clip(out, first, piece), timeout_ns);
   }
 }
 

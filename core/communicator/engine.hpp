@@ -22,11 +22,18 @@ class Engine {
   /// A send or recv. It may run beside a collective, and beside those with other ranks.
   void transfer(const Request& request, bool compare, std::int64_t timeout_ns) const;
 
+  // The checks of `run` and `transfer` alone, for a call that the backend gets as it is.
+
+  /// Returns the elements in the largest block of any rank.
+  std::size_t agree(const Request& request, bool compare, std::int64_t timeout_ns);
+  void compare_envelopes(const Request& request, std::int64_t timeout_ns) const;
+
   [[nodiscard]] Support support(Operation operation) const;
   [[nodiscard]] Support support(DataType type, Op op) const;
 
  private:
-  void all_to_all_v(Request request);
+  std::size_t largest_block(const Request& request);
+  void move(const Request& request, ConstBuffer in, Buffer out, std::int64_t timeout_ns) const;
 
   Transport& transport_;
   Wire wire_;

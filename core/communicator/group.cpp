@@ -35,27 +35,37 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
       topology_(transport->topology()),
       transport_(std::move(transport)),
       engine_(std::make_unique<Engine>(*transport_)),
+      devices_(*transport_, *engine_),
       collectives_(*this, Wait::Kind::collective, -1) {}
 
 Group::~Group() { close(); }
 
-void Group::call(Request&& request) { prepare(request).lane.run(request); }
-
-Work Group::call_async(Request&& request) {
-  return Work(prepare(request).lane.enqueue(request, shared_from_this()));
+void Group::call(Request&& request) {
+  Lane& lane = prepare(request).lane;
+  is_on_device(request) ? devices_.call(lane, request) : lane.run(request);
 }
 
-Work Group::send_recv_async(Request send, Request recv) {
+Work Group::call_async(Request&& request) {
+  Lane& lane = prepare(request).lane;
+  if (is_on_device(request)) return devices_.call_async(lane, request, shared_from_this());
+  return Work(lane.enqueue(request, shared_from_this()));
+}
+
+Work Group::send_recv_async(Request send, Request recv, bool blocking) {
   validate(send, topology_.rank, topology_.size());
   validate(recv, topology_.rank, topology_.size());
   validate_pair(send, recv, topology_.rank);
   job_->check();
   if (send.root == topology_.rank) {
+    if (is_on_device(send))
+      return devices_.send_recv(nullptr, send, nullptr, recv, blocking, shared_from_this());
     copy(send.in, recv.out);
     return {};
   }
   Lane& sending = prepare(send).lane;
   Lane& receiving = prepare(recv).lane;
+  if (is_on_device(send))
+    return devices_.send_recv(&sending, send, &receiving, recv, blocking, shared_from_this());
   Lane::Task* sent = sending.enqueue(send, shared_from_this());
   Lane::Task* received = receiving.enqueue(recv, shared_from_this());
   received->join_with(sent);
@@ -64,9 +74,8 @@ Work Group::send_recv_async(Request send, Request recv) {
 
 Group::Channel& Group::prepare(Request& request) {
   validate(request, topology_.rank, topology_.size());
-  if (request.in.device().kind != Device::Kind::cpu)
-    throw Error("device buffers are not supported");
   job_->check();
+  if (is_on_device(request)) devices_.admit(request);
   return request.operation < Operation::send ? collectives_ : channel_for(request);
 }
 
@@ -101,7 +110,9 @@ void Group::perform(Channel& channel, Request& request) {
   const auto finish = [](Recorder* recorder) { recorder->finish(); };
   const std::unique_ptr<Recorder, decltype(finish)> in_progress(&channel.recorder, finish);
   try {
-    if (&channel == &collectives_) {
+    if (devices_.is_needed_for(request)) {
+      devices_.perform(channel.recorder, request, timeout_ns);
+    } else if (&channel == &collectives_) {
       engine_->run(request, job_->settings.checks, timeout_ns);
     } else {
       engine_->transfer(request, job_->settings.checks, timeout_ns);
@@ -234,6 +245,7 @@ Close Group::finish_calls() noexcept {
     (key.second == Operation::send ? with_peer.sent : with_peer.received) =
         channel->recorder.entered();
   }
+  devices_.close();
   Close close{0, topology_.id, topology_.size(), collectives_.recorder.entered()};
   for (const auto& [peer, with_peer] : traffic) close.traffic.push_back(with_peer);
   return close;

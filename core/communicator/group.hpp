@@ -12,6 +12,7 @@
 #include "communicator/engine.hpp"
 #include "communicator/lane.hpp"
 #include "communicator/transport.hpp"
+#include "device/device_calls.hpp"
 #include "job/job.hpp"
 
 namespace cohort::detail {
@@ -28,7 +29,8 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Validates and runs a collective, a send or a recv.
   void call(Request&& request);
   Work call_async(Request&& request);
-  Work send_recv_async(Request send, Request recv);
+  /// With `blocking`, the result may be empty because the call has had its effect.
+  Work send_recv_async(Request send, Request recv, bool blocking = false);
 
   /// The group of the listed ranks of this one, or null on the other ranks. `request` is the call
   /// that announces it; `choose` then gives the list, from within that call.
@@ -79,6 +81,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Topology topology_;
   std::shared_ptr<Transport> transport_;
   std::unique_ptr<Engine> engine_;
+  DeviceCalls devices_;
   Channel collectives_;
   std::mutex mutex_;
   std::map<std::pair<int, Operation>, std::unique_ptr<Channel>> peers_;

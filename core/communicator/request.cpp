@@ -310,6 +310,9 @@ void validate(Request& request, int rank, int size) { Validator(request, rank, s
 
 void validate_pair(const Request& send, const Request& recv, int rank) {
   const Request both{Operation::send_recv, send.options};
+  if (send.in.device() != recv.out.device()) {
+    refuse(both, "the input and output are on different devices");
+  }
   if (overlap(send.in, recv.out)) refuse(both, "the input and output overlap");
   if ((send.root == rank) != (recv.root == rank)) {
     refuse(both, "rank {} names itself on one side only", rank);
@@ -327,6 +330,8 @@ const char* objection_to(DataType type, Op op) {
     return "bitwise operators need an integer type or bool";
   return nullptr;
 }
+
+std::string name_counts(Counts counts) { return name_numbers(counts); }
 
 std::string describe_details(const Request& request) {
   std::vector<std::string> details;

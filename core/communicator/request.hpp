@@ -11,6 +11,8 @@
 
 namespace cohort::detail {
 
+class DeviceWork;
+
 struct Request {
   Operation operation;
   CallOptions options;
@@ -32,6 +34,9 @@ struct Request {
   cohort_signature signature{};
   /// The elements in the largest block; for all_to_all_v, only of this rank's.
   std::size_t block = 0;
+
+  /// Set by `DeviceCalls`, unless the call goes straight onto the caller's stream.
+  DeviceWork* device_work = nullptr;
 };
 
 constexpr bool is_reduction(Operation operation) {
@@ -48,6 +53,9 @@ void validate_pair(const Request& send, const Request& recv, int rank);
 
 /// Why a type and operator cannot be reduced, or null.
 const char* objection_to(DataType type, Op op);
+
+/// "[3, 0, 2]"
+std::string name_counts(Counts counts);
 
 /// The arguments that the signature holds only as a digest, in words.
 std::string describe_details(const Request& request);

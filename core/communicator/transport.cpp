@@ -8,6 +8,7 @@
 
 #include "cohort/codec.hpp"
 #include "cohort/dist_model.hpp"
+#include "device/staging.hpp"
 #include "kernels/kernels.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
@@ -21,7 +22,6 @@ constexpr std::uint64_t mandatory =
     bit(COHORT_BARRIER) | bit(COHORT_ALL_REDUCE) | bit(COHORT_ALL_GATHER);
 constexpr std::uint64_t point_to_point =
     bit(COHORT_SEND) | bit(COHORT_RECV) | bit(COHORT_SEND_RECV);
-constexpr std::uint64_t no_limit = bit(62);
 constexpr std::uint64_t eager_limit = 1 << 20;
 
 cohort_capabilities least_capabilities() {
@@ -86,6 +86,7 @@ void Transport::describe_to_host() {
   host_.local_rank = topology_.local_rank;
   host_.local_size = topology_.local_size;
   host_.crowded = job_.crowded ? 1 : 0;
+  host_.device_rank = job_.local_rank;
   host_.nodes = topology_.nodes.data();
   host_.address = job_.address.c_str();
   host_.timeout_ns = to_nanoseconds(job_.settings.timeout).count();
@@ -168,6 +169,13 @@ void Transport::settle() {
   if (table.abort != nullptr)
     abort_ticket_ = job_.on_failure([this] { backend_.table.abort(instance_); });
   capabilities_ = shared_capabilities();
+  std::copy_n(capabilities_.reductions, device_reductions_.size(), device_reductions_.begin());
+  if (has(COHORT_STREAM_ORDERED)) {
+    // A GPU library has its own way with NaN and averages. Host buffers get cohort's.
+    for (unsigned type = COHORT_FLOAT16; type <= COHORT_FLOAT64; ++type) {
+      capabilities_.reductions[type] &= bit(COHORT_SUM) | bit(COHORT_PRODUCT);
+    }
+  }
   settled_ = true;
 }
 
@@ -208,6 +216,15 @@ cohort_capabilities Transport::shared_capabilities() const {
   job_.control().send(Set{key(topology_.rank), encode(common)});
   if (topology_.rank != 0) keep_common(common, decode<cohort_capabilities>(job_.store_get(key(0))));
   return common;
+}
+
+void Transport::submit_staged(const cohort_call& call) const { stage_to_device(*this, call); }
+
+void Transport::poll() const {
+  if (backend_.table.poll == nullptr) return;
+  cohort_text error;
+  const int status = backend_.table.poll(instance_, &error);
+  if (status != COHORT_PLUGIN_OK) raise(status, error);
 }
 
 std::shared_ptr<void> Transport::allocate(std::size_t bytes) const {

@@ -37,13 +37,21 @@ class Transport {
   void settle();
   void settle(Topology topology);
 
-  /// Throws `Disagreement` or `BackendFailure`.
-  void submit(const cohort_call& call, void** request = nullptr) const {
+  /// Returns when the output is complete. Throws `Disagreement` or `BackendFailure`.
+  void submit(const cohort_call& call) const {
+    has(COHORT_STREAM_ORDERED) ? submit_staged(call) : submit_as_is(call);
+  }
+
+  /// The same without staging, so a stream-ordered backend only enqueues.
+  void submit_as_is(const cohort_call& call, void** request = nullptr) const {
     cohort_text error;
     error.text[0] = '\0';
     const int status = backend_.table.submit(instance_, &call, request, &error);
     if (status != COHORT_PLUGIN_OK) raise(status, error);
   }
+
+  /// Throws `BackendFailure` if a stream-ordered backend has failed in the background.
+  void poll() const;
 
   /// Collective. Zeroed memory, from the backend if it has its own kind.
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const;
@@ -56,11 +64,16 @@ class Transport {
     return (capabilities_.reductions[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) !=
            0;
   }
+  [[nodiscard]] bool reduces_on_device(DataType type, Op op) const {
+    return (device_reductions_[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) != 0;
+  }
   [[nodiscard]] bool has(cohort_capability_flag flag) const {
     return (capabilities_.flags & flag) != 0;
   }
 
-  /// With every limit of 0 replaced by a very large one.
+  static constexpr std::uint64_t no_limit = std::uint64_t{1} << 62U;
+
+  /// With every limit of 0 replaced by `no_limit`.
   [[nodiscard]] const cohort_capabilities& capabilities() const { return capabilities_; }
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Backend& backend() const { return backend_; }
@@ -71,6 +84,7 @@ class Transport {
   [[noreturn]] void raise(int status, const cohort_text& error) const;
 
  private:
+  void submit_staged(const cohort_call& call) const;
   void describe_to_host();
   void offer_services();
   [[nodiscard]] std::string store_key(const char* key) const;
@@ -85,6 +99,7 @@ class Transport {
   void* instance_ = nullptr;
   bool settled_ = false;
   cohort_capabilities capabilities_{};
+  std::array<std::uint16_t, 32> device_reductions_{};
   Watchdog::Ticket abort_ticket_;
 };
 

@@ -14,6 +14,14 @@ namespace cohort::detail {
 /// The most bytes in any scratch buffer, whatever the size of the call.
 inline constexpr std::size_t scratch_limit = 2 << 20;
 
+/// The most bytes that are staged to or from a GPU at once.
+inline constexpr std::size_t piece_limit = 4 << 20;
+
+/// Messages go in pieces of this size, so that a staged end matches one that is not.
+inline std::size_t message_piece(const Transport& transport) {
+  return std::bit_floor(std::min<std::size_t>(piece_limit, transport.capabilities().max_bytes));
+}
+
 /// Memory that grows on demand and is then reused.
 class Scratch {
  public:

@@ -58,7 +58,7 @@ void Job::fail(const Failure& failure) {
   raise(client_ != nullptr ? client_->await_failure() : failure);
 }
 
-void Job::fail(const Recorder& recorder, Inquiry::Reason reason, const std::string& text) {
+void Job::inquire(const Recorder& recorder, Inquiry::Reason reason, const std::string& text) {
   const Wait wait = recorder.wait_in(recorder.entered(), 0s);
   const Failure alone =
       reason == Inquiry::Reason::mismatch
@@ -67,6 +67,10 @@ void Job::fail(const Recorder& recorder, Inquiry::Reason reason, const std::stri
   if (client_ == nullptr) alone.raise();
   watchdog_->send_status();
   client_->send_fatal(Inquiry{reason, 0, wait, text}, alone);
+}
+
+void Job::fail(const Recorder& recorder, Inquiry::Reason reason, const std::string& text) {
+  inquire(recorder, reason, text);
   raise(client_->await_failure());
 }
 

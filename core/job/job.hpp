@@ -63,6 +63,9 @@ class Job {
   /// The same for the call in progress on `recorder`, with the server working out the cause.
   [[noreturn]] void fail(const Recorder& recorder, Inquiry::Reason reason, const std::string& text);
 
+  /// The same without waiting for the cause, or throwing it.
+  void inquire(const Recorder& recorder, Inquiry::Reason reason, const std::string& text);
+
   /// Fails the job without throwing. For ranks that are on their way out.
   void report(const Failure& failure);
 

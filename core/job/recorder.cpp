@@ -15,12 +15,13 @@ std::string describe_arguments(const cohort_signature& signature) {
   const auto operation = static_cast<Operation>(signature.operation);
   const std::string_view type = name_of(static_cast<DataType>(signature.type));
   if (operation == Operation::barrier) return "";
-  if (operation == Operation::all_to_all_v) return std::string(type);
+  const char* where = (signature.flags & on_device_flag) != 0 ? " on a GPU" : "";
+  if (operation == Operation::all_to_all_v) return std::string(type) + where;
   const std::string_view name = name_of(operation);
   std::vector<std::string> notes;
   if (name.find("reduce") != name.npos) notes.emplace_back(name_of(static_cast<Op>(signature.op)));
   if (signature.root >= 0) notes.push_back(fmt::format("root {}", signature.root));
-  const std::string elements = fmt::format("{} {}", signature.count, type);
+  const std::string elements = fmt::format("{} {}{}", signature.count, type, where);
   return notes.empty() ? elements : fmt::format("{} ({})", elements, join(notes, ", "));
 }
 
@@ -63,6 +64,16 @@ void Recorder::set_subject(std::function<std::string()> subject) {
   subject_ = std::move(subject);
 }
 
+void Recorder::pin(PastCall call) {
+  const std::lock_guard lock(annotating_);
+  pinned_ = std::move(call);
+}
+
+bool Recorder::has_pin() const {
+  const std::lock_guard lock(annotating_);
+  return pinned_.has_value();
+}
+
 std::vector<PastCall> Recorder::history() const {
   struct Copy {
     std::uint64_t number;
@@ -86,8 +97,13 @@ std::vector<PastCall> Recorder::history() const {
 
   std::vector<PastCall> calls;
   const std::lock_guard lock(annotating_);
+  if (pinned_ && pinned_->number + count <= last) calls.push_back(*pinned_);
   for (const Copy& copy : std::span(copies).first(count)) {
     if (now + 1 >= copy.number + ring_.size()) continue;  // Overwritten meanwhile.
+    if (pinned_ && pinned_->number == copy.number) {
+      calls.push_back(*pinned_);
+      continue;
+    }
     PastCall& call = calls.emplace_back(describe_call(std::bit_cast<cohort_signature>(copy.words)));
     call.number = copy.number;
     call.where = name_place(copy.file, copy.line);

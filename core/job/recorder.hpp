@@ -18,6 +18,7 @@ namespace cohort::detail {
 /// What a call is for, where its operation does not say. It is the low half of a signature's flags.
 enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, results, value };
 inline constexpr std::uint8_t purpose_mask = 0x0F;
+inline constexpr std::uint8_t on_device_flag = 0x10;
 
 /// A call in words, without its number and place.
 PastCall describe_call(const cohort_signature& signature);
@@ -28,8 +29,13 @@ std::string name_place(const char* file, int line);
 /// One thread at a time writes it, without a lock or a clock; the watchdog reads it.
 class Recorder {
  public:
+  /// A backlog's recorder holds only the oldest of a channel's calls that have returned but are
+  /// still on a GPU.
+  enum class Role : std::uint8_t { channel, backlog };
+
   /// `identity` says whose calls these are; its `call` and `seconds` are unused.
-  explicit Recorder(Wait identity) : identity_(std::move(identity)) {}
+  explicit Recorder(Wait identity, Role role = Role::channel)
+      : identity_(std::move(identity)), role_(role) {}
 
   /// Notes that the next call has begun, and gives its signature that call's number.
   void enter(cohort_signature& signature, const CallOptions& options, Seconds timeout) noexcept {
@@ -49,6 +55,16 @@ class Recorder {
   void finish() noexcept {
     finished_.store(entered_.load(std::memory_order_relaxed), std::memory_order_release);
   }
+
+  /// Gives the next call this number.
+  void skip_to(std::uint64_t number) noexcept {
+    finished_.store(number - 1, std::memory_order_release);
+    entered_.store(number - 1, std::memory_order_release);
+  }
+
+  /// Keeps a call in the history, however many have followed it.
+  void pin(PastCall call);
+  [[nodiscard]] bool has_pin() const;
 
   /// Adds to the current call's arguments what its signature holds only as a digest.
   void annotate(std::string details);
@@ -78,6 +94,8 @@ class Recorder {
   }
   [[nodiscard]] const Wait& identity() const noexcept { return identity_; }
 
+  [[nodiscard]] Role role() const noexcept { return role_; }
+
   /// The last few calls, oldest first.
   [[nodiscard]] std::vector<PastCall> history() const;
 
@@ -93,6 +111,7 @@ class Recorder {
   };
 
   Wait identity_;
+  Role role_;
   std::array<Entry, 64> ring_;
   std::atomic<std::uint64_t> entered_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
@@ -101,6 +120,7 @@ class Recorder {
   mutable std::mutex annotating_;
   std::function<std::string()> subject_;
   std::pair<std::uint64_t, std::string> annotation_;
+  std::optional<PastCall> pinned_;
 };
 
 }  // namespace cohort::detail

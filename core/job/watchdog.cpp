@@ -71,8 +71,9 @@ Watchdog::Ticket Watchdog::on_failure(std::function<void()> abort) {
 
 bool Watchdog::has_call_in_progress() {
   const std::lock_guard lock(mutex_);
-  return std::any_of(watches_.begin(), watches_.end(),
-                     [](const auto& entry) { return entry.first->in_progress() != 0; });
+  return std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
+    return entry.first->role() == Recorder::Role::channel && entry.first->in_progress() != 0;
+  });
 }
 
 void Watchdog::send_status() { polled(0); }
@@ -87,8 +88,10 @@ void Watchdog::send_status(std::uint64_t poll) {
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
     const Wait& identity = recorder->identity();
-    if (identity.kind == Wait::Kind::collective &&
-        (recorder->entered() != watch.reported || waiting != 0)) {
+    if (recorder->role() == Recorder::Role::backlog) {
+      watch.reported = recorder->entered();
+    } else if (identity.kind == Wait::Kind::collective &&
+               (recorder->entered() != watch.reported || waiting != 0 || recorder->has_pin())) {
       History history{identity.group, recorder->history()};
       if (!history.calls.empty()) {
         watch.reported = history.calls.back().number;
