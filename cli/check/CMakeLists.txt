@@ -5,5 +5,5 @@ add_library(cohort_conformance STATIC memory.cpp model.cpp trial.cpp)
 target_include_directories(cohort_conformance PUBLIC ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(cohort_conformance PUBLIC cohort::core fmt::fmt)
 
-target_sources(cohort_cli PRIVATE check.cpp suite.cpp)
+target_sources(cohort_cli PRIVATE check.cpp device_memory.cpp suite.cpp)
 target_link_libraries(cohort_cli PRIVATE cohort_conformance)

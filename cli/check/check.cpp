@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "check/device_memory.hpp"
 #include "check/suite.hpp"
 #include "cohort/cohort.hpp"
 #include "util/environment.hpp"
@@ -25,6 +26,7 @@ struct Request {
   std::vector<std::string> only;
   bool fallbacks = false;
   bool huge = false;
+  bool device = false;
 };
 
 // Text that the first writer sets. It reads as empty until it is whole.
@@ -91,11 +93,11 @@ Options options_for(const Request& request, Pass pass) {
   return options;
 }
 
-void run_rows(const std::vector<Row>& rows, Pass pass, Board& board) {
+void run_rows(const std::vector<Row>& rows, Pass pass, bool on_device, Board& board) {
   const Communicator comm = world();
   const int ranks = comm.get_world_size();
+  const auto memory = on_device ? check::make_device_memory() : std::make_unique<check::Memory>();
   board.title.set(fmt::format("{} with {} rank{}", comm.backend(), ranks, ranks == 1 ? "" : "s"));
-  check::Memory memory;
   std::vector<std::string> failures(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (pass == Pass::direct && !rows[i].has_direct_pass) continue;
@@ -104,7 +106,7 @@ void run_rows(const std::vector<Row>& rows, Pass pass, Board& board) {
       result.failure.set(text);
       if (failures[i].empty()) failures[i] = text;
     };
-    check::Context context{comm, memory, pass, fail};
+    check::Context context{comm, *memory, pass, fail};
     ++result.ranks_inside;
     rows[i].run(context);
     // Also keeps the ranks in one row at a time, so that a crash or a hang is laid to that row.
@@ -163,7 +165,7 @@ int run_check(const Request& request) {
       if (pass == Pass::direct && std::none_of(rows.begin(), rows.end(), is_direct)) continue;
       Parallel parallel(request.backend, options_for(request, pass));
       prints = !is_initialized() || is_main_process();
-      parallel.run([&](int /*local_rank*/) { run_rows(rows, pass, *board); });
+      parallel.run([&](int /*local_rank*/) { run_rows(rows, pass, request.device, *board); });
       // The later rows build on the operations, and would only bury the cause.
       if (!failed_rows(rows, *board).empty()) break;
     }
@@ -187,6 +189,7 @@ Command check_command() {
            {"-n,--nproc-per-node", &request->nproc,
             "Spawn so many ranks, instead of joining the launcher's job"},
            {"--fallbacks", &request->fallbacks, "Let core derive all that it can"},
+           {"--device", &request->device, "Put the buffers on each rank's GPU"},
            {"--huge", &request->huge, "Also try counts above 2^31, with 2 GiB per rank"},
            {"--only", &request->only, "Run only these rows of the table"},
            {"--timeout", &request->timeout, "Seconds that one call may take (default: 30)"}},

@@ -45,6 +45,8 @@ class Memory {
   [[nodiscard]] virtual std::unique_ptr<Block> block(std::size_t size);
   /// The stream on which blocks are uploaded, used and downloaded.
   [[nodiscard]] virtual void* stream() const { return nullptr; }
+  /// Whether a GPU library does the arithmetic on these blocks.
+  [[nodiscard]] virtual bool is_reduced_by_gpu() const { return false; }
 
  protected:
   /// Host memory, reused where possible: fresh pages cost more than most operations do.

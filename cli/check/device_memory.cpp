@@ -1,0 +1,74 @@
+#include "check/device_memory.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "cohort/device.hpp"
+#include "cohort/world.hpp"
+#include "device/gpu.hpp"
+
+namespace cohort::check {
+namespace {
+
+using detail::Gpu;
+
+struct Twins {
+  std::size_t capacity;
+  Gpu::Owned pinned;
+  Gpu::Owned on_device;
+};
+
+class DeviceMemory final : public Memory {
+ public:
+  std::unique_ptr<Block> block(std::size_t size) override {
+    return std::make_unique<DeviceBlock>(*this, unused_twins(size), size);
+  }
+  [[nodiscard]] void* stream() const override { return stream_.get(); }
+  [[nodiscard]] bool is_reduced_by_gpu() const override { return backend_has_gpu_; }
+
+ private:
+  class DeviceBlock final : public Block {
+   public:
+    DeviceBlock(DeviceMemory& memory, const std::shared_ptr<Twins>& twins, std::size_t size)
+        : Block({twins, static_cast<std::byte*>(twins->pinned.get())}, size),
+          memory_(memory),
+          data_(static_cast<std::byte*>(twins->on_device.get())) {}
+
+    [[nodiscard]] std::byte* data() const override { return data_; }
+    [[nodiscard]] Device device() const override { return memory_.gpu_.device(); }
+    // It does not wait, so an operation that ignores its stream reads stale data.
+    void upload() override { memory_.gpu_.copy(data_, host(), size(), memory_.stream()); }
+    void download() override {
+      memory_.gpu_.copy(host(), data_, size(), memory_.stream());
+      memory_.gpu_.synchronize(memory_.event_, memory_.stream());
+    }
+
+   private:
+    DeviceMemory& memory_;
+    std::byte* data_;
+  };
+
+  // Nothing is freed between the cases, because that would wait for the calls in flight.
+  std::shared_ptr<Twins> unused_twins(std::size_t size) {
+    constexpr std::size_t step = 1 << 20;
+    const std::size_t capacity = size < step ? std::bit_ceil(std::max<std::size_t>(size, 4096))
+                                             : (size + step - 1) / step * step;
+    for (const auto& twins : kept_) {
+      if (twins->capacity == capacity && twins.use_count() == 1) return twins;
+    }
+    return kept_.emplace_back(std::make_shared<Twins>(
+        Twins{capacity, gpu_.new_pinned_memory(capacity), gpu_.new_memory(capacity)}));
+  }
+
+  bool backend_has_gpu_ = device().kind != Device::Kind::cpu;
+  Gpu gpu_{select_device().index};
+  Gpu::Owned stream_ = gpu_.new_stream();
+  Gpu::Owned event_ = gpu_.new_event();
+  std::vector<std::shared_ptr<Twins>> kept_;
+};
+
+}  // namespace
+
+std::unique_ptr<Memory> make_device_memory() { return std::make_unique<DeviceMemory>(); }
+
+}  // namespace cohort::check

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "check/memory.hpp"
+
+namespace cohort::check {
+
+/// Selects this rank's GPU, and makes blocks there.
+[[nodiscard]] std::unique_ptr<Memory> make_device_memory();
+
+}  // namespace cohort::check
