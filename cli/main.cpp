@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <exception>
 
+#include "bench/bench.hpp"
 #include "check/check.hpp"
 #include "cohort/info.hpp"
 #include "command.hpp"
@@ -43,7 +44,8 @@ void parse_with_program(CLI::App& app, const cohort::cli::Command& command, int 
 
 int main(int argc, char** argv) {
   const std::vector<cohort::cli::Command> commands{
-      cohort::cli::check_command(), cohort::cli::run_command(), cohort::cli::info_command()};
+      cohort::cli::check_command(), cohort::cli::bench_command(), cohort::cli::run_command(),
+      cohort::cli::info_command()};
 
   CLI::App app("Launch, inspect, check and time distributed jobs.", "cohort");
   app.set_version_flag("--version", cohort::version());
