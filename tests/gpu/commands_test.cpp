@@ -1,0 +1,137 @@
+// The commands and programs that use GPUs: on the stand-in, and against the real libraries.
+#include <filesystem>
+
+#include "support/command.hpp"
+#include "support/ranks.hpp"
+
+namespace cohort::test {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+Ended on_standin(const std::vector<std::string>& command, Environment environment = {}) {
+  environment["LD_LIBRARY_PATH"] = build_dir() / "standin";
+  return run_command(command, environment, std::chrono::seconds(150));
+}
+
+Ended one_barrier(const std::string& backend, int ranks, const Environment& environment) {
+  return on_standin({program("cohort"), "bench", backend, "-n", std::to_string(ranks),
+                     "--operations", "barrier", "--iterations", "1", "--memory", "device"},
+                    environment);
+}
+
+struct Conformance {
+  std::string name;
+  std::vector<std::string> arguments;
+};
+
+class Check : public testing::TestWithParam<Conformance> {};
+
+TEST_P(Check, PassesOnTheStandin) {
+  const std::string& backend = GetParam().arguments[0];
+  SKIP_UNLESS(backend == "nccl" || has_backend(backend), backend);
+  std::vector<std::string> command{program("cohort"), "check"};
+  command.insert(command.end(), GetParam().arguments.begin(), GetParam().arguments.end());
+  const Ended ended = on_standin(command);
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  EXPECT_THAT(ended.output, Not(HasSubstr("unsupported")));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , Check,
+    testing::Values(Conformance{"nccl_1_device", {"nccl", "-n", "1", "--device"}},
+                    Conformance{"nccl_3_device", {"nccl", "-n", "3", "--device"}},
+                    Conformance{"nccl_3_host", {"nccl", "-n", "3"}},
+                    Conformance{"nccl_2_fallbacks", {"nccl", "-n", "2", "--device", "--fallbacks"}},
+                    Conformance{"shm_3_device", {"shm", "-n", "3", "--device"}},
+                    Conformance{"gloo_2_device", {"gloo", "-n", "2", "--device"}},
+                    Conformance{"mpi_2_device", {"mpi", "-n", "2", "--device"}}),
+    [](const auto& info) { return info.param.name; });
+
+TEST(Machine, EachThingThatIsMissingHasItsOwnError) {
+  for (const std::string backend : {"nccl", "shm"}) {
+    const auto expect_error = [&](const Environment& environment, const std::string& text) {
+      const Ended ended = one_barrier(backend, 1, environment);
+      EXPECT_EQ(ended.status, 1);
+      EXPECT_THAT(ended.output, HasSubstr(text));
+    };
+    expect_error({{"STANDIN_GPUS", "0"}}, "no GPU is visible; see what nvidia-smi lists");
+    expect_error({{"CUDA_VISIBLE_DEVICES", "-1"}},
+                 "no GPU is visible; CUDA_VISIBLE_DEVICES is \"-1\"");
+    expect_error({{"STANDIN_DRIVER", "10020"}}, "driver supports CUDA 10");
+  }
+  EXPECT_THAT(one_barrier("nccl", 1, {{"STANDIN_NCCL", "21701"}}).output,
+              HasSubstr("NCCL 2.17.1, but 2.18 or later"));
+}
+
+TEST(Machine, TwoRanksOnOneGpuAreNamed) {
+  const Ended ended = one_barrier("nccl", 3, {{"STANDIN_GPUS", "2"}});
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, HasSubstr("rank 0 and rank 2 are on the same GPU"));
+  EXPECT_EQ(one_barrier("shm", 3, {{"STANDIN_GPUS", "2"}}).status, 0);
+}
+
+TEST(Machine, RanksMayEachSeeOnlyTheirOwnGpu) {
+  const Ended ended =
+      on_standin({program("cohort"), "run", "-n", "2", "--", "sh", "-c",
+                  "CUDA_VISIBLE_DEVICES=$LOCAL_RANK exec \"$@\"", "rank", program("cohort"),
+                  "check", "nccl", "--device", "--only", "all_reduce"});
+  EXPECT_EQ(ended.status, 0) << ended.output;
+}
+
+// This program has the stand-in loaded, and the plugin's own search path leads to the real library.
+TEST(Machine, ALibncclThatIsAlreadyLoadedIsUsed) {
+  for (const BackendInfo& info : describe_backends()) {
+    EXPECT_NE(info.name, "cuda");
+    if (info.name == "nccl") {
+      EXPECT_EQ(info.version, "NCCL 2.18.1");
+    }
+  }
+  EXPECT_THAT(available_backends(), testing::Contains("nccl"));
+}
+
+TEST(Machine, TheComparisonWithDirectNcclRuns) {
+  SKIP_UNLESS(std::filesystem::exists(program("versus_nccl")), "the benchmarks");
+  const Ended ended =
+      on_standin({program("cohort"), "run", "-n", "2", "--", program("versus_nccl"), "1024", "1"});
+  // The stand-in's times mean nothing, so the target may be missed.
+  EXPECT_THAT(ended.status, testing::AnyOf(0, 3)) << ended.output;
+  EXPECT_THAT(ended.output, testing::ContainsRegex(" 1024 .*(met|missed)"));
+}
+
+TEST(Machine, BenchFindsNoWrongElementInDeviceBuffers) {
+  const Ended ended = on_standin({program("cohort"), "bench", "nccl", "-n", "3", "--memory",
+                                  "device", "-b", "1K", "-e", "1K", "--iterations", "2", "--warmup",
+                                  "0", "--type", "bfloat16", "--op", "avg"});
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  EXPECT_THAT(ended.output, AllOf(HasSubstr("# send_recv"), HasSubstr("wrong elements: 0")));
+}
+
+TEST(RealLibraries, ReportTheMissingDriver) {
+  if (std::filesystem::exists("/dev/nvidiactl") || std::filesystem::exists("/dev/dxg")) {
+    GTEST_SKIP() << "this machine has a driver; run scripts/test-gpu";
+  }
+  const auto expect_no_driver = [](const std::vector<std::string>& command) {
+    const Ended ended = run_command(command);
+    EXPECT_EQ(ended.status, 1);
+    EXPECT_THAT(ended.output, HasSubstr("no NVIDIA driver is installed"));
+  };
+  expect_no_driver({program("cohort"), "check", "nccl", "-n", "2"});
+  expect_no_driver({program("cohort"), "check", "shm", "-n", "2", "--device"});
+
+  SKIP_UNLESS(std::filesystem::exists(program("cuda_overlap")) &&
+                  std::filesystem::exists(program("versus_nccl")),
+              "nvcc, the examples and the benchmarks");
+  expect_no_driver({program("cuda_overlap"), "shm", "1"});
+  const TempDir folder;
+  const std::string bundle = folder.path() / "a bundle";
+  const Ended made = run_command({source_dir() / "scripts/test-gpu", "--build", build_dir(),
+                                  "--bundle", bundle, "--without-nccl"});
+  ASSERT_EQ(made.status, 0) << made.output;
+  expect_no_driver({bundle + "/test-gpu"});
+}
+
+}  // namespace
+}  // namespace cohort::test
