@@ -169,7 +169,11 @@ Backend find_backend(const std::string& name, const Settings& settings) {
 }  // namespace
 
 std::vector<std::string> Backend::setting_names() const {
-  return split(facts.settings != nullptr ? facts.settings : "", ' ');
+  std::vector<std::string> names = split(facts.settings != nullptr ? facts.settings : "", ' ');
+  for (const Backend& part : parts) {
+    for (std::string& name : part.setting_names()) names.push_back(std::move(name));
+  }
+  return names;
 }
 
 Backend load_backend(const std::string& name, const Settings& settings) {

@@ -16,6 +16,7 @@ struct Backend {
   std::string path;
   cohort_plugin table{};  ///< A copy, cut or zero-filled to this release's size.
   cohort_facts facts{};
+  std::vector<Backend> parts{};  ///< Of a composed backend.
 
   [[nodiscard]] bool has(cohort_backend_flag flag) const { return (facts.flags & flag) != 0; }
   [[nodiscard]] std::vector<std::string> setting_names() const;

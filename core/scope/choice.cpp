@@ -5,13 +5,26 @@
 #include <algorithm>
 
 #include "cohort/error.hpp"
+#include "hierarchy/hierarchy.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
+namespace {
+
+Backend load_or_compose(const std::string& name, const Settings& settings) {
+  const std::size_t plus = name.find('+');
+  if (plus == std::string::npos || name.find('/') != std::string::npos)
+    return load_backend(name, settings);
+  return compose(load_backend(name.substr(0, plus), settings),
+                 load_backend(name.substr(plus + 1), settings));
+}
+
+}  // namespace
 
 BackendChoice::BackendChoice(const std::string& name, const Settings& settings)
     : settings_(settings), name_(name == "auto" ? settings.backend.value_or(name) : name) {
-  backends_ = is_open() ? automatic_backends(settings) : std::vector{load_backend(name_, settings)};
+  backends_ =
+      is_open() ? automatic_backends(settings) : std::vector{load_or_compose(name_, settings)};
   static_cast<void>(own_settings());
 }
 
@@ -43,7 +56,10 @@ void BackendChoice::decide(const std::vector<std::string>& common, const std::ve
   };
   const auto best = std::find_if(backends_.begin(), backends_.end(), spans_the_job);
   if (best != backends_.end()) {
-    backends_ = {*best};
+    // A better backend lost only by being for one node, so it can still serve inside each.
+    const bool composes =
+        best != backends_.begin() && fullest > 1 && can_compose(backends_.front(), *best);
+    backends_ = {composes ? compose(backends_.front(), *best) : *best};
   } else if (nodes.size() == 1) {
     backends_ = {load_backend("serial", settings_)};
   } else {
