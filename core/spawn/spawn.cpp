@@ -174,6 +174,7 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
   JobOutcome outcome;
   {
     Supervisor supervisor(settings_.grace, settings_.stop_grace);
+    supervisor.limit_stops(settings_.stall_warning, settings_.timeout, settings_.log);
     const Environment environment = current_environment();
     for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
       // Each descriptor is closed here once its worker has it, so no later worker inherits it.

@@ -21,6 +21,7 @@
 #include "spawn/process.hpp"
 #include "spawn/signals.hpp"
 #include "util/system.hpp"
+#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -33,6 +34,9 @@ constexpr auto unwinding_time = 500ms;
 
 // In case another thread of the application takes SIGCHLD with sigwait.
 constexpr auto longest_sleep = 200ms;
+
+// Ranks that wait for a stopped one give a fuller account, so they get this head start.
+constexpr auto peers_first = 4s;
 
 std::atomic<int> signal_socket = -1;
 
@@ -54,6 +58,13 @@ struct Worker {
   std::optional<std::string> result{};
   std::optional<int> status{};  // As from waitpid, once it has ended.
   bool was_told_to_end = false;
+  Seconds stopped_for{0};
+
+  [[nodiscard]] bool is_stopped() const {
+    siginfo_t info{};
+    return !status && ::waitid(P_PID, pid, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+           info.si_pid != 0;
+  }
 
   [[nodiscard]] bool has_failed() const {
     return status && (*status != 0 || (owes_result && !result));
@@ -133,6 +144,38 @@ struct Supervisor::State {
   JobOutcome outcome{};
   std::optional<Deadline> terminate_at{};
   std::optional<Deadline> kill_at{};
+
+  Seconds warn_of_stop_after = forever;
+  Seconds stop_limit = forever;
+  Log log{};
+  Deadline last_look = Clock::now();
+
+  void fail(JobFailure failure) {
+    if (first_to_fail == nullptr && !outcome.failure) outcome.failure = std::move(failure);
+    begin_to_end();
+  }
+
+  void look_for_stops() {
+    // Time in which this process was stopped along with its workers does not count.
+    const Deadline now = Clock::now();
+    const Seconds elapsed =
+        std::min<Seconds>(now - std::exchange(last_look, now), 2 * longest_sleep);
+    const auto is_at_work = [](const Worker& worker) {
+      return !worker.status && !worker.result && worker.stopped_for == 0s;
+    };
+    for (Worker& worker : workers) {
+      const Seconds before = worker.stopped_for;
+      worker.stopped_for = worker.is_stopped() ? before + elapsed : 0s;
+      const auto text = [&](Seconds time) {
+        return fmt::format("rank {} has been stopped for {}", worker.rank, name_duration(time));
+      };
+      if (before < warn_of_stop_after && worker.stopped_for >= warn_of_stop_after &&
+          std::none_of(workers.begin(), workers.end(), is_at_work)) {
+        log.warning(text(warn_of_stop_after));
+      }
+      if (worker.stopped_for > stop_limit + peers_first) fail({worker.rank, text(stop_limit)});
+    }
+  }
 
   void handle(int signal) {
     if (!SignalHandlers::is_ignored(signal)) handlers.install(signal, note_signal);
@@ -284,12 +327,13 @@ void Supervisor::watch(int fd, std::function<bool()> on_readable) {
   state_->watched[fd] = std::move(on_readable);
 }
 
-void Supervisor::fail(JobFailure failure) {
-  if (state_->first_to_fail == nullptr && !state_->outcome.failure) {
-    state_->outcome.failure = std::move(failure);
-  }
-  state_->begin_to_end();
+void Supervisor::limit_stops(Seconds warn_after, Seconds timeout, Log log) {
+  state_->warn_of_stop_after = warn_after;
+  state_->stop_limit = timeout;
+  state_->log = log;
 }
+
+void Supervisor::fail(JobFailure failure) { state_->fail(std::move(failure)); }
 
 JobOutcome Supervisor::wait() {
   State& state = *state_;
@@ -304,6 +348,7 @@ JobOutcome Supervisor::wait() {
       any_running = any_running || !worker.status;
     }
     if (!any_running) break;
+    state.look_for_stops();
     if (state.terminate_at && Clock::now() >= *state.terminate_at) {
       state.signal_all(SIGTERM);
       state.terminate_at = Deadline::max();

@@ -12,6 +12,7 @@
 
 #include "cohort/types.hpp"
 #include "util/environment.hpp"
+#include "util/log.hpp"
 
 namespace cohort::detail {
 
@@ -69,6 +70,10 @@ class Supervisor {
   /// During `wait`, calls `on_readable` whenever `fd` is readable or closed, until it returns
   /// false.
   void watch(int fd, std::function<bool()> on_readable);
+
+  /// Fails the job if a worker stays stopped for longer than `timeout`. That covers the moments at
+  /// which no other rank is waiting for it; for those it also warns after `warn_after`.
+  void limit_stops(Seconds warn_after, Seconds timeout, Log log);
 
   /// Ends the job for a cause that no worker will report.
   void fail(JobFailure failure);
