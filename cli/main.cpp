@@ -9,6 +9,7 @@
 #include "cohort/info.hpp"
 #include "command.hpp"
 #include "info/info.hpp"
+#include "report/report.hpp"
 #include "run/run.hpp"
 
 namespace {
@@ -44,8 +45,9 @@ void parse_with_program(CLI::App& app, const cohort::cli::Command& command, int 
 
 int main(int argc, char** argv) {
   const std::vector<cohort::cli::Command> commands{
-      cohort::cli::check_command(), cohort::cli::bench_command(), cohort::cli::run_command(),
-      cohort::cli::info_command()};
+      cohort::cli::check_command(), cohort::cli::bench_command(),  cohort::cli::run_command(),
+      cohort::cli::info_command(),  cohort::cli::report_command(),
+  };
 
   CLI::App app("Launch, inspect, check and time distributed jobs.", "cohort");
   app.set_version_flag("--version", cohort::version());
