@@ -94,12 +94,18 @@ struct Device {
 /// A length of time. Every `std::chrono` duration converts to it.
 using Seconds = std::chrono::duration<double>;
 
+namespace detail {
+// nvcc 13.0 crashes on these built-ins in a member's initialiser, but not in a default argument.
+constexpr const char* calling_file(const char* file = __builtin_FILE()) noexcept { return file; }
+constexpr int calling_line(int line = __builtin_LINE()) noexcept { return line; }
+}  // namespace detail
+
 /// The last argument of every operation.
 struct CallOptions {
   void* stream = nullptr;            ///< The `cudaStream_t` that orders a call on device buffers.
   std::optional<Seconds> timeout{};  ///< Replaces the scope's timeout for this call.
-  const char* file = __builtin_FILE();  ///< Shown in errors. Must outlive the scope.
-  int line = __builtin_LINE();
+  const char* file = detail::calling_file();  ///< Shown in errors. Must outlive the scope.
+  int line = detail::calling_line();
 };
 
 /// A C++ type that buffers can hold.
