@@ -302,14 +302,7 @@ Launch read_innermost(const Environment& environment) {
     Environment rest = environment;
     rest.erase("MASTER_ADDR");
     rest.erase("MASTER_PORT");
-    auto inner = read_cluster_launcher(Variables(rest));
-    if (!inner) return launch;
-    // A spawn for MPI has mpirun stand behind its workers.
-    if (inner->starts_mpi && inner->rank == launch.rank && inner->world_size == launch.world_size) {
-      launch.starts_mpi = true;
-      return launch;
-    }
-    return *inner;
+    return read_cluster_launcher(Variables(rest)).value_or(launch);
   }
 
   const bool both = variables.has("RANK") && variables.has("WORLD_SIZE");

@@ -1,0 +1,102 @@
+// Jobs on one node under real launchers.
+#include "launch/jobs.hpp"
+
+namespace cohort::test {
+namespace {
+
+const std::string here = (source_dir() / "tests/launch").string();
+const Environment mpich_plugins{{"COHORT_PLUGIN_PATH", build_dir() / "lib/mpich"}};
+
+bool has_open_mpi() {
+  return has_backend("gloo") && has_backend("mpi") && is_installed("mpirun.openmpi");
+}
+
+bool has_mpich() {
+  return has_backend("gloo") && is_installed("mpiexec.mpich") &&
+         std::filesystem::exists(build_dir() / "lib/mpich/libcohort_mpi.so");
+}
+
+TEST(Mpirun, RunsEveryBackend) {
+  SKIP_UNLESS(has_open_mpi(), "Open MPI and Gloo");
+  expect_job(run_command(shell("mpirun.openmpi -n 3 launch_probe gloo,mpi,shm,horovod")),
+             "gloo,mpi,shm,horovod", {0, 0, 0});
+}
+
+TEST(Mpirun, TwoJobsAtOnceStayApart) {
+  SKIP_UNLESS(has_open_mpi(), "Open MPI and Gloo");
+  const Ended ended = run_command(shell(R"(
+      both 'mpirun.openmpi -n 2 launch_probe auto,gloo' 'mpirun.openmpi -n 3 launch_probe auto,gloo')"));
+  expect_job(ended, "shm,gloo", {0, 0});
+  expect_job(ended, "shm,gloo", {0, 0, 0});
+}
+
+TEST(Mpiexec, RunsEveryBackendWithPluginsBuiltForMpich) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  expect_job(
+      run_command(shell("mpiexec.mpich -n 3 launch_probe gloo,mpi,shm,horovod"), mpich_plugins),
+      "gloo,mpi,shm,horovod", {0, 0, 0});
+  EXPECT_THAT(run_command(shell("cohort info"), mpich_plugins).output, HasSubstr("ready; MPICH"));
+}
+
+TEST(Mpiexec, TwoJobsAtOnceStayApartThoughTheyHaveNoId) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  const TempDir folder;
+  const Words first = shell("mpiexec.mpich -n 2 launch_probe auto hold=$GO");
+  Process waiting(first, {{"GO", folder.path() / "go"}});
+  ASSERT_TRUE(waiting.wait_for_output("holding", 2)) << waiting.output();
+  expect_job(run_command(shell("mpiexec.mpich -n 3 launch_probe auto")), "shm", {0, 0, 0});
+  std::filesystem::create_directory(folder.path() / "go");
+  expect_job(waiting.wait(), "shm", {0, 0});
+}
+
+TEST(Mpi, SpawnsWithMpich) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  expect_job(run_command(shell("launch_probe mpi nproc_per_node=3"), mpich_plugins), "mpi",
+             {0, 0, 0});
+}
+
+TEST(Mpi, AnotherMpisLauncherIsAnErrorAndNotSeveralLoneJobs) {
+  SKIP_UNLESS(has_mpich() && has_open_mpi(), "MPICH, Open MPI and Gloo");
+  expect_refusal(run_command(shell("mpiexec.mpich -n 4 launch_probe mpi")), {"Open MPI", "4"});
+  expect_refusal(run_command(shell("mpirun.openmpi -n 2 launch_probe mpi"), mpich_plugins),
+                 {"MPICH"});
+}
+
+TEST(Mpi, SaysSoUnderALauncherThatCannotStartIt) {
+  SKIP_UNLESS(has_backend("mpi"), "the mpi backend");
+  for (const char* line : {"cohort run -n 2 -- launch_probe mpi",
+                           "cohort run -n 2 --backend horovod -- launch_probe auto",
+                           "RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 launch_probe mpi"}) {
+    expect_refusal(run_command(shell(line)), {"mpirun"});
+  }
+}
+
+TEST(Horovodrun, GlooModeOnOneNodeWithAStandIn) {
+  SKIP_UNLESS(has_backend("gloo") && is_installed("python3"), "Gloo and Python");
+  expect_job(run_command(shell(R"(python3 "$HERE/horovodrun_standin.py" 127.0.0.1 \
+                                      localhost,localhost launch_probe gloo,auto)"),
+                         {{"HERE", here}}),
+             "gloo,shm", {0, 0});
+}
+
+TEST(Torchrun, RestartsAOneNodeJob) {
+  SKIP_UNLESS(has_torchrun() && has_backend("gloo"), "Gloo and COHORT_TEST_TORCH_PREFIX");
+  const TempDir folder;
+  const Ended ended = run_command(shell(R"(
+      torchrun --no-python --nproc-per-node 3 --max-restarts 1 --rdzv-backend c10d \
+          --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+          launch_probe gloo,auto fail_once="$TMPDIR/failed")"),
+                                  {{"TMPDIR", folder.path()}});
+  expect_job(ended, "gloo,shm", {0, 0, 0});
+  EXPECT_THAT(ended.output, HasSubstr("the first attempt fails"));
+}
+
+TEST(Run, StartsAPyTorchScript) {
+  SKIP_UNLESS(has_torchrun(), "COHORT_TEST_TORCH_PREFIX");
+  expect_job(run_command(shell(R"(cohort run -n 2 -- "$PYTHON" "$HERE/all_reduce.py")"),
+                         {{"HERE", here}, {"GLOO_SOCKET_IFNAME", "lo"}}),
+             "pytorch", {0, 0});
+}
+
+}  // namespace
+}  // namespace cohort::test
