@@ -87,7 +87,7 @@ TEST(Refusal, OfWrongSizes) {
     EXPECT_REFUSED(all_to_all(five, Buffer(more).slice(0, 5)), "all_to_all.*5");
     EXPECT_REFUSED(send_recv(two, 1, five, 1), "send_recv.*5");
 
-    EXPECT_REFUSED(all_gather_v(two, six, Sizes{4, 2}), "all_gather_v.*2.*3");
+    EXPECT_REFUSED(all_gather_v(two, six, Sizes{4, 2}), "all_gather_v.*3 ranks.*got 2");
     EXPECT_REFUSED(all_gather_v(two, six, Sizes{1, 3, 2}), "all_gather_v.*2");
     EXPECT_REFUSED(gather_v(two, six, Sizes{1, 2, 2}, 1), "gather_v.*6");
     EXPECT_REFUSED(scatter_v(six, two, Sizes{1, 2, 2}, 1), "scatter_v.*6");

@@ -43,19 +43,19 @@ TEST_P(Fallbacks, HoldWhenForced) {
   EXPECT_THAT(ended.output, ContainsRegex("all_to_all_v +derived"));
 }
 
-class HugeCounts : public testing::TestWithParam<std::string> {};
-INSTANTIATE_TEST_SUITE_P(, HugeCounts, testing::ValuesIn(transports()), backend_name);
-
-TEST_P(HugeCounts, GiveTheRightTail) {
+// One test for all, so that parallel tests never need the memory twice.
+TEST(HugeCounts, GiveTheRightTailOnEveryTransport) {
   std::istringstream memory(read_file("/proc/meminfo"));
   std::string word;
   while (memory >> word && word != "MemAvailable:") continue;
   std::uint64_t kibibytes = 0;
   memory >> kibibytes;
   SKIP_UNLESS(kibibytes > 5U << 20U, "5 GiB of free memory");
-  const Ended ended = check(GetParam(), 2, {"--huge", "--only", "huge_counts"});
-  expect_passed(ended, GetParam(), 2);
-  EXPECT_THAT(ended.output, ContainsRegex("huge_counts +passed"));
+  for (const std::string& backend : transports()) {
+    const Ended ended = check(backend, 2, {"--huge", "--only", "huge_counts"});
+    expect_passed(ended, backend, 2);
+    EXPECT_THAT(ended.output, ContainsRegex("huge_counts +passed"));
+  }
 }
 
 TEST(Check, PassesOnTheSerialBackend) {

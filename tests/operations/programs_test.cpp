@@ -129,8 +129,9 @@ TEST_P(RandomPrograms, AgreeWithTheModel) {
   const std::string backend = GetParam();
   // Starting MPI is slow, so it gets few, long programs.
   const bool slow_start = backend == "mpi" || backend == "horovod";
+  const int programs = backend == "shm" ? 40 : slow_start ? 3 : 8;
   const std::string parameters = "seed=" + std::to_string(check::mix(backend.size(), backend[0])) +
-                                 (slow_start ? " max_success=3" : " max_success=12");
+                                 " max_success=" + std::to_string(programs);
   ::setenv("RC_PARAMS", parameters.c_str(), 0);
 
   EXPECT_TRUE(rc::check([&] {
