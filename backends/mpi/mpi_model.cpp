@@ -90,6 +90,7 @@ BackendFacts MpiModel::probe() {
 }
 
 void MpiModel::capabilities(cohort_capabilities& capabilities) const {
+  if (is_cuda_aware()) capabilities.flags |= COHORT_TAKES_CUDA_MEMORY;
   capabilities.max_bytes = call_limit;
   capabilities.reduce_piece_bytes = piece_bytes;
   capabilities.eager_bytes = eager_bytes;
@@ -166,9 +167,7 @@ void MpiModel::barrier(const Call& /*call*/) {
 
 // In place on every rank, for the same reason as all_gather.
 void MpiModel::all_reduce(const Call& call) {
-  const ConstBuffer in = call.input();
-  if (in.data() != call.output().data())
-    std::memcpy(call.output().data(), in.data(), in.size_bytes());
+  copy(call.input(), call.output().data());
   const auto turn = take_turn();
   const auto [type, op] = arithmetic_for(call.input().type(), call.op());
   check(MPI_Allreduce(MPI_IN_PLACE, call.output().data(), block_of(call), type, op, comm_),
@@ -189,13 +188,13 @@ void MpiModel::reduce(const Call& call) {
 }
 
 // MPI's in-place form would overwrite the other ranks' blocks. So small blocks arrive in scratch
-// memory, and large ones are reduced to their ranks piece by piece.
+// memory, and large ones and a GPU's are reduced to their ranks piece by piece.
 void MpiModel::reduce_scatter(const Call& call) {
   lay_out(call);
   const ConstBuffer in = call.input();
   const Buffer out = call.output();
   const std::size_t piece = piece_bytes / size_of(in.type());
-  if (call.block_count() <= piece) {
+  if (call.block_count() <= piece && in.device().kind == Device::Kind::cpu) {
     const bool in_place = lies_in(out, in) || out.count() == 0;
     if (in_place) block_.resize(out.size_bytes() + 1);
     const auto turn = take_turn();
@@ -227,8 +226,7 @@ void MpiModel::all_gather(const Call& call) {
   lay_out(call);
   const ConstBuffer in = call.input();
   void* out = call.output().data();
-  if (in.count() != 0)
-    std::memmove(call.output().slice(out_.offsets[rank_], 0).data(), in.data(), in.count());
+  copy(in, call.output().slice(out_.offsets[rank_], 0).data());
   const auto turn = take_turn();
   if (call.raw().output_counts == nullptr) {
     check(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, out, block_of(call), MPI_BYTE, comm_),

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -163,6 +164,28 @@ std::unique_lock<std::mutex> take_turn() {
 
 // MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
 // vector code, and lets the order of the operands decide about NaN in min and max.
+bool is_cuda_aware() {
+  // Open MPI and MPICH declare it in different headers, and older releases lack it.
+  const auto query = reinterpret_cast<int (*)()>(::dlsym(RTLD_DEFAULT, "MPIX_Query_cuda_support"));
+  return query != nullptr && query() != 0;
+}
+
+void copy(ConstBuffer from, void* to) {
+  if (from.count() == 0 || from.data() == to) return;
+  if (from.device().kind == Device::Kind::cpu) {
+    std::memmove(to, from.data(), from.size_bytes());
+    return;
+  }
+  const int bytes = static_cast<int>(from.size_bytes());
+  const auto turn = take_turn();
+  // Communicators on different threads may do this at once, and must not swap their messages.
+  static std::mutex self;
+  const std::lock_guard lock(self);
+  check(MPI_Sendrecv(from.data(), bytes, MPI_BYTE, 0, 0, to, bytes, MPI_BYTE, 0, 0, MPI_COMM_SELF,
+                     MPI_STATUS_IGNORE),
+        "MPI_Sendrecv");
+}
+
 Arithmetic arithmetic_for(DataType type, Op op) {
   const bool orders = op == Op::min || op == Op::max;
   if (size_of(type) < 4 || (is_floating(type) && orders))

@@ -19,6 +19,12 @@ std::string library_version();
 
 bool has_started();
 
+/// Whether MPI takes pointers to GPU memory. MPI must have started.
+bool is_cuda_aware();
+
+/// Copies within host or GPU memory, unless the data is already in place.
+void copy(ConstBuffer from, void* to);
+
 /// Starts MPI, unless the application or an earlier scope has.
 void start(const Host& host);
 

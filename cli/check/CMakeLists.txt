@@ -1,9 +1,9 @@
 find_package(fmt REQUIRED)
 
 # The cases and their expected values. The tests draw on them too.
-add_library(cohort_conformance STATIC memory.cpp model.cpp trial.cpp)
+add_library(cohort_conformance STATIC device_memory.cpp memory.cpp model.cpp trial.cpp)
 target_include_directories(cohort_conformance PUBLIC ${PROJECT_SOURCE_DIR}/cli)
-target_link_libraries(cohort_conformance PUBLIC cohort::core fmt::fmt)
+target_link_libraries(cohort_conformance PUBLIC cohort::core fmt::fmt PRIVATE cohort_internal)
 
-target_sources(cohort_cli PRIVATE check.cpp device_memory.cpp suite.cpp)
+target_sources(cohort_cli PRIVATE check.cpp suite.cpp)
 target_link_libraries(cohort_cli PRIVATE cohort_conformance)

@@ -92,6 +92,7 @@ class DeviceWork final : public Completion {
 
   Gpu gpu;
   Gpu::Owned ready = gpu.new_event();
+  Gpu::Owned copier;  // A stream, made when it is first needed.
   bool ends_with_ready = false;
   Completion* queued = nullptr;  // Its task, if it went to a lane's thread.
   Backlog::Place place;          // Set if it was enqueued.
@@ -235,7 +236,7 @@ void DeviceCalls::perform(Recorder& channel, Request& request, std::int64_t time
 }
 
 void DeviceCalls::run_blocking(Request request, bool compare, std::int64_t timeout_ns) {
-  const DeviceWork& work = *request.device_work;
+  DeviceWork& work = *request.device_work;
   const bool is_collective = request.operation < Operation::send;
   const bool takes_pointers = !stream_ordered_ && transport_.has(COHORT_TAKES_CUDA_MEMORY);
   if (takes_pointers && is_collective) {
@@ -249,9 +250,9 @@ void DeviceCalls::run_blocking(Request request, bool compare, std::int64_t timeo
   if (!is_collective) return engine_.transfer(request, compare, timeout_ns);
   if (request.operation == Operation::broadcast && request.in.count() != 0 &&
       request.in.data() != request.out.data()) {
-    const Gpu::Owned stream = work.gpu.new_stream();
-    copy_to_output(request, stream.get());
-    work.gpu.synchronize(work.ready, stream.get());
+    if (work.copier == nullptr) work.copier = work.gpu.new_stream();
+    copy_to_output(request, work.copier.get());
+    work.gpu.synchronize(work.ready, work.copier.get());
   }
   submit_directly(transport_, request, nullptr, timeout_ns);
 }

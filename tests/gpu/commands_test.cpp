@@ -50,6 +50,16 @@ INSTANTIATE_TEST_SUITE_P(
                     Conformance{"mpi_2_device", {"mpi", "-n", "2", "--device"}}),
     [](const auto& info) { return info.param.name; });
 
+TEST(CudaAwareMpi, GetsThePointers) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = on_standin({program("cohort"), "check", "mpi", "-n", "3", "--device"},
+                                 {{"LD_PRELOAD", build_dir() / "standin/libcuda_aware_mpi.so"}});
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  for (const std::string call : {"Allreduce", "Reduce", "Bcast", "Alltoallv", "Isend"}) {
+    EXPECT_THAT(ended.output, HasSubstr("MPI_" + call + " got device memory"));
+  }
+}
+
 TEST(Machine, EachThingThatIsMissingHasItsOwnError) {
   for (const std::string backend : {"nccl", "shm"}) {
     const auto expect_error = [&](const Environment& environment, const std::string& text) {

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <thread>
 
+#include "check/device_memory.hpp"
+#include "check/trial.hpp"
 #include "gpu/device.hpp"
 
 namespace cohort::test {
@@ -109,6 +111,30 @@ TEST_P(DeviceBuffers, MoveInPiecesOfBoundedSize) {
     EXPECT_TRUE(is_right(on_host));
     EXPECT_GE(standin::counters().copies, 8);
     EXPECT_GE(standin::counters().copies_in_flight, 2);
+  });
+}
+
+// On nccl it is host buffers that are staged, and on shm device buffers.
+TEST_P(DeviceBuffers, GiveTheRightResultsAcrossSeveralPieces) {
+  on_ranks(GetParam(), 3, [](int) {
+    const auto memory =
+        backend() == "nccl" ? std::make_unique<check::Memory>() : check::make_device_memory();
+    const auto expect_right = [&](const check::Case& call) {
+      EXPECT_EQ(check::Trial(world(), *memory, call).finish(), "");
+    };
+    for (int i = COHORT_ALL_REDUCE; i <= COHORT_SEND_RECV; ++i) {
+      const auto operation = static_cast<Operation>(i);
+      const bool is_whole =
+          i >= COHORT_SEND || i == COHORT_ALL_REDUCE || i == COHORT_BROADCAST || i == COHORT_REDUCE;
+      expect_right({.operation = operation,
+                    .type = DataType::int32,
+                    .count = is_whole ? 2'200'003U : 560'003U,
+                    .root = 1,
+                    .form = i % 2 == 0 ? check::Form::separate : check::Form::in_place_on_odd_ranks,
+                    .async = i % 3 == 0,
+                    .seed = static_cast<std::uint64_t>(i)});
+    }
+    expect_right({.count = 600'001, .list = 5});
   });
 }
 
