@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "cohort/codec.hpp"
+#include "device/gpu.hpp"
 #include "scope/choice.hpp"
 #include "spawn/external_launcher.hpp"
 #include "spawn/signals.hpp"
@@ -38,6 +39,7 @@ void refuse_fatal_fork() {
                     what, other_form));
   };
   if (mpi_has_started()) refuse("MPI");
+  if (cuda_has_started()) refuse("CUDA");
   for (const Backend& backend : loaded_backends()) {
     if (backend.has(COHORT_FORK_UNSAFE)) refuse("the backend " + quote(backend.name));
   }
