@@ -141,6 +141,7 @@ struct Supervisor::State {
   std::list<Worker> workers{};
   std::map<int, std::function<bool()>> watched{};
   const Worker* first_to_fail = nullptr;
+  const Worker* stopped_at_failure = nullptr;
   JobOutcome outcome{};
   std::optional<Deadline> terminate_at{};
   std::optional<Deadline> kill_at{};
@@ -152,6 +153,15 @@ struct Supervisor::State {
 
   void fail(JobFailure failure) {
     if (first_to_fail == nullptr && !outcome.failure) outcome.failure = std::move(failure);
+    begin_to_end();
+  }
+
+  void note_failure_of(const Worker& worker) {
+    if (first_to_fail != nullptr) return;
+    first_to_fail = &worker;
+    for (const Worker& other : workers) {
+      if (other.is_stopped()) stopped_at_failure = &other;
+    }
     begin_to_end();
   }
 
@@ -261,6 +271,11 @@ struct Supervisor::State {
       if (worker.cause.message.empty() && worker.status != 0)
         failure.message = worker.describe_end();
     }
+    // Inside MPI_Init, say, the ranks cannot tell whom they are waiting for.
+    if (failure.rank < 0 && stopped_at_failure != nullptr) {
+      failure.rank = stopped_at_failure->rank;
+      failure.message += fmt::format("; rank {} is stopped", failure.rank);
+    }
     failure.exit_status = blamed->exit_status();
     return failure;
   }
@@ -342,8 +357,7 @@ JobOutcome Supervisor::wait() {
     bool any_running = false;
     for (Worker& worker : state.workers) {
       if (worker.reap(WNOHANG) && worker.has_failed()) {
-        if (state.first_to_fail == nullptr) state.first_to_fail = &worker;
-        state.begin_to_end();
+        state.note_failure_of(worker);
       }
       any_running = any_running || !worker.status;
     }
