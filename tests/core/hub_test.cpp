@@ -1,0 +1,138 @@
+// The server's decisions, in orders of events that real processes would produce only by chance.
+#include "control/hub.hpp"
+
+#include <gmock/gmock.h>
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+class HubTest : public testing::Test, Hub::Output {
+ protected:
+  void join(int rank, Hello hello = {}) {
+    hello.token = "secret";
+    hello.rank = rank;
+    hello.world_size = 3;
+    hub.connected(rank, "10.0.0." + std::to_string(rank), false, now);
+    tell(rank, hello);
+  }
+  void join_all() {
+    for (const int rank : {2, 0, 1}) join(rank);
+  }
+  void tell(int connection, Message message) {
+    hub.received(connection, encode_message(std::move(message)), now);
+  }
+
+  template <class T>
+  std::vector<T> sent_to(int connection) {
+    std::vector<T> found;
+    for (const Message& message : sent[connection]) {
+      if (const T* wanted = std::get_if<T>(&message)) found.push_back(*wanted);
+    }
+    return found;
+  }
+
+  static Wait in_call(std::uint64_t number) {
+    return {.group = std::string(world_id), .call = {number, "barrier", "", "a.cpp:1"}};
+  }
+
+  void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
+    for (const auto connection : to) sent[connection].push_back(decode_message(body).value());
+  }
+  void drop(Hub::Connection connection) override { dropped.push_back(connection); }
+  void failed(const Failure& failure) override { failures.push_back(failure); }
+  void finished() override {}
+
+  std::map<Hub::Connection, std::vector<Message>> sent;
+  std::vector<Hub::Connection> dropped;
+  std::vector<Failure> failures;
+  Deadline now{};
+  Hub hub{{3, "", "secret"}, *this};
+};
+
+TEST_F(HubTest, NodesComeFromHostsAndLauncherNumbers) {
+  join(0, {.host = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
+  join(1, {.host = "a", .launcher_node = 1, .backends = {"gloo"}, .cpus = {0}});
+  join(2, {.host = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
+  const Welcome welcome = sent_to<Welcome>(1).at(0);
+  EXPECT_EQ(welcome.nodes, (std::vector{0, 1, 0}));
+  EXPECT_EQ(welcome.crowded_nodes, std::vector{0});
+  EXPECT_EQ(welcome.backends, std::vector<std::string>{"gloo"});
+  EXPECT_EQ(welcome.master_address, "10.0.0.1");
+}
+
+TEST_F(HubTest, ACpuQuotaMakesANodeCrowded) {
+  for (const int rank : {0, 1, 2}) join(rank, {.cpus = {0, 1, 2, 3}, .cpu_quota = 1.5});
+  EXPECT_EQ(sent_to<Welcome>(0).at(0).crowded_nodes, std::vector{0});
+}
+
+TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
+  join(1, {.version = protocol_version + 1});
+  EXPECT_THAT(sent_to<Refusal>(1).at(0).reason, HasSubstr("run the same release everywhere"));
+  EXPECT_TRUE(failures.empty());
+}
+
+TEST_F(HubTest, AStrangerCannotUseTheStoreOrStay) {
+  join_all();
+  tell(0, Set{"key", "value"});
+  hub.connected(7, "", false, now);
+  hub.connected(8, "", false, now);
+  tell(7, Get{1, "key"});
+  hub.tick(now + 11s);
+  EXPECT_TRUE(sent[7].empty());
+  EXPECT_EQ(dropped, (std::vector<Hub::Connection>{7, 8}));
+  EXPECT_TRUE(failures.empty());
+}
+
+TEST_F(HubTest, ADeathOutranksTheTransportErrorThatCameFirst) {
+  join_all();
+  tell(0, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "connection reset"});
+  hub.disconnected(2);
+  hub.tick(now + 1s);
+  ASSERT_EQ(failures.size(), 1U);
+  EXPECT_EQ(failures[0].rank, 2);
+}
+
+TEST_F(HubTest, ATransportErrorWithNoOtherCauseStands) {
+  join_all();
+  tell(1, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "bad cable"});
+  EXPECT_TRUE(failures.empty());
+  hub.tick(now + 1s);
+  EXPECT_EQ(failures.at(0).message, "barrier #1 at a.cpp:1 failed on rank 1: bad cable");
+}
+
+TEST_F(HubTest, LeavingFailsOnlyTheCallsThatTheLeaverNeverMade) {
+  join_all();
+  tell(1, Status{.waits = {in_call(5)}});
+  tell(2, Close{1, std::string(world_id), 3, 5});
+  hub.disconnected(2);
+  EXPECT_TRUE(failures.empty());
+  tell(1, Status{.waits = {in_call(6)}});
+  EXPECT_THAT(failures.at(0).message, HasSubstr("rank 2 left its scope early, so barrier #6"));
+}
+
+TEST_F(HubTest, AMessageThatNobodyReceivedIsAFailure) {
+  join_all();
+  tell(0, Close{1, std::string(world_id), 3, 0, {{1, 2, 0}}});
+  tell(1, Close{1, std::string(world_id), 3, 0, {{0, 0, 1}}});
+  tell(2, Close{1, std::string(world_id), 3, 0});
+  EXPECT_EQ(failures.at(0).message, "rank 1 left without receiving message #2 from rank 0");
+}
+
+TEST_F(HubTest, AGroupsKeysGoWhenItsLastMemberClosesIt) {
+  join_all();
+  tell(1, Get{1, "world.1-0/a"});
+  tell(0, Set{"world.1-0/a", "gone"});
+  tell(0, Set{"world.1-01/a", "kept"});
+  for (const int rank : {0, 1}) tell(rank, Close{9, "world.1-0", 2, 0});
+  tell(2, Get{1, "world.1-0/a"});
+  tell(2, Get{2, "world.1-01/a"});
+  EXPECT_EQ(sent_to<Reply>(1).at(0).value, "gone");
+  ASSERT_EQ(sent_to<Reply>(2).size(), 1U);
+  EXPECT_EQ(sent_to<Reply>(2)[0].value, "kept");
+}
+
+}  // namespace
+}  // namespace cohort::detail

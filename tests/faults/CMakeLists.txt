@@ -1,0 +1,13 @@
+include_directories(..)
+
+add_executable(fault_job fault_job.cpp)
+target_link_libraries(fault_job PRIVATE cohort::core)
+
+add_executable(chaos_job chaos_job.cpp)
+target_link_libraries(chaos_job PRIVATE cohort::core)
+target_compile_options(chaos_job PRIVATE -O2)
+
+cohort_add_test(faults_test chaos_test.cpp faults_test.cpp jobs.cpp)
+add_dependencies(faults_test fault_job chaos_job cohort_cli)
+
+cohort_add_test(soak_test soak_test.cpp)

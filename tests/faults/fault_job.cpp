@@ -1,0 +1,156 @@
+// fault_job BACKEND SCENARIO VICTIM: a job in which one rank misbehaves after two good calls.
+// With COHORT_NPROC_PER_NODE it spawns, and otherwise it joins.
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "cohort/cohort.hpp"
+#include "faults/outcome.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using cohort::Op;
+using cohort::test::say;
+
+std::string backend;
+std::string scenario;
+int victim = 0;
+
+std::string me() { return "worker " + std::to_string(cohort::get_rank()); }
+
+// Large enough to leave every backend's first round.
+constexpr std::size_t count = 100'000;
+
+void differ(std::vector<float>& data, bool is_victim) {
+  const std::span all(data);
+  if (scenario == "count") return cohort::all_reduce(all.first(is_victim ? 999 : count));
+  if (scenario == "empty") return cohort::all_reduce(all.first(is_victim ? 0 : 1));
+  if (scenario == "operator") return cohort::all_reduce(data, is_victim ? Op::max : Op::sum);
+  if (scenario == "scale") return cohort::all_reduce(data, {Op::sum, is_victim ? 0.5 : 0.25});
+  if (scenario == "root") return cohort::broadcast(data, is_victim ? 1 : 0);
+  if (scenario == "collective") return is_victim ? cohort::barrier() : cohort::all_reduce(data);
+  if (scenario == "members") return void(cohort::new_group({0, is_victim ? 2 : 1}));
+  cohort::all_reduce(
+      {data.data(), count, is_victim ? cohort::DataType::int32 : cohort::DataType::float32});
+}
+
+void expect_mismatches(std::vector<float>& data) {
+  const std::vector<float> before = data;
+  try {
+    differ(data, cohort::get_rank() == victim);
+  } catch (const cohort::MismatchError&) {
+    say(me() + (data == before ? " kept its buffer" : " lost its buffer"));
+    throw;
+  }
+}
+
+// False if the rank should return.
+bool misbehave() {
+  if (scenario == "kill" || scenario == "kill_recv") std::raise(SIGKILL);
+  if (scenario == "stop" || scenario == "stop_at_end") std::raise(SIGSTOP);
+  if (scenario == "throw" || scenario == "recover")
+    throw std::runtime_error("the loss is 100% {nan}");
+  if (scenario == "terminate") std::thread([] { throw std::runtime_error("in a thread"); }).join();
+  if (scenario == "exit") std::exit(3);
+  if (scenario == "slow" || scenario == "linger") std::this_thread::sleep_for(2s);
+  if (scenario == "hang") std::this_thread::sleep_for(1h);
+  return scenario != "return" && scenario != "return_recv" && scenario != "return_value";
+}
+
+void reduce_until_stopped(std::vector<float>& data) {
+  cohort::StopRequest stop;
+  cohort::barrier();
+  say(me() + " is ready as process " + std::to_string(::getpid()) + '.');
+  int step = 0;
+  for (; !stop.agreed(); ++step) cohort::all_reduce(data, Op::avg);
+  say(me() + " stopped at step " + std::to_string(step));
+}
+
+void work() {
+  std::vector<float> data(count, static_cast<float>(cohort::get_rank()));
+  const bool is_victim = cohort::get_rank() == victim;
+  if (scenario == "ignore_term") std::signal(SIGTERM, SIG_IGN);
+  cohort::barrier();
+  cohort::broadcast(std::span(data).first(2));
+
+  if (scenario == "preempt") return reduce_until_stopped(data);
+  if (scenario == "ignore_term") {
+    if (is_victim) throw std::runtime_error("first");
+    std::this_thread::sleep_for(1h);
+  }
+  if (scenario == "forever" || scenario == "hang") say(me() + " is ready");
+  if (scenario == "forever") {
+    while (true) cohort::all_reduce(data, Op::avg);
+  }
+  if (scenario == "kill_midway") {
+    data.resize(16 << 20);
+    cohort::all_reduce(data, Op::avg);
+    if (is_victim)
+      std::thread([] { std::this_thread::sleep_for(20ms), std::raise(SIGKILL); }).detach();
+    while (true) cohort::all_reduce(data, Op::avg);
+  }
+  if (scenario == "batches") {
+    for (int batch = 0; batch < (is_victim ? 10 : 11); ++batch) cohort::all_reduce(data);
+    return;
+  }
+  if (scenario == "crossed") {
+    const auto first = cohort::new_group({0, 1});
+    const auto second = cohort::new_group({1, 0});
+    if (first) (is_victim ? first : second)->barrier();
+  }
+  for (const char* kind :
+       {"count", "empty", "type", "operator", "scale", "root", "collective", "members"}) {
+    if (scenario == kind) return expect_mismatches(data);
+  }
+  if (is_victim && !misbehave()) return;
+  if (scenario == "linger" || scenario == "stop_at_end") return;
+  if (scenario.ends_with("_recv")) return cohort::recv(data, victim);
+  cohort::all_reduce(data);
+}
+
+void work_and_tell(int /*local_rank*/) {
+  const std::string who = me();
+  try {
+    work();
+    say(who + " finished");
+  } catch (const cohort::Error& error) {
+    cohort::test::say_caught(who, error);
+    throw;
+  }
+}
+
+void run_job() {
+  cohort::Parallel parallel(backend);
+  if (scenario == "return_value") {
+    parallel.run([](int local_rank) { return work_and_tell(local_rank), 1; });
+  } else if (scenario == "unwind") {
+    if (cohort::get_rank() == victim) throw std::runtime_error("outside run");
+    work_and_tell(0);
+  } else {
+    parallel.run(work_and_tell);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 4) return 2;
+  backend = argv[1];
+  scenario = argv[2];
+  victim = std::stoi(argv[3]);
+  try {
+    run_job();
+    return 0;
+  } catch (const cohort::Error& error) {
+    cohort::test::say_caught("main", error);
+  } catch (const std::exception& error) {
+    say(std::string("main caught its own: ") + error.what());
+  }
+  if (scenario != "recover") return 1;
+  const cohort::Parallel again(backend);
+  say(me() + " recovered with the sum " +
+      std::to_string(cohort::all_reduce_value(cohort::get_rank() + 1)));
+  return 0;
+}

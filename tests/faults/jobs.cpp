@@ -1,0 +1,70 @@
+#include "faults/jobs.hpp"
+
+#include <thread>
+
+namespace cohort::test {
+
+using namespace std::chrono_literals;
+
+bool uses_mpi(const std::string& backend) { return backend == "mpi" || backend == "horovod"; }
+
+RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int ranks,
+                       Environment environment) {
+  environment["TMPDIR"] = scratch_.path();
+  environment["OMPI_MCA_btl_vader_backing_directory"] = scratch_.path();
+  if (start == Start::spawned) {
+    environment["COHORT_NPROC_PER_NODE"] = std::to_string(ranks);
+    processes_.emplace_back(command, environment);
+  } else if (uses_mpi(command[1])) {
+    std::vector<std::string> launch{
+        "mpirun", "-n",  std::to_string(ranks), "--bind-to", "none", "--mca", "pml", "ob1",
+        "--mca",  "btl", "self,vader"};
+    launch.insert(launch.end(), command.begin(), command.end());
+    processes_.emplace_back(launch, environment);
+  } else {
+    environment["WORLD_SIZE"] = std::to_string(ranks);
+    environment["MASTER_ADDR"] = "127.0.0.1";
+    environment["MASTER_PORT"] = std::to_string(free_port());
+    environment["COHORT_TOKEN"] = scratch_.path();
+    for (int rank = 0; rank < ranks; ++rank) {
+      environment["RANK"] = std::to_string(rank);
+      processes_.emplace_back(command, environment);
+    }
+  }
+}
+
+Process& RunningJob::process(int rank) {
+  return *std::next(processes_.begin(), processes_.size() == 1 ? 0 : rank);
+}
+
+bool RunningJob::wait_for_output(const std::string& text, int times) {
+  for (const auto deadline = detail::deadline_in(60s); detail::Clock::now() < deadline;) {
+    int seen = 0;
+    for (const Process& process : processes_) seen += occurrences(process.output(), text);
+    if (seen >= times) return true;
+    std::this_thread::sleep_for(5ms);
+  }
+  return false;
+}
+
+Ended RunningJob::wait(int stopped) {
+  Ended all;
+  Process* last = stopped >= 0 && processes_.size() > 1 ? &process(stopped) : nullptr;
+  for (Process& process : processes_) {
+    if (&process == last) continue;
+    const Ended one = process.wait(40s);
+    all.status = std::max(all.status, one.status);
+    all.output += one.output;
+    all.timed_out = all.timed_out || one.timed_out;
+    all.survivors += one.survivors;
+  }
+  if (last != nullptr) all.output += last->wait(0s).output;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch_.path())) {
+    if (entry.is_directory()) continue;
+    ++all.survivors;
+    all.output += "left behind: " + entry.path().string() + '\n';
+  }
+  return all;
+}
+
+}  // namespace cohort::test
