@@ -33,28 +33,30 @@ void send_some(int fd, std::string& unsent) {
 
 }  // namespace
 
-bool is_admitted(const Fd& connection, int rank, const std::string& server, Deadline deadline,
-                 std::string& reason) {
+bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,
+                 Deadline deadline, std::string& reason) {
   const auto not_cohort = [&] {
-    return Error(
-        fmt::format("what listens on {} is not a cohort job; choose another port", server));
+    reason = fmt::format("what listens on {} is not a cohort job", server);
+    // An address that came with a meeting's name may be a leftover, which rank 0 will replace.
+    if (hello.meeting.empty()) throw Error(reason + "; choose another port");
+    return false;
   };
   std::uint32_t size = 0;
   if (!receive_all(connection.get(), &size, sizeof size, deadline)) {
     reason = "it accepted the connection but did not answer";
     return false;
   }
-  if (size > frame_limit) throw not_cohort();
+  if (size > frame_limit) return not_cohort();
   std::string body(size, '\0');
-  if (!receive_all(connection.get(), body.data(), size, deadline)) throw not_cohort();
+  if (!receive_all(connection.get(), body.data(), size, deadline)) return not_cohort();
   const auto answer = decode_message(body);
-  if (!answer) throw not_cohort();
+  if (!answer) return not_cohort();
   if (std::holds_alternative<Admitted>(*answer)) return true;
   if (const auto* failed = std::get_if<Failed>(&*answer)) failed->failure.raise();
   const auto* refusal = std::get_if<Refusal>(&*answer);
-  if (refusal == nullptr) throw not_cohort();
+  if (refusal == nullptr) return not_cohort();
   if (!refusal->retry) {
-    throw Error(fmt::format("rank {} was refused at {}: {}", rank, server, refusal->reason));
+    throw Error(fmt::format("rank {} was refused at {}: {}", hello.rank, server, refusal->reason));
   }
   reason = refusal->reason;
   return false;

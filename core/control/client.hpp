@@ -16,10 +16,10 @@
 
 namespace cohort::detail {
 
-/// Reads the answer to a `Hello`. False, with a reason, if it is worth trying again; throws if the
+/// Reads the answer to `hello`. False, with a reason, if it is worth trying again; throws if the
 /// rank is refused for good.
-bool is_admitted(const Fd& connection, int rank, const std::string& server, Deadline deadline,
-                 std::string& reason);
+bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,
+                 Deadline deadline, std::string& reason);
 
 /// Any thread may use it. A thread of its own reads the connection and calls the observer.
 class Client {

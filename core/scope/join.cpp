@@ -183,7 +183,7 @@ class Joiner {
     Fd connection = server->connect();
     std::string reason;
     send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
-    if (!is_admitted(connection, 0, "its own server", deadline_in(forever), reason))
+    if (!is_admitted(connection, greeting, "its own server", deadline_in(forever), reason))
       throw Error(reason);
     job_->attach(std::move(connection), std::move(server));
   }
@@ -215,7 +215,7 @@ class Joiner {
         return false;
       }
     }
-    return is_admitted(connection, launch_.rank, server.text(), deadline_in(attempt_time), reason);
+    return is_admitted(connection, greeting, server.text(), deadline_in(attempt_time), reason);
   }
 
   void note_delay(const std::string& reason) {
