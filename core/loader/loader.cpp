@@ -71,9 +71,21 @@ Backend adopt_table(const cohort_plugin* plugin, const std::string& path) {
   return {table.name, path, table};
 }
 
+// libtorch exports a Gloo of its own, whose classes have another layout. The plugin's Gloo would
+// call into it and crash, unless the plugin's libraries come first. That order is used only then,
+// since sanitizers refuse it and it hides an application's malloc.
+int binding_for(const fs::path& file) {
+  Dl_info owner{};
+  const void* const symbol = ::dlsym(RTLD_DEFAULT, "_ZN4gloo7ContextD2Ev");
+  const bool clashes = file.filename().native().find("gloo") != std::string::npos &&
+                       symbol != nullptr && ::dladdr(symbol, &owner) != 0 &&
+                       !fs::path(owner.dli_fname).filename().native().starts_with("libgloo.");
+  return clashes ? RTLD_DEEPBIND : 0;
+}
+
 Backend open_file(const fs::path& file) {
   const std::string path = fs::absolute(file).lexically_normal();
-  void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | binding_for(file));
   if (library == nullptr) {
     const std::string reason = ::dlerror();
     const bool lacks_library = reason.find("cannot open shared object") != std::string::npos;
