@@ -1,0 +1,10 @@
+// Data parallelism for libtorch. It is header-only, so libcohort never links libtorch; a program
+// that includes it links both. docs/torch.md is its manual.
+#pragma once
+
+#include "cohort/cohort.hpp"
+#include "cohort/torch/batch_norm.hpp"
+#include "cohort/torch/data.hpp"
+#include "cohort/torch/model.hpp"
+#include "cohort/torch/optimizer.hpp"
+#include "cohort/torch/tensors.hpp"

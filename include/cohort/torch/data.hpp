@@ -1,0 +1,91 @@
+// A data loader that yields this rank's share of each global batch.
+#pragma once
+
+#include <torch/data/dataloader.h>
+#include <torch/data/samplers/base.h>
+#include <torch/data/samplers/serialize.h>
+#include <torch/serialize/archive.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "cohort/sampler.hpp"
+#include "cohort/world.hpp"
+
+namespace cohort {
+
+/// A `DistributedSampler` as a libtorch sampler. The batch size that it is asked for is the global
+/// one. Each pass over the loader is the next epoch, and an empty share is skipped.
+class ShardSampler : public torch::data::samplers::Sampler<> {
+ public:
+  /// To resume, name the first pass's epoch and the batch at which it starts.
+  explicit ShardSampler(DistributedSampler sampler, std::uint64_t epoch = 0,
+                        std::size_t first_batch = 0)
+      : sampler_(std::move(sampler)), epoch_(epoch), next_(first_batch) {}
+
+  /// Moves on to the next epoch, unless this one has not begun. Throws `Error` for a new size.
+  void reset(std::optional<std::size_t> new_size = std::nullopt) override {
+    if (new_size) throw Error("a ShardSampler cannot change its size");
+    if (!batches_) return;
+    batches_.reset();
+    ++epoch_;
+    next_ = 0;
+  }
+
+  std::optional<std::vector<std::size_t>> next(std::size_t global_size) override {
+    if (!batches_) batches_ = sampler_.batches(epoch_, global_size);
+    while (next_ < batches_->size()) {
+      std::vector<std::size_t>& indices = (*batches_)[next_++].indices;
+      if (!indices.empty()) return std::move(indices);
+    }
+    return std::nullopt;
+  }
+
+  void save(torch::serialize::OutputArchive& archive) const override {
+    archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch_)));
+    archive.write("batch", c10::IValue(static_cast<std::int64_t>(next_)));
+  }
+
+  void load(torch::serialize::InputArchive& archive) override {
+    c10::IValue value;
+    archive.read("epoch", value);
+    epoch_ = value.toInt();
+    archive.read("batch", value);
+    next_ = value.toInt();
+    batches_.reset();
+  }
+
+ private:
+  DistributedSampler sampler_;
+  std::uint64_t epoch_;
+  std::size_t next_;
+  std::optional<std::vector<Batch>> batches_;
+};
+
+/// Like `torch::data::make_data_loader`, with `loader.batch_size()` as the global batch, which the
+/// ranks split without changing its size. Not collective. Throws `Error` if the dataset has no
+/// size.
+template <class Dataset>
+[[nodiscard]] auto auto_dataloader(Dataset dataset, torch::data::DataLoaderOptions loader,
+                                   SamplerOptions sampling = {}) {
+  const std::optional<std::size_t> size = dataset.size();
+  if (!size) throw Error("auto_dataloader needs a dataset that knows its size");
+  // libtorch would drop every share, since each is smaller than the global batch.
+  if (loader.drop_last()) sampling.tail = Tail::drop;
+  loader.drop_last(false);
+  return torch::data::make_data_loader(std::move(dataset),
+                                       ShardSampler(DistributedSampler(*size, sampling)), loader);
+}
+
+/// Collective. The factor for this rank's mean loss that makes the ranks' average the mean over the
+/// global batch. It is 1 where the shares are equal, and 0 for an empty one.
+[[nodiscard]] inline double batch_weight(std::int64_t local_size,
+                                         const Communicator& comm = world(),
+                                         const CallOptions& options = {}) {
+  const auto size = static_cast<double>(local_size);
+  const double total = comm.all_reduce_value(size, Op::sum, options);
+  return local_size == 0 ? 0 : size * comm.get_world_size() / total;
+}
+
+}  // namespace cohort
