@@ -72,6 +72,7 @@ void run(const Dataset& training, const Dataset& test, const Arguments& argument
 
 int main(int argc, char** argv) try {
   const fashion::Arguments arguments = fashion::parse_arguments(argc, argv);
+  fashion::use_one_thread();
   // Spawned ranks are forks, so they share this one copy of the data.
   const fashion::Dataset training(arguments.data, "train");
   const fashion::Dataset test(arguments.data, "t10k");

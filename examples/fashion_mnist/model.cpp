@@ -29,6 +29,8 @@ void sum_rows(const std::vector<float>& matrix, std::span<float> sums) {
 
 }  // namespace
 
+void use_one_thread() { openblas_set_num_threads(1); }
+
 std::vector<cohort::Parameter> Model::parameters() {
   return {{"hidden.weight", pixels * width},
           {"hidden.bias", width},
@@ -37,7 +39,6 @@ std::vector<cohort::Parameter> Model::parameters() {
 }
 
 Model::Model(std::uint64_t seed) {
-  openblas_set_num_threads(1);  // The ranks are the parallelism.
   std::mt19937_64 random(seed);
   for (std::size_t i = 0; i < weights_.size(); ++i) {
     const double bound = 1 / std::sqrt(i < output_weight ? pixels : width);

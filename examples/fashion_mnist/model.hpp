@@ -9,6 +9,10 @@
 
 namespace fashion {
 
+/// The ranks are the parallelism. Called before the spawn, it keeps them from starting a thread
+/// pool.
+void use_one_thread();
+
 /// Sums over the samples of one forward pass.
 struct Score {
   double loss = 0;
