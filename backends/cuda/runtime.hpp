@@ -62,7 +62,12 @@ inline int select_device(int local_rank) {
 
 /// Whether the work before an event has finished.
 inline bool has_passed(cudaEvent_t event) {
+  // Otherwise the query would break a graph capture on any of the application's threads.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
   const cudaError_t result = cudaEventQuery(event);
+  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  if (cudaPeekAtLastError() == cudaErrorNotReady) static_cast<void>(cudaGetLastError());
   if (result != cudaErrorNotReady) check(result, "work on the GPU");
   return result == cudaSuccess;
 }

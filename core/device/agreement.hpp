@@ -36,7 +36,8 @@ class Agreement {
   Agreement(const Job& job, const Topology& topology) : job_(job), topology_(topology) {}
 
   /// Collective. `claims` are this rank's next ones; the verdict covers those that all ranks have,
-  /// so at least one. `meanwhile` runs every `period` of waiting. None if the job fails.
+  /// so at least one. `meanwhile` runs every `period` of waiting. None if the job or its store
+  /// ends.
   std::optional<Verdict> settle(std::vector<Claim>& claims, Seconds period,
                                 const std::function<void()>& meanwhile);
 

@@ -178,8 +178,8 @@ void Backlog::compare_batch(Lock& lock) {
   });
   lock.lock();
   if (!verdict) {
-    awaited_ = agreed_;
-    return;
+    return fail(queue, *first, Inquiry::Reason::transport,
+                "rank 0 has left its scope, and the job's store has gone with it");
   }
   for (std::uint64_t i = 0; i < verdict->agreed; ++i) agreed_ = (first++)->number;
   if (verdict->differs == 0) return;

@@ -116,6 +116,11 @@ std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& se
   refuse_nested_scope();
   install_process_hooks();
   state.world = join_job(backend, settings, launch, std::move(rendezvous));
+  if (state.world->job().device.load() != Device{}) {
+    // Handlers run in reverse, and the scope must close before the one that CUDA has just added.
+    static std::once_flag once;
+    std::call_once(once, [] { ::on_exit(at_exit, nullptr); });
+  }
   state.handle = Access::handle(state.world);
   state.previous_terminate = std::set_terminate(on_terminate);
   open_world = state.world.get();

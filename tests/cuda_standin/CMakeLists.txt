@@ -16,6 +16,7 @@ function(add_standin name soversion source)
 endfunction()
 
 add_standin(cudart ${CUDAToolkit_VERSION_MAJOR} runtime.cpp)
+target_sources(standin_cudart PRIVATE machine.cpp)
 target_link_options(standin_cudart PRIVATE LINKER:--default-symver)
 add_standin(nccl 2 nccl.cpp standin_cudart)
 add_standin(cuda 1 driver.cpp standin_cudart)

@@ -193,6 +193,15 @@ TEST(NcclFaults, GroupsCalledInConflictingOrdersTimeOut) {
   });
 }
 
+TEST(NcclFaults, AScopeLeftOpenAtExitEndsBeforeCudaDoes) {
+  const auto exit_in_scope = [] {
+    initialize("nccl");
+    all_reduce(OnDevice<int>(10, 1));
+    std::exit(0);
+  };
+  EXPECT_EXIT(exit_in_scope(), testing::ExitedWithCode(0), testing::Eq(""));
+}
+
 TEST(NcclFaults, ANewScopeWorksAfterAFailure) {
   const auto again = [] {
     const Parallel parallel("nccl");
