@@ -7,6 +7,7 @@
 #include "check/device_memory.hpp"
 #include "check/trial.hpp"
 #include "gpu/device.hpp"
+#include "operations/programs.hpp"
 
 namespace cohort::test {
 namespace {
@@ -136,6 +137,23 @@ TEST_P(DeviceBuffers, GiveTheRightResultsAcrossSeveralPieces) {
     }
     expect_right({.count = 600'001, .list = 5});
   });
+}
+
+TEST_P(DeviceBuffers, AgreeWithTheModelInRandomPrograms) {
+  for (std::uint64_t turn = 0; turn < 6; ++turn) {
+    // --gtest_repeat tries further programs.
+    static std::uint64_t seed = 0;
+    SCOPED_TRACE(++seed);
+    Program program(120);
+    std::iota(program.begin(), program.end(), seed << 32U);
+    const auto run = [&](int) {
+      const auto memory = turn % 3 == 2 && backend() == "nccl" ? std::make_unique<check::Memory>()
+                                                               : check::make_device_memory();
+      Interpreter(*memory).run(program);
+    };
+    on_ranks(GetParam(), 2 + static_cast<int>(seed % 4), run,
+             {.settings = {{"checks", turn == 4 ? "off" : "on"}}});
+  }
 }
 
 TEST_P(DeviceBuffers, DoNotHoldUpOtherCallsWhileAReceiveIsPending) {
