@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "device/gpu.hpp"
+#include "kernels/kernels.hpp"
 #include "training/numbers.hpp"
 
 namespace cohort::detail {
@@ -25,20 +26,29 @@ T identity_of(Op op) {
   return T(0);
 }
 
-void divide_integers(Buffer sums, int divisor) {
-  visit_number(sums.type(), [&]<class T>(T) {
-    using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
-    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
-      for (T& sum : elements<T>(sums)) sum = static_cast<T>(sum / static_cast<Wide>(divisor));
-    }
-  });
+// Copies between host and device memory, and waits for the copy.
+void copy_now(const Gpu& gpu, void* to, const void* from, std::size_t bytes, void* stream) {
+  gpu.copy(to, from, bytes, stream);
+  gpu.synchronize(gpu.new_event(), stream);
+}
+
+// Core scales only floating-point numbers, so integers on a GPU make a trip to the host.
+void divide_integers(Buffer sums, int divisor, void* stream) {
+  if (sums.count() == 0) return;
+  if (sums.device() == Device{}) return kernels().divide(sums, divisor);
+  const Gpu gpu(sums.device().index);
+  const Gpu::Owned pinned = gpu.new_pinned_memory(sums.size_bytes());
+  copy_now(gpu, pinned.get(), sums.data(), sums.size_bytes(), stream);
+  kernels().divide({pinned.get(), sums.count(), sums.type()}, divisor);
+  copy_now(gpu, sums.data(), pinned.get(), sums.size_bytes(), stream);
 }
 
 void reduce(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
   const Submission& first = *batch.front();
   const Form& form = first.request.form;
   Reduction op(form.op, form.prescale, form.postscale);
-  const bool divides_here = form.op == Op::avg && divisor != comm.get_world_size();
+  const bool divides_here =
+      form.op == Op::avg && divisor != comm.get_world_size() && form.type != DataType::boolean;
   if (divides_here) {
     op.op = Op::sum;
     if (is_floating(form.type)) op.postscale /= divisor;
@@ -61,8 +71,8 @@ void reduce(const Communicator& comm, const std::vector<const Submission*>& batc
   } else {
     comm.all_reduce_list(buffers, op, first.options);
   }
-  if (divides_here && !is_floating(form.type) && !form.on_device) {
-    for (const Buffer& buffer : buffers) divide_integers(buffer, divisor);
+  if (divides_here && !is_floating(form.type)) {
+    for (const Buffer& buffer : buffers) divide_integers(buffer, divisor, first.options.stream);
   }
 }
 
@@ -105,9 +115,13 @@ void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int 
   for (const Form& member : batch) total += member.count;
   Buffer all = resize(total);
   if (form.operation == Operation::all_reduce) {
+    Op op = form.op;
     // A negative prescale turns the one infinity into the other.
-    const bool flips = form.prescale < 0 && (form.op == Op::min || form.op == Op::max);
-    const Op op = !flips ? form.op : form.op == Op::min ? Op::max : Op::min;
+    if (form.prescale < 0 && (op == Op::min || op == Op::max))
+      op = op == Op::min ? Op::max : Op::min;
+    // The average of bools is true if all are, so a rank that does not count must say true.
+    if (form.type == DataType::boolean && op == Op::avg && divisor != comm.get_world_size())
+      op = Op::min;
     visit_number(form.type,
                  [&]<class T>(T) { std::ranges::fill(elements<T>(all), identity_of<T>(op)); });
   }
@@ -119,8 +133,7 @@ void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int 
     on_device = gpu.new_memory(std::max<std::size_t>(memory.size(), 1));
     const Gpu::Owned pinned = gpu.new_pinned_memory(std::max<std::size_t>(memory.size(), 1));
     std::ranges::copy(memory, static_cast<std::byte*>(pinned.get()));
-    gpu.copy(on_device.get(), pinned.get(), memory.size(), options.stream);
-    gpu.synchronize(gpu.new_event(), options.stream);
+    copy_now(gpu, on_device.get(), pinned.get(), memory.size(), options.stream);
     all = Buffer(on_device.get(), total, form.type, device);
   }
 

@@ -47,9 +47,8 @@ std::vector<Bucket> plan_buckets(const std::vector<Parameter>& parameters,
     const std::size_t unit = alignment / size_of(parameter.type);
     const std::size_t padded = (parameter.count + unit - 1) / unit * unit;
     auto open = std::ranges::find(buckets.rbegin(), buckets.rend(), parameter.type, &Bucket::type);
-    const std::size_t room = limit.value_or(
-        open + (open != buckets.rend() ? 1 : 0) == buckets.rend() ? first_bucket_bytes
-                                                                  : usual_bucket_bytes);
+    const bool is_first = buckets.rend() - open == 1;
+    const std::size_t room = limit.value_or(is_first ? first_bucket_bytes : usual_bucket_bytes);
     if (open == buckets.rend() || (open->count + padded) * size_of(parameter.type) > room) {
       buckets.emplace_back().type = parameter.type;
       open = buckets.rbegin();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <csignal>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -115,6 +116,7 @@ void uneven_data(int rank, AverageOver over) {
       std::array whole{-6};
       std::array highest{-1.0 - rank};
       std::array lowest{rank + 5};
+      std::array flag{true};
       std::array sent{rank};
       const std::array one{rank};
       std::vector<int> present;
@@ -122,6 +124,7 @@ void uneven_data(int rank, AverageOver over) {
                        coordinator.all_reduce("whole", whole, Op::avg),
                        coordinator.all_reduce("highest", highest, Op::max),
                        coordinator.all_reduce("lowest", lowest, Op::min),
+                       coordinator.all_reduce("flag", flag, Op::avg),
                        coordinator.broadcast("sent", sent, 2),
                        coordinator.all_gather_v("present", one, present)};
       for (Work& work : works) work.wait();
@@ -131,6 +134,7 @@ void uneven_data(int rank, AverageOver over) {
       EXPECT_EQ(whole[0], -expected);
       EXPECT_EQ(highest[0], -1 - first);
       EXPECT_EQ(lowest[0], 5 + first);
+      EXPECT_EQ(flag[0], expected == 6);
       EXPECT_EQ(sent[0], 2);
       EXPECT_EQ(present.size(), batch == 10 ? 2U : 3U);
     }
@@ -194,6 +198,18 @@ TEST(Coordinator, TenAndElevenBatchesNeedJoin) {
   EXPECT_THAT(
       failure_of("shm", without_join),
       AllOf(testing::ContainsRegex("rank 0 (left|dropped)"), HasSubstr("tensor \"gradient\"")));
+
+  const auto told = [&](int rank) {
+    Coordinator coordinator;
+    if (rank == 0) return train(coordinator, rank);
+    force_print(error_of<PeerError>([&] { train(coordinator, rank); }));
+  };
+  const auto previous = std::signal(SIGTERM, SIG_IGN);
+  testing::internal::CaptureStdout();
+  failure_of("shm", told);
+  EXPECT_THAT(testing::internal::GetCapturedStdout(),
+              HasSubstr("end each rank's loop with join()"));
+  std::signal(SIGTERM, previous);
 }
 
 TEST(Coordinator, JoinReturnsTheLastRankEvenWithinOneRound) {
@@ -291,6 +307,18 @@ TEST(Coordinator, RefusesBadArgumentsAndGoesOn) {
     work.wait();
     EXPECT_THAT(data, Each(2));
   });
+}
+
+TEST(Coordinator, AndGradientSyncMayOutliveTheirScope) {
+  initialize("shm");
+  Coordinator coordinator;
+  GradientSync sync({{"w", 1}});
+  finalize();
+  EXPECT_THAT(error_of([&] { coordinator.all_reduce("x", sync.gradient(0)).wait(); }),
+              HasSubstr("after finalize"));
+  EXPECT_THAT(error_of([&] { coordinator.join(); }), HasSubstr("after finalize"));
+  sync.ready(0);
+  EXPECT_THAT(error_of([&] { sync.finish(); }), HasSubstr("after finalize"));
 }
 
 TEST(Coordinator, WorksOutsideAScope) {

@@ -1,4 +1,6 @@
 #include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <csignal>
@@ -147,6 +149,37 @@ TEST(Helpers, OneRankFirstFailsTheWaitingRanksAtOnce) {
       std::ofstream(folder.path() / "told") << rank;
     }
   });
+}
+
+TEST(Helpers, EachNodeHasItsFirstRank) {
+  SKIP_UNLESS(has_backend("gloo"), "the gloo backend");
+  const TempDir folder;
+  const int port = free_port();
+  const auto body = [&](int rank) {
+    const fs::path own = folder.path() / std::to_string(get_node_rank());
+    const auto fetch = [&] {
+      if (!fs::exists(own)) std::ofstream(own) << rank;
+      return read_file(own);
+    };
+    EXPECT_EQ(one_rank_first(fetch, {.rank = 1, .per_node = true}), rank < 2 ? "1" : "3");
+    EXPECT_EQ(one_rank_only([] { return 0; }, {.per_node = true}).has_value(), rank % 2 == 0);
+  };
+  const auto run_node = [&](int node) {
+    on_ranks("gloo", 2, body,
+             {.nnodes = 2,
+              .node_rank = node,
+              .master_addr = "127.0.0.1",
+              .master_port = port,
+              .settings = {{"trace", folder.path() / "trace"}}});
+  };
+  const pid_t other = ::fork();
+  ASSERT_GE(other, 0);
+  run_node(other == 0 ? 1 : 0);
+  if (other == 0) ::_exit(HasFailure() ? 1 : 0);
+  int status = -1;
+  ::waitpid(other, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(occurrences(read_file(folder.path() / "trace"), "process_name"), 4);
 }
 
 TEST(Helpers, ACrashWhileSavingLeavesTheOldFileAlone) {
