@@ -6,8 +6,6 @@
 namespace cohort::test {
 namespace {
 
-using namespace std::chrono_literals;
-
 class Nodes : public testing::Test {
  protected:
   void SetUp() override { start(false); }
@@ -25,7 +23,8 @@ class Nodes : public testing::Test {
     return run(fmt::format(R"(
         rank=0 pids=
         for node in n1 n1 n2 n3 n3 n3; do
-          RANK=$((rank++)) WORLD_SIZE=6 on $node env {} & pids+=" $!"
+          RANK=$rank WORLD_SIZE=6 on $node env {} &
+          pids+=" $!" rank=$((rank + 1))
         done
         status=0; for pid in $pids; do wait $pid || status=$?; done; exit $status)",
                            command));
@@ -62,8 +61,8 @@ void expect_network(const Ended& ended, const std::vector<int>& nodes, const std
 bool has_mpich() { return std::filesystem::exists(build_dir() / "lib/mpich/libcohort_mpi.so"); }
 
 TEST_F(Nodes, AdvertiseTheAddressThatReachesTheMasterThoughTheirOwnNameIsLoopback) {
-  const Ended ended = run_unequal("MASTER_ADDR=n1 launch_probe auto sockets=1");
-  expect_job(ended, "gloo", unequal);
+  const Ended ended = run_unequal("MASTER_ADDR=n1 launch_probe gloo,auto sockets=1");
+  expect_job(ended, "gloo,shm+gloo", unequal);
   expect_network(ended, unequal, "10.77.0.");
 }
 
@@ -90,7 +89,7 @@ TEST_F(Nodes, MeetThroughAFile) {
 
 TEST_F(Nodes, RefuseShm) {
   const Ended ended = run_unequal("MASTER_ADDR=n1 launch_probe shm");
-  expect_refusal(ended, {"shm", "node"});
+  expect_refusal(ended, {"works within one node, but this job has 6 ranks on 3 nodes"});
   EXPECT_EQ(occurrences(ended.output, "probe failed"), 6) << ended.output;
 }
 
@@ -119,7 +118,7 @@ TEST_F(Nodes, SpawnWithNnodesAndNodeRank) {
 TEST_F(Nodes, CohortRunRestartsOnAllOfThem) {
   const Ended ended = run(R"(
       flags='-n 2 --nnodes 2 --master-addr n1 --max-restarts 1'
-      job='launch_probe auto fail_once=failed'
+      job='launch_probe gloo fail_once=failed'
       both "on n1 cohort run $flags --node-rank 0 -- $job" \
            "on n2 cohort run $flags --node-rank 1 -- $job")");
   expect_job(ended, "gloo", {0, 0, 1, 1});
@@ -146,7 +145,7 @@ TEST_F(Nodes, MpiexecCarriesTheAddressOrSaysWhatToSet) {
   expect_job(run(fmt::format("COHORT_PLUGIN_PATH='{}' {} launch_probe gloo,mpi",
                              (build_dir() / "lib/mpich").string(), mpiexec)),
              "gloo,mpi", {0, 1, 0});
-  expect_job(run("MASTER_ADDR=n2 " + mpiexec + "launch_probe auto"), "gloo", {0, 1, 0});
+  expect_job(run("MASTER_ADDR=n2 " + mpiexec + "launch_probe gloo"), "gloo", {0, 1, 0});
   expect_refusal(run(mpiexec + "launch_probe gloo"), {"mpiexec -genv MASTER_ADDR"});
 }
 
@@ -154,8 +153,8 @@ TEST_F(Nodes, MeetThroughAStandInForHorovodrunsStore) {
   SKIP_UNLESS(is_installed("python3"), "Python");
   const std::string launcher =
       fmt::format("python3 '{}'", (source_dir() / "tests/launch/horovodrun_standin.py").string());
-  expect_job(run(launcher + " 10.77.0.9 n1,n1,n2 launch_probe gloo,auto,gloo"), "gloo", {0, 0, 1},
-             3);
+  expect_job(run(launcher + " 10.77.0.9 n1,n1,n2 launch_probe gloo,auto"), "gloo,shm+gloo",
+             {0, 0, 1});
 }
 
 // Each scope and each attempt finds the address that the one before left in the agent's store.
@@ -163,10 +162,10 @@ TEST_F(Nodes, TorchrunStaticRestartsWithUnequalCounts) {
   SKIP_UNLESS(has_torchrun(), "COHORT_TEST_TORCH_PREFIX");
   const Ended ended = run(R"(
       flags='--no-python --nnodes 2 --master-addr n1 --max-restarts 1'
-      job='launch_probe gloo,auto,gloo fail_once=failed'
+      job='launch_probe gloo,auto,gloo,auto fail_once=failed'
       both "on n1 torchrun $flags --node-rank 0 --nproc-per-node 1 $job" \
            "on n2 torchrun $flags --node-rank 1 --nproc-per-node 2 $job")");
-  expect_job(ended, "gloo", {0, 1, 1}, 3);
+  expect_job(ended, "gloo,shm+gloo", {0, 1, 1}, 2);
   EXPECT_THAT(ended.output, HasSubstr("the first attempt fails"));
 }
 
@@ -183,8 +182,8 @@ TEST_F(Nodes, TrainFashionMnistWithUnequalCounts) {
 
 TEST_F(Slurm, SrunWithEvenUnevenAndCyclicLayouts) {
   expect_job(run("srun -n3 -N1 launch_probe auto,gloo"), "shm,gloo", {0, 0, 0});
-  expect_job(run("srun -N3 --ntasks-per-node=2 launch_probe gloo,auto"), "gloo", {0, 0, 1, 1, 2, 2},
-             2);
+  expect_job(run("srun -N3 --ntasks-per-node=2 launch_probe gloo,auto"), "gloo,shm+gloo",
+             {0, 0, 1, 1, 2, 2});
   expect_job(run("srun -N2 -n5 launch_probe gloo"), "gloo", {0, 0, 0, 0, 1});
   expect_job(run("srun -N3 -n6 --ntasks-per-node=2 -m cyclic launch_probe gloo"), "gloo",
              {0, 1, 2, 0, 1, 2});
@@ -227,12 +226,30 @@ TEST_F(Slurm, StepsAndScriptsInsideAnAllocation) {
              "gloo", {0, 0, 1, 1});
 }
 
+TEST_F(Slurm, NcclsStandInRunsUnderEachLauncher) {
+  SKIP_UNLESS(std::filesystem::exists(build_dir() / "standin/libnccl.so.2"), "CUDA and NCCL");
+  SKIP_UNLESS(has_torchrun() && is_installed("mpirun.openmpi") && is_installed("mpiexec.mpich"),
+              "Open MPI, MPICH and COHORT_TEST_TORCH_PREFIX");
+  const std::string probe = fmt::format(" env LD_LIBRARY_PATH='{}' launch_probe nccl,auto",
+                                        (build_dir() / "standin").string());
+  const std::string horovodrun =
+      fmt::format("python3 '{}' 10.77.0.9 n1,n1",
+                  (source_dir() / "tests/launch/horovodrun_standin.py").string());
+  for (const std::string& launcher :
+       Words{"cohort run -n 2 --", "srun -N1 -n2", "mpirun.openmpi -n 2", "mpiexec.mpich -n 2",
+             "torchrun --no-python --nproc-per-node 2", horovodrun}) {
+    SCOPED_TRACE(launcher);
+    expect_job(run(launcher + probe), "nccl", {0, 0}, 2);
+  }
+}
+
 TEST_F(Slurm, MpiNeedsPmixOrMpirun) {
   SKIP_UNLESS(has_backend("mpi") && is_installed("mpirun.openmpi"), "Open MPI");
   expect_job(run("srun --mpi=pmix -N2 -n4 --ntasks-per-node=2 launch_probe mpi,horovod,gloo"),
              "mpi,horovod,gloo", {0, 0, 1, 1});
   expect_refusal(run("srun --mpi=none -N2 -n2 launch_probe mpi"), {"--mpi=pmix"});
-  expect_refusal(run("srun --mpi=pmi2 -N2 -n2 launch_probe mpi"), {"cohort:", "--mpi=pmix"});
+  // Only Open MPI knows whether it was built for PMI-2, so here the refusal is its own.
+  expect_refusal(run("srun --mpi=pmi2 -N2 -n2 launch_probe mpi"), {"PMIx"});
   expect_job(batch("-N2 --ntasks-per-node=2", "mpirun.openmpi launch_probe gloo,mpi"), "gloo,mpi",
              {0, 0, 1, 1});
 }
@@ -243,7 +260,7 @@ TEST_F(Slurm, TorchrunWithC10dRestartsInsideSrun) {
       srun -w n1,n2 -n2 torchrun --no-python --nnodes 2 --nproc-per-node 2 --max-restarts 1 \
           --rdzv-backend c10d --rdzv-endpoint n1:29400 --rdzv-id job \
           launch_probe gloo,auto fail_once=failed)");
-  expect_job(ended, "gloo", {0, 0, 1, 1}, 2);
+  expect_job(ended, "gloo,shm+gloo", {0, 0, 1, 1});
   EXPECT_THAT(ended.output, HasSubstr("the first attempt fails"));
 }
 

@@ -43,7 +43,7 @@ void expect_job(const Ended& ended, const std::string& backends, const std::vect
     for (int rank = 0; rank < size; ++rank) {
       const int node = nodes[rank];
       const std::string line = fmt::format(
-          "{} rank={}/{} local={}/{} node={}/{} sum={};", backend, rank, size,
+          "backend={} rank={}/{} local={}/{} node={}/{} sum={};", backend, rank, size,
           std::count(nodes.begin(), nodes.begin() + rank, node),
           std::count(nodes.begin(), nodes.end(), node), node, node_count, size * (size + 1) / 2);
       if (occurrences(ended.output, line) != times) wrong += line + '\n';
@@ -109,9 +109,7 @@ Ended Cluster::run(const std::string& line, Seconds limit) {
                 R"(. /run/cluster/variables; cd "$TMPDIR"; exec "$@")",
                 "bash"};
   for (const std::string& word : shell(line)) command.push_back(word);
-  Ended ended = run_command(command, {}, limit);
-  ended.output.insert(0, "$ " + line + '\n');
-  return ended;
+  return run_command(command, {}, limit);
 }
 
 }  // namespace cohort::test

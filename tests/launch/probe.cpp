@@ -62,7 +62,7 @@ void work(int local_rank, const std::map<std::string, std::string>& extras) {
   std::vector<int> numbers(10'000, get_rank() + 1);
   all_reduce(numbers);
   if (extras.contains("sockets")) show_sockets();
-  say(fmt::format("{} rank={}/{} local={}/{} node={}/{} sum={};", backend(), get_rank(),
+  say(fmt::format("backend={} rank={}/{} local={}/{} node={}/{} sum={};", backend(), get_rank(),
                   get_world_size(), local_rank, get_nproc_per_node(), get_node_rank(), get_nnodes(),
                   numbers.back()));
 }
