@@ -23,7 +23,7 @@ struct Mark {
 std::unique_lock<std::recursive_mutex> lock();
 
 /// As `launch`, but the kernel also runs after `after`. Returns the point behind it.
-Mark launch_after(cudaStream_t stream, const Mark& after, std::function<bool()> kernel);
+Mark launch_after(cudaStream_t handle, const Mark& after, std::function<bool()> kernel);
 
 /// Asks for the work before a mark, and says whether it is done. The first answer is always no.
 bool has_passed(const Mark& mark);
