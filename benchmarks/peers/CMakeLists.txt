@@ -1,0 +1,12 @@
+add_executable(spawn_bench spawn_bench.cpp)
+target_link_libraries(spawn_bench PRIVATE cohort::core)
+
+if(NOT COHORT_HAS_MPI OR NOT COHORT_HAS_GLOO)
+  return()
+endif()
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED QUIET COMPONENTS CXX)
+find_package(Gloo CONFIG REQUIRED)
+add_executable(collective_bench collective_bench.cpp contenders.cpp)
+target_include_directories(collective_bench SYSTEM PRIVATE ${GLOO_INCLUDE_DIRS})
+target_link_libraries(collective_bench PRIVATE cohort::core MPI::MPI_CXX gloo)
