@@ -1,6 +1,5 @@
 #include "backends/mpi/mpi_model.hpp"
 
-#include <array>
 #include <charconv>
 #include <cstring>
 #include <thread>
@@ -28,6 +27,13 @@ bool lies_in(ConstBuffer part, ConstBuffer whole) {
   const auto offset = reinterpret_cast<std::uintptr_t>(part.data()) -
                       reinterpret_cast<std::uintptr_t>(whole.data());
   return part.count() != 0 && offset < whole.size_bytes();
+}
+
+// Unlike MPI_Testall, MPI_Test looks again after it has made progress, which saves a turn.
+bool is_done(MPI_Request& request) {
+  int done = 0;
+  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+  return done != 0;
 }
 
 MPI_Comm world_for(const Host& host) {
@@ -102,8 +108,8 @@ void MpiModel::abort() noexcept {
 }
 
 void MpiModel::transfer(const Call& call, Tag tag) {
-  std::array<MPI_Request, 2> requests{MPI_REQUEST_NULL, MPI_REQUEST_NULL};
-  auto& [receiving, sending] = requests;
+  MPI_Request receiving = MPI_REQUEST_NULL;
+  MPI_Request sending = MPI_REQUEST_NULL;
   const ConstBuffer in = call.input();
   const Buffer out = call.output();
   auto turn = take_turn();
@@ -120,9 +126,7 @@ void MpiModel::transfer(const Call& call, Tag tag) {
   constexpr long polls_before_sleep = 100'000;
   bool cancelled = false;
   for (long polls = 0;; ++polls) {
-    int done = 0;
-    check(MPI_Testall(2, requests.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
-    if (done != 0) break;
+    if (is_done(receiving) && is_done(sending)) break;
     if (aborted_.load(std::memory_order_relaxed) && !std::exchange(cancelled, true)) {
       if (receiving != MPI_REQUEST_NULL) MPI_Cancel(&receiving);
       // A large send keeps its buffer until it is received, so it has to be waited for.

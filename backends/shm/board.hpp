@@ -71,6 +71,8 @@ class Board {
     });
     // Sleepers can go on only once all flags are up, and the last rank to raise one never sleeps.
     bell_.ring();
+    // Everyone is done with the other slot, so its line can be won back before it is needed.
+    slot(rank_, step_ + 1)->mark = 0;
     if (differs) throw SignatureMismatch();
     return marks;
   }

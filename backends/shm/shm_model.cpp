@@ -31,10 +31,10 @@ struct Bytes {
   }
 };
 
-Bytes<const std::byte> bytes_of(ConstBuffer buffer) {
+Bytes<const std::byte> bytes_of(const ConstBuffer& buffer) {
   return {static_cast<const std::byte*>(buffer.data()), buffer.size_bytes()};
 }
-Bytes<std::byte> bytes_of(Buffer buffer) {
+Bytes<std::byte> bytes_of(const Buffer& buffer) {
   return {static_cast<std::byte*>(buffer.data()), buffer.size_bytes()};
 }
 
@@ -100,8 +100,10 @@ void ShmModel::barrier(const Call& call) {
 // If every rank's buffers are in one segment from `allocate`, it points `inputs_` and `outputs_` at
 // them, and the caller ends with a step. A rank whose buffers are elsewhere goes straight to
 // `publish`.
-bool ShmModel::share_buffers(ConstBuffer in, Buffer out, std::size_t block_bytes) {
-  if (block_bytes < sharing_threshold) return false;
+bool ShmModel::share_buffers(const Call& call, bool with_output) {
+  if (call.block_count() * size_of(call.input().type()) < sharing_threshold) return false;
+  const ConstBuffer in = call.input();
+  const ConstBuffer out = with_output ? call.output() : in;
   const std::shared_ptr<const Segment> segment = find_segment(in);
   if (segment == nullptr || !segment->holds(out)) return false;
   std::byte* base = segment->data();
@@ -137,8 +139,7 @@ void ShmModel::reduce_to(const Call& call, int root) {
   board_.begin(call);
   const std::size_t bytes = call.input().size_bytes();
   const bool wants_result = root == everyone || root == rank_;
-  const Buffer unused(const_cast<void*>(call.input().data()), 0, DataType::byte);
-  if (share_buffers(call.input(), wants_result ? call.output() : unused, bytes)) {
+  if (share_buffers(call, wants_result)) {
     reduce_in_place(call, root);
   } else if (size_ <= 2 || bytes * (size_ - 2) <= whole_threshold) {
     reduce_whole(call, wants_result);
@@ -228,8 +229,7 @@ void ShmModel::reduce_blocks(const Call& call) {
   std::size_t own = 0;
   for (int rank = 0; rank < rank_; ++rank) own += call.input_count(rank) * element;
 
-  if (share_buffers(call.input(), {const_cast<void*>(call.input().data()), 0, DataType::byte},
-                    block)) {
+  if (share_buffers(call, false)) {
     for (const void*& input : inputs_) input = advanced(input, own);
     combine(call, std::array<void*, 1>{out.data}, out.size);
     board_.step();
@@ -283,7 +283,7 @@ void ShmModel::gather_to(const Call& call, int root) {
       offset += whole.size;
     }
   };
-  if (share_buffers(call.input(), {const_cast<std::byte*>(in.data), 0, DataType::byte}, block)) {
+  if (share_buffers(call, false)) {
     collect(0, block);
     board_.step();
     return;
@@ -303,7 +303,7 @@ void ShmModel::broadcast(const Call& call) {
   board_.begin(call);
   const auto data = bytes_of(call.output());
   const int root = call.root();
-  if (share_buffers(call.output(), call.output(), data.size)) {
+  if (share_buffers(call, false)) {
     take(inputs_[root], data);
     board_.step();
     return;

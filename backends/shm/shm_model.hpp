@@ -53,7 +53,7 @@ class ShmModel final : public DistModel {
   void gather_to(const Call& call, int root);
   void deal_from(const Call& call, int root);
 
-  bool share_buffers(ConstBuffer in, Buffer out, std::size_t block_bytes);
+  bool share_buffers(const Call& call, bool with_output);
   template <class Fill>
   void publish(std::size_t bytes, const Fill& fill);
   void fill_lanes(const Call& call, std::byte* outbox, std::size_t first, std::size_t lane) const;

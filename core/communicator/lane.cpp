@@ -62,20 +62,26 @@ void Lane::Task::release() noexcept {
 }
 
 void Lane::run(Request& request) {
-  Lock lock(mutex_);
-  if (busy_ || first_ != nullptr || closed_) {
+  if (unsigned idle = 0; !gate_.compare_exchange_strong(idle, passing, std::memory_order_acquire)) {
+    Lock lock(mutex_);
     Work queued(push(request));
     lock.unlock();
     return queued.wait();
   }
-  busy_ = true;
-  lock.unlock();
-  const auto finish = [&lock](Lane* lane) {
-    lock.lock();
+  const auto leave = [](Lane* lane) {
+    if (unsigned alone = passing;
+        lane->gate_.compare_exchange_strong(alone, 0, std::memory_order_release))
+      return;
+    const Lock lock(lane->mutex_);
+    lane->gate_ = shut;
     lane->become_idle();
   };
-  const std::unique_ptr<Lane, decltype(finish)> running(this, finish);
+  const std::unique_ptr<Lane, decltype(leave)> running(this, leave);
   perform_(request);
+}
+
+void Lane::shut_gate() noexcept {
+  if (gate_.fetch_or(shut) == passing) busy_ = true;
 }
 
 Lane::Task* Lane::enqueue(const Request& request, std::shared_ptr<void> owner) {
@@ -101,6 +107,7 @@ Lane::Task* Lane::push(const Request& request) {
   task->request_.out_counts = task->out_counts_;
   task->request_.list = task->list_;
   task->finished_ = false;
+  shut_gate();
   spare_ = std::exchange(task->next_, nullptr);
   (first_ == nullptr ? first_ : last_->next_) = task;
   last_ = task;
@@ -123,6 +130,7 @@ void Lane::run_next(Lock& lock) noexcept {
 
 void Lane::become_idle() noexcept {
   busy_ = false;
+  if (first_ == nullptr && !closed_) gate_ = 0;
   if (helpers_ != 0) {
     progressed_.notify_all();
   } else if (first_ != nullptr) {
@@ -156,6 +164,7 @@ void Lane::work() noexcept {
 void Lane::close() noexcept {
   Lock lock(mutex_);
   closed_ = true;
+  shut_gate();
   help_until(lock, [&] { return !busy_ && first_ == nullptr; });
   std::thread worker = std::move(worker_);
   lock.unlock();

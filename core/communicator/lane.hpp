@@ -2,6 +2,7 @@
 // caller, a waiter, or else one worker that starts with the first async call.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -62,6 +63,12 @@ class Lane {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // While nothing is queued, a blocking call passes the gate without the mutex. Whoever queues
+  // shuts it, and `busy_` then stands for that call as well.
+  static constexpr unsigned passing = 1;
+  static constexpr unsigned shut = 2;
+
+  void shut_gate() noexcept;
   Task* push(const Request& request);
   void run_next(Lock& lock) noexcept;
   void become_idle() noexcept;
@@ -71,6 +78,7 @@ class Lane {
 
   Job& job_;
   std::function<void(Request&)> perform_;
+  std::atomic<unsigned> gate_ = 0;
   std::mutex mutex_;
   std::condition_variable progressed_;
   std::condition_variable has_work_;

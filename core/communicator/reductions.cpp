@@ -12,12 +12,14 @@ namespace {
 constexpr std::size_t fusion_limit = 64 << 10;
 constexpr std::size_t staging_bytes = 512 << 10;
 
-ConstBuffer retyped(ConstBuffer buffer, DataType type) {
+ConstBuffer retyped(const ConstBuffer& buffer, DataType type) {
   return {buffer.data(), buffer.count(), type};
 }
-Buffer retyped(Buffer buffer, DataType type) { return {buffer.data(), buffer.count(), type}; }
+Buffer retyped(const Buffer& buffer, DataType type) {
+  return {buffer.data(), buffer.count(), type};
+}
 
-void scale(ConstBuffer in, Buffer out, double factor) {
+void scale(const ConstBuffer& in, const Buffer& out, double factor) {
   if (factor == 1 || in.count() == 0) return copy(in, out);
   kernels().scale(in, out, factor);
 }
@@ -32,6 +34,10 @@ std::pair<DataType, Op> lowered(DataType type, Op op) {
 
 void Reductions::run(const Request& request) {
   if (request.signature.count == 0) return;
+  if (request.operation == Operation::all_reduce && request.purpose != Purpose::list &&
+      request.in.type() != DataType::boolean) {
+    return all_reduce_scaled(request.in, request.out, request.reduction);
+  }
   const auto [type, op] = lowered(request.in.type(), request.reduction.op);
   const Reduction reduction{op, request.reduction.prescale, request.reduction.postscale};
   if (request.purpose == Purpose::list) return all_reduce_list(request.list, type, reduction);
@@ -50,7 +56,7 @@ void Reductions::run(const Request& request) {
   all_reduce_keeping(in, first, out, reduction);
 }
 
-void Reductions::all_reduce(ConstBuffer in, Buffer out, Op op) {
+void Reductions::all_reduce(const ConstBuffer& in, const Buffer& out, Op op) {
   const bool is_small = wire_.fits_first_round(in.size_bytes());
   const bool is_native = !is_small && wire_.transport().reduces(in.type(), op);
   if (is_native) return in_pieces(COHORT_ALL_REDUCE, in, out, op, 0);
@@ -73,17 +79,18 @@ void Reductions::all_reduce(ConstBuffer in, Buffer out, Op op) {
   }
 }
 
-void Reductions::all_reduce_scaled(ConstBuffer in, Buffer out, Reduction reduction) {
+void Reductions::all_reduce_scaled(const ConstBuffer& in, const Buffer& out,
+                                   const Reduction& reduction) {
   if (reduction.prescale != 1) {
     wire_.agree();
     scale(in, out, reduction.prescale);
-    in = out;
   }
-  all_reduce(in, out, reduction.op);
-  scale(out, out, reduction.postscale);
+  all_reduce(reduction.prescale != 1 ? out : in, out, reduction.op);
+  if (reduction.postscale != 1) scale(out, out, reduction.postscale);
 }
 
-void Reductions::in_pieces(int operation, ConstBuffer in, Buffer out, Op op, int root) {
+void Reductions::in_pieces(int operation, const ConstBuffer& in, const Buffer& out, Op op,
+                           int root) {
   const std::size_t piece =
       wire_.transport().capabilities().reduce_piece_bytes >> std::countr_zero(size_of(in.type()));
   for (std::size_t first = 0; first < in.count(); first += piece) {
@@ -96,7 +103,7 @@ void Reductions::in_pieces(int operation, ConstBuffer in, Buffer out, Op op, int
 }
 
 // A float16 sum overflows long before its average does.
-void Reductions::average_widened(ConstBuffer in, Buffer out) {
+void Reductions::average_widened(const ConstBuffer& in, const Buffer& out) {
   constexpr std::size_t piece = scratch_limit / sizeof(float);
   for (std::size_t first = 0; first < in.count(); first += piece) {
     const ConstBuffer part = clip(in, first, piece);
@@ -107,7 +114,7 @@ void Reductions::average_widened(ConstBuffer in, Buffer out) {
   }
 }
 
-void Reductions::all_reduce_gathered(ConstBuffer in, Buffer out, Op op) {
+void Reductions::all_reduce_gathered(const ConstBuffer& in, const Buffer& out, Op op) {
   const std::size_t piece = wire_.gather_piece_bytes() / size_of(in.type());
   operands_.resize(wire_.size());
   for (std::size_t first = 0; first < in.count(); first += piece) {
@@ -125,7 +132,7 @@ void Reductions::all_reduce_gathered(ConstBuffer in, Buffer out, Op op) {
 }
 
 void Reductions::all_reduce_list(std::span<const Buffer> buffers, DataType type,
-                                 Reduction reduction) {
+                                 const Reduction& reduction) {
   const auto is_fused = [](const Buffer& buffer) { return buffer.size_bytes() < fusion_limit; };
   while (!buffers.empty()) {
     // The next batch: the small buffers that fit the staging area, and the large ones among them.
@@ -155,8 +162,8 @@ void Reductions::all_reduce_list(std::span<const Buffer> buffers, DataType type,
 }
 
 // For reduce and the reduce_scatters.
-bool Reductions::try_native(const Request& request, ConstBuffer in, Buffer out,
-                            Reduction reduction) {
+bool Reductions::try_native(const Request& request, const ConstBuffer& in, const Buffer& out,
+                            const Reduction& reduction) {
   const Transport& transport = wire_.transport();
   const bool sums_first = reduction.op == Op::avg && !transport.reduces(in.type(), Op::avg) &&
                           in.type() != DataType::float16;
@@ -181,8 +188,8 @@ bool Reductions::try_native(const Request& request, ConstBuffer in, Buffer out,
 }
 
 // Reduces all of `in` through the staging area, and keeps the elements from `first` on in `out`.
-void Reductions::all_reduce_keeping(ConstBuffer in, std::size_t first, Buffer out,
-                                    Reduction reduction) {
+void Reductions::all_reduce_keeping(const ConstBuffer& in, std::size_t first, const Buffer& out,
+                                    const Reduction& reduction) {
   const std::size_t piece = scratch_limit / size_of(in.type());
   for (std::size_t at = 0; at < in.count(); at += piece) {
     const ConstBuffer part = clip(in, at, piece);

@@ -22,16 +22,18 @@ class Reductions {
   void run(const Request& request);
 
   /// For any type but bool and byte.
-  void all_reduce(ConstBuffer in, Buffer out, Op op);
+  void all_reduce(const ConstBuffer& in, const Buffer& out, Op op);
 
  private:
-  void all_reduce_scaled(ConstBuffer in, Buffer out, Reduction reduction);
-  void all_reduce_list(std::span<const Buffer> buffers, DataType type, Reduction reduction);
-  void average_widened(ConstBuffer in, Buffer out);
-  void all_reduce_gathered(ConstBuffer in, Buffer out, Op op);
-  void in_pieces(int operation, ConstBuffer in, Buffer out, Op op, int root);
-  bool try_native(const Request& request, ConstBuffer in, Buffer out, Reduction reduction);
-  void all_reduce_keeping(ConstBuffer in, std::size_t first, Buffer out, Reduction reduction);
+  void all_reduce_scaled(const ConstBuffer& in, const Buffer& out, const Reduction& reduction);
+  void all_reduce_list(std::span<const Buffer> buffers, DataType type, const Reduction& reduction);
+  void average_widened(const ConstBuffer& in, const Buffer& out);
+  void all_reduce_gathered(const ConstBuffer& in, const Buffer& out, Op op);
+  void in_pieces(int operation, const ConstBuffer& in, const Buffer& out, Op op, int root);
+  bool try_native(const Request& request, const ConstBuffer& in, const Buffer& out,
+                  const Reduction& reduction);
+  void all_reduce_keeping(const ConstBuffer& in, std::size_t first, const Buffer& out,
+                          const Reduction& reduction);
 
   Wire& wire_;
   Scratch staged_;

@@ -28,9 +28,11 @@ template <class... Args>
                           fmt::format(problem, std::forward<Args>(args)...)));
 }
 
-std::uintptr_t start_of(ConstBuffer buffer) { return std::bit_cast<std::uintptr_t>(buffer.data()); }
+std::uintptr_t start_of(const ConstBuffer& buffer) {
+  return std::bit_cast<std::uintptr_t>(buffer.data());
+}
 
-bool overlap(ConstBuffer a, ConstBuffer b) {
+bool overlap(const ConstBuffer& a, const ConstBuffer& b) {
   return a.count() != 0 && b.count() != 0 && start_of(a) < start_of(b) + b.size_bytes() &&
          start_of(b) < start_of(a) + a.size_bytes();
 }
@@ -128,7 +130,7 @@ class Validator {
     return rank_ == request_.root;
   }
 
-  void check_buffer(ConstBuffer buffer, const char* role) const {
+  void check_buffer(const ConstBuffer& buffer, const char* role) const {
     if (buffer.type() > DataType::float64) refuse(request_, "the {} has an unknown type", role);
     if (buffer.count() == 0) return;
     if (buffer.data() == nullptr) {
@@ -147,7 +149,7 @@ class Validator {
     Request& r = request_;
     if (reads) check_buffer(r.in, "input");
     if (writes) check_buffer(r.out, "output");
-    const auto is_blank = [](ConstBuffer b) {
+    const auto is_blank = [](const ConstBuffer& b) {
       return b.count() == 0 && b.type() == DataType::byte;
     };
     if (!reads || (writes && is_blank(r.in))) r.in = {nullptr, 0, r.out.type(), r.out.device()};
@@ -185,7 +187,7 @@ class Validator {
   }
 
   // `part` is this rank's block, and `whole` has one block per rank.
-  void check_split(ConstBuffer part, const char* part_role, ConstBuffer whole,
+  void check_split(const ConstBuffer& part, const char* part_role, const ConstBuffer& whole,
                    const char* whole_role, Counts counts, bool has_whole) {
     Request& r = request_;
     std::size_t total = part.count() * size_;
@@ -274,7 +276,7 @@ class Validator {
       if (buffer.count() != 0) sorted.push_back(buffer);
     }
     std::sort(sorted.begin(), sorted.end(),
-              [](ConstBuffer a, ConstBuffer b) { return start_of(a) < start_of(b); });
+              [](const ConstBuffer& a, const ConstBuffer& b) { return start_of(a) < start_of(b); });
     if (std::adjacent_find(sorted.begin(), sorted.end(), overlap) != sorted.end()) {
       refuse(r, "two of the buffers overlap");
     }

@@ -14,9 +14,16 @@ struct Header {
   std::uint64_t differs;
 };
 
-Header& header_of(Buffer message) { return *static_cast<Header*>(message.data()); }
+Header& header_of(const Buffer& message) { return *static_cast<Header*>(message.data()); }
 
 }  // namespace
+
+constinit const cohort_call blank_call = [] {
+  cohort_call call{};
+  call.size = sizeof call;
+  call.destination = call.source = -1;
+  return call;
+}();
 
 Wire::Wire(Transport& transport)
     : transport_(transport),
@@ -50,7 +57,7 @@ void Wire::barrier() {
   submit(call);
 }
 
-void Wire::exchange(ConstBuffer in, int destination, Buffer out, int source) {
+void Wire::exchange(const ConstBuffer& in, int destination, const Buffer& out, int source) {
   agree();
   if (in.count() == 0 && out.count() == 0) return;
   cohort_call call = make_call(COHORT_EXCHANGE, in, out, 0);
@@ -69,7 +76,7 @@ void Wire::swap_messages(std::size_t bytes, int destination, int source) {
 }
 
 // Both partners put the lower rank's operand first, so they get the same bits.
-void Wire::merge(Buffer payload, Op op, bool theirs_first) {
+void Wire::merge(const Buffer& payload, Op op, bool theirs_first) {
   Header& ours = header_of(ours_);
   if (std::memcmp(&ours, theirs_.data(), sizeof ours) != 0) ours.differs = 1;
   if (ours.differs != 0 || payload.count() == 0) return;
@@ -79,7 +86,7 @@ void Wire::merge(Buffer payload, Op op, bool theirs_first) {
   kernels().reduce(outputs, inputs, payload.count(), payload.type(), op);
 }
 
-void Wire::combine(Buffer payload, Op op) {
+void Wire::combine(const Buffer& payload, Op op) {
   const cohort_signature* signature = std::exchange(pending_, nullptr);
   header_of(ours_) = {signature != nullptr ? *signature : cohort_signature{}, 0};
   const std::size_t bytes = sizeof(Header) + payload.size_bytes();

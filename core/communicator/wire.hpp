@@ -39,42 +39,43 @@ class Scratch {
   std::size_t capacity_ = 0;
 };
 
-inline ConstBuffer as_bytes(ConstBuffer buffer) {
+inline ConstBuffer as_bytes(const ConstBuffer& buffer) {
   return {buffer.data(), buffer.size_bytes(), DataType::byte, buffer.device()};
 }
-inline Buffer as_bytes(Buffer buffer) {
+inline Buffer as_bytes(const Buffer& buffer) {
   return {buffer.data(), buffer.size_bytes(), DataType::byte, buffer.device()};
 }
 
 /// The part of `buffer` that lies within `count` elements from `first`, which may be none.
 template <class View>
-View clip(View buffer, std::size_t first, std::size_t count) {
+View clip(const View& buffer, std::size_t first, std::size_t count) {
   first = std::min(first, buffer.count());
   return buffer.slice(first, std::min(count, buffer.count() - first));
 }
 
 /// Copies host memory, unless it is already in place.
-inline void copy(ConstBuffer from, Buffer to) {
+inline void copy(const ConstBuffer& from, const Buffer& to) {
   if (from.count() != 0 && from.data() != to.data()) {
     std::memcpy(to.data(), from.data(), from.size_bytes());
   }
 }
 
-inline cohort_call make_call(int operation, ConstBuffer in, Buffer out, std::size_t block) {
-  const auto view = [](ConstBuffer buffer) {
-    return cohort_buffer{const_cast<void*>(buffer.data()),
-                         buffer.count(),
-                         static_cast<int>(buffer.type()),
-                         static_cast<int>(buffer.device().kind),
-                         buffer.device().index,
-                         0};
+extern const cohort_call blank_call;
+
+inline cohort_call make_call(int operation, const ConstBuffer& in, const Buffer& out,
+                             std::size_t block) {
+  const auto describe = [](cohort_buffer& view, const ConstBuffer& buffer) {
+    view.data = const_cast<void*>(buffer.data());
+    view.count = buffer.count();
+    view.type = static_cast<int>(buffer.type());
+    view.memory = static_cast<int>(buffer.device().kind);
+    view.device = buffer.device().index;
   };
-  cohort_call call{};
-  call.size = sizeof call;
+  // A copy is several times as quick as the string instruction that would clear it.
+  cohort_call call = blank_call;
   call.operation = operation;
-  call.destination = call.source = -1;
-  call.input = view(in);
-  call.output = view(out);
+  describe(call.input, in);
+  describe(call.output, out);
   call.block_count = block;
   return call;
 }
@@ -108,7 +109,7 @@ class Wire {
   void barrier();
 
   /// Sends and receives bytes at once. An empty side is left out.
-  void exchange(ConstBuffer in, int destination, Buffer out, int source);
+  void exchange(const ConstBuffer& in, int destination, const Buffer& out, int source);
 
   // The first round: a reduction by recursive doubling that carries the signature, so that a small
   // call costs one round with its check, and the transport never sees sizes that differ.
@@ -116,7 +117,7 @@ class Wire {
   [[nodiscard]] bool fits_first_round(std::size_t bytes) const { return bytes < round_capacity_; }
   /// Where the caller puts its contribution, and finds the result.
   Buffer round_payload(std::size_t count, DataType type);
-  void combine(Buffer payload, Op op);
+  void combine(const Buffer& payload, Op op);
 
   [[nodiscard]] const Transport& transport() const { return transport_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -133,7 +134,7 @@ class Wire {
     transport_.submit(call);
   }
   void swap_messages(std::size_t bytes, int destination, int source);
-  void merge(Buffer payload, Op op, bool theirs_first);
+  void merge(const Buffer& payload, Op op, bool theirs_first);
 
   Transport& transport_;
   int rank_;

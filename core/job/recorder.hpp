@@ -40,12 +40,12 @@ class Recorder {
   /// Notes that the next call has begun, and gives its signature that call's number.
   void enter(cohort_signature& signature, const CallOptions& options, Seconds timeout) noexcept {
     const std::uint64_t number = entered_.load(std::memory_order_relaxed) + 1;
-    signature.sequence = static_cast<std::uint32_t>(number);
     const auto words = std::bit_cast<Words>(signature);
+    signature.sequence = static_cast<std::uint32_t>(number);
     Entry& entry = ring_[number % ring_.size()];
-    for (std::size_t i = 0; i < words.size(); ++i) {
-      entry.signature[i].store(words[i], std::memory_order_relaxed);
-    }
+    entry.signature[0].store(words[0], std::memory_order_relaxed);
+    entry.signature[1].store(words[1], std::memory_order_relaxed);
+    entry.signature[2].store(words[2], std::memory_order_relaxed);
     entry.file.store(options.file, std::memory_order_relaxed);
     entry.line.store(options.line, std::memory_order_relaxed);
     timeout_.store(timeout.count(), std::memory_order_relaxed);

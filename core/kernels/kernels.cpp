@@ -54,15 +54,20 @@ HWY_INLINE hn::Vec<D> load(D d, const T* from) {
   }
 }
 
+// To nearest, ties to even. A NaN here has empty low bits, so it cannot carry over.
+template <class D>
+HWY_INLINE auto round_to_upper_half(D /*d*/, hn::Vec<D> value) {
+  const hn::RebindToUnsigned<D> wide;
+  const auto bits = hn::BitCast(wide, value);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(wide, 1));
+  return hn::Add(hn::Add(bits, hn::Set(wide, 0x7FFF)), odd);
+}
+
 template <class D, class T>
 HWY_INLINE void store(hn::Vec<D> value, D d, T* to) {
   if constexpr (std::is_same_v<T, bfloat16>) {
-    // Rounds to nearest, ties to even. A NaN here has empty low bits, so it cannot carry over.
-    const hn::RebindToUnsigned<D> wide;
     const hn::Rebind<std::uint16_t, D> narrow;
-    const auto bits = hn::BitCast(wide, value);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(wide, 1));
-    const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(wide, 0x7FFF)), odd));
+    const auto rounded = hn::ShiftRight<16>(round_to_upper_half(d, value));
     hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(hn::RebindToSigned<D>(), rounded)), narrow,
                &to->bits);
   } else if constexpr (std::is_same_v<T, float16> && converts_float16) {
@@ -74,6 +79,42 @@ HWY_INLINE void store(hn::Vec<D> value, D d, T* to) {
     std::copy_n(lanes.begin(), hn::Lanes(d), to);
   } else {
     hn::StoreU(value, d, to);
+  }
+}
+
+// Several vectors at once. The lanes may come in any order that `store_run` undoes, so pairs of
+// bfloat16 are split into the even and the odd ones, which takes no shuffle.
+template <class T, std::size_t length>
+constexpr bool in_pairs =
+    std::is_same_v<T, bfloat16> && length % 2 == 0 && HWY_TARGET != HWY_SCALAR;
+
+template <std::size_t length, class D, class T>
+HWY_INLINE void load_run(D d, const T* from, hn::Vec<D> (&run)[length]) {
+  for (std::size_t i = 0; i < length; ++i) {
+    if constexpr (in_pairs<T, length>) {
+      const hn::RebindToUnsigned<D> wide;
+      const auto pairs = hn::BitCast(wide, hn::LoadU(hn::Repartition<std::uint16_t, D>(),
+                                                     &from[i / 2 * 2 * hn::Lanes(d)].bits));
+      run[i] = hn::BitCast(
+          d, i % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(wide, 0xFFFF0000U)));
+    } else {
+      run[i] = load(d, from + (i * hn::Lanes(d)));
+    }
+  }
+}
+
+template <std::size_t length, class D, class T>
+HWY_INLINE void store_run(const hn::Vec<D> (&run)[length], D d, T* to) {
+  for (std::size_t i = 0; i < length; i += in_pairs<T, length> ? 2 : 1) {
+    if constexpr (in_pairs<T, length>) {
+      const hn::Repartition<std::uint16_t, D> narrow;
+      const auto even = hn::ShiftRight<16>(round_to_upper_half(d, run[i]));
+      const auto pairs = hn::OrAnd(even, round_to_upper_half(d, run[i + 1]),
+                                   hn::Set(hn::RebindToUnsigned<D>(), 0xFFFF0000U));
+      hn::StoreU(hn::BitCast(narrow, pairs), narrow, &to[i * hn::Lanes(d)].bits);
+    } else {
+      store(run[i], d, to + (i * hn::Lanes(d)));
+    }
   }
 }
 
@@ -116,23 +157,18 @@ HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::
   std::size_t i = first;
   for (; i + (unroll * lanes) <= count; i += unroll * lanes) {
     hn::Vec<D> sums[unroll];
-    const T* from = static_cast<const T*>(inputs[0]) + i;
-    for (std::size_t u = 0; u < unroll; ++u) sums[u] = load(d, from + (u * lanes));
+    load_run(d, static_cast<const T*>(inputs[0]) + i, sums);
     for (const void* input : inputs.subspan(1)) {
-      from = static_cast<const T*>(input) + i;
-      for (std::size_t u = 0; u < unroll; ++u) {
-        sums[u] = combine<op>(d, sums[u], load(d, from + (u * lanes)));
-      }
+      hn::Vec<D> next[unroll];
+      load_run(d, static_cast<const T*>(input) + i, next);
+      for (std::size_t u = 0; u < unroll; ++u) sums[u] = combine<op>(d, sums[u], next[u]);
     }
     if (multiplies) {
       for (auto& sum : sums) sum = hn::Mul(sum, factor);
     } else if (divides) {
       for (auto& sum : sums) sum = hn::Div(sum, divisor);
     }
-    for (void* output : outputs) {
-      T* to = static_cast<T*>(output) + i;
-      for (std::size_t u = 0; u < unroll; ++u) store(sums[u], d, to + (u * lanes));
-    }
+    for (void* output : outputs) store_run(sums, d, static_cast<T*>(output) + i);
   }
   return i;
 }

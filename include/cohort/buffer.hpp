@@ -41,7 +41,10 @@ class ConstBuffer {
   /// `count` elements of a type known at run time.
   constexpr ConstBuffer(const void* data, std::size_t count, DataType type,
                         Device device = {}) noexcept
-      : data_(data), count_(count), device_(device), type_(type) {}
+      : data_(data),
+        count_(count),
+        kinds_(static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(device.kind) << 8U |
+               static_cast<std::uint64_t>(device.index) << 32U) {}
 
   /// `count` elements at `data`, which may be device memory.
   template <Element T>
@@ -55,20 +58,28 @@ class ConstBuffer {
 
   [[nodiscard]] constexpr const void* data() const noexcept { return data_; }
   [[nodiscard]] constexpr std::size_t count() const noexcept { return count_; }
-  [[nodiscard]] constexpr std::size_t size_bytes() const { return count_ * size_of(type_); }
-  [[nodiscard]] constexpr DataType type() const noexcept { return type_; }
-  [[nodiscard]] constexpr Device device() const noexcept { return device_; }
+  [[nodiscard]] constexpr std::size_t size_bytes() const noexcept {
+    return count_ * size_of(type());
+  }
+  [[nodiscard]] constexpr DataType type() const noexcept {
+    return static_cast<DataType>(kinds_ & 0xFFU);
+  }
+  [[nodiscard]] constexpr Device device() const noexcept {
+    return {static_cast<Device::Kind>((kinds_ >> 8U) & 0xFFU), static_cast<int>(kinds_ >> 32U)};
+  }
 
   /// `count` elements from element `first` on. The caller keeps them within this buffer.
   [[nodiscard]] ConstBuffer slice(std::size_t first, std::size_t count) const {
-    return {static_cast<const std::byte*>(data_) + (first * size_of(type_)), count, type_, device_};
+    return {static_cast<const std::byte*>(data_) + (first * size_of(type())), count, type(),
+            device()};
   }
 
  private:
   const void* data_ = nullptr;
   std::size_t count_ = 0;
-  Device device_;
-  DataType type_ = DataType::byte;
+  // The type and the device in one word: a CPU stalls when it copies fields that were just written
+  // one by one, and a small call copies its buffers several times.
+  std::uint64_t kinds_ = 0;
 };
 
 /// Memory that a call writes. A const range or a temporary container does not convert to it.

@@ -132,9 +132,10 @@ inline constexpr DataType data_type_of = [] {
 }();
 
 /// Bytes per element.
-constexpr std::size_t size_of(DataType type) {
-  constexpr std::array<std::uint8_t, 14> sizes{1, 1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
-  return sizes.at(static_cast<std::size_t>(type));
+constexpr std::size_t size_of(DataType type) noexcept {
+  constexpr std::uint64_t one_digit_each =
+      0x84'22'88'44'22'11'11;  // From the last type to the first.
+  return (one_digit_each >> (4U * (static_cast<unsigned>(type) & 15U))) & 15U;
 }
 
 /// Whether this is one of the four floating-point types.
