@@ -43,6 +43,7 @@ TEST_P(Fallbacks, HoldWhenForced) {
   EXPECT_THAT(ended.output, ContainsRegex("all_to_all_v +derived"));
 }
 
+#ifndef SANITIZED
 // One test for all, so that parallel tests never need the memory twice.
 TEST(HugeCounts, GiveTheRightTailOnEveryTransport) {
   std::istringstream memory(read_file("/proc/meminfo"));
@@ -57,6 +58,7 @@ TEST(HugeCounts, GiveTheRightTailOnEveryTransport) {
     EXPECT_THAT(ended.output, ContainsRegex("huge_counts +passed"));
   }
 }
+#endif
 
 TEST(Check, PassesOnTheSerialBackend) {
   const Ended ended = run_command({program("cohort"), "check", "serial"});

@@ -5,6 +5,7 @@
 #include <rapidcheck.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "operations/transports.hpp"
 
@@ -42,6 +43,17 @@ TEST_P(RandomPrograms, AgreeWithTheModel) {
                         {"force_fallbacks", fallbacks ? "on" : "off"},
                         {"checks", checks ? "on" : "off"}}});
   }));
+}
+
+TEST(RandomProgram, DisagreesWithTheModelOnAFaultyBackend) {
+  Program program(1000);
+  std::iota(program.begin(), program.end(), 0);
+  check::Memory memory;
+  const auto run = [&] {
+    spawn("last_element", [&](int) { Interpreter(memory).run(program); },
+          {.nproc_per_node = 2, .settings = {{"plugin_path", test_plugins()}}});
+  };
+  EXPECT_THAT(error_of<SpawnError>(run), testing::ContainsRegex("reduce.*element [0-9]+ of"));
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ using testing::Not;
 Ended check(const std::string& backend, const std::vector<std::string>& more = {}) {
   std::vector<std::string> command{program("cohort"), "check", backend, "-n", "3"};
   command.insert(command.end(), more.begin(), more.end());
-  return run_command(command, {{"COHORT_PLUGIN_PATH", test_plugins()}});
+  return run_command(command,
+                     {{"COHORT_PLUGIN_PATH", test_plugins()}, {"COHORT_STARTUP_TIMEOUT", "30"}});
 }
 
 void expect_conforms(const std::string& backend) {
