@@ -57,6 +57,13 @@ struct Offer {
   std::ptrdiff_t output;
 };
 
+// Two ranks move the same bytes either way, so only costly arithmetic is worth sharing out.
+bool is_worth_slicing(const ConstBuffer& data, int ranks) {
+  if (ranks > 2) return data.size_bytes() * (ranks - 2) > whole_threshold;
+  const bool converts = data.type() == DataType::float16 || data.type() == DataType::bfloat16;
+  return ranks == 2 && converts && data.size_bytes() > 4 * whole_threshold;
+}
+
 int checked_size(const Host& host) {
   if (host.world_size() <= rank_limit) return host.world_size();
   throw std::length_error("it takes at most " + std::to_string(rank_limit) + " ranks");
@@ -137,11 +144,10 @@ void ShmModel::combine(const Call& call, std::span<void* const> outputs, std::si
 
 void ShmModel::reduce_to(const Call& call, int root) {
   board_.begin(call);
-  const std::size_t bytes = call.input().size_bytes();
   const bool wants_result = root == everyone || root == rank_;
   if (share_buffers(call, wants_result)) {
     reduce_in_place(call, root);
-  } else if (size_ <= 2 || bytes * (size_ - 2) <= whole_threshold) {
+  } else if (!is_worth_slicing(call.input(), size_)) {
     reduce_whole(call, wants_result);
   } else {
     reduce_in_slices(call, wants_result);

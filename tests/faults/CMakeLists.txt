@@ -11,3 +11,8 @@ cohort_add_test(faults_test chaos_test.cpp faults_test.cpp jobs.cpp)
 add_dependencies(faults_test fault_job chaos_job cohort_cli)
 
 cohort_add_test(soak_test soak_test.cpp)
+
+if(TARGET restart)
+  target_sources(faults_test PRIVATE restart_test.cpp)
+  add_dependencies(faults_test restart)
+endif()

@@ -1,0 +1,2 @@
+add_executable(restart restart.cpp)
+target_link_libraries(restart PRIVATE cohort::core)
