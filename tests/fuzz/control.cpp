@@ -82,8 +82,8 @@ struct Checker final : Hub::Output {
 
 }  // namespace
 
-void fuzz(std::string_view bytes) {
-  if (const auto message = decode_message(bytes)) {
+void fuzz(std::string_view input) {
+  if (const auto message = decode_message(input)) {
     const std::string again = encode_message(*message);
     require(encode_message(decode_message(again).value()) == again, "a message survives its codec");
   }
@@ -93,8 +93,8 @@ void fuzz(std::string_view bytes) {
   Deadline now;
   std::array<Hub::Connection, 5> slots{};
   Hub::Connection last = 0;
-  for (Input input(bytes); !input.empty();) {
-    const int choice = input.byte();
+  for (Input events(input); !events.empty();) {
+    const int choice = events.byte();
     const int slot = choice % slots.size();
     Hub::Connection& connection = slots[slot];
     if (!checker.open.contains(connection)) {
@@ -112,17 +112,17 @@ void fuzz(std::string_view bytes) {
         deliver(encode_message(Hello{.token = token, .rank = slot, .world_size = world_size}));
         break;
       case 1:
-        deliver(input.take(input.byte()));
+        deliver(events.take(events.byte()));
         break;
       case 2:
-        hub.tick(now += std::chrono::milliseconds(100) * input.byte());
+        hub.tick(now += std::chrono::milliseconds(100) * events.byte());
         break;
       case 3:
         checker.open.erase(connection);
         hub.disconnected(connection);
         break;
       default:
-        deliver(encode_message(input.message(event % std::variant_size_v<Message>)));
+        deliver(encode_message(events.message(event % std::variant_size_v<Message>)));
     }
   }
 }
