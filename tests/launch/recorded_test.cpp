@@ -130,8 +130,8 @@ TEST(Detect, FindsEveryOtherLauncherInsideCohortsWorkers) {
     Environment inner = sample["env"];
     inner.merge(detail::worker_environment({1, 1, 0, "127.0.0.1", 1234, "job"}, 0, {}));
     const auto launch = detail::detect_launch(inner);
-    EXPECT_EQ(launch.launcher, sample["expect"]["launcher"]) << sample["name"];
-    EXPECT_EQ(launch.rank, sample["expect"]["rank"]) << sample["name"];
+    EXPECT_EQ(launch.launcher, sample["expect"]["launcher"].get<std::string>()) << sample["name"];
+    EXPECT_EQ(launch.rank, sample["expect"]["rank"].get<int>()) << sample["name"];
     // That master is the outer job's.
     EXPECT_NE(launch.master_port, 1234) << sample["name"];
   }
