@@ -1,5 +1,7 @@
-add_executable(spawn_bench spawn_bench.cpp)
-target_link_libraries(spawn_bench PRIVATE cohort::core)
+foreach(name spawn_bench idle_bench)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE cohort::core)
+endforeach()
 
 if(NOT COHORT_HAS_MPI OR NOT COHORT_HAS_GLOO)
   return()

@@ -150,6 +150,8 @@ class Comparison:
 
     def crowded(self) -> None:
         self.against_mpi("More ranks than cores", [("all_reduce", 4), ("all_reduce", 8)])
+        share = max(self.run.idle_share(ranks) for ranks in (2, 4, 8))
+        print(f"A rank that waits for a second uses at most {share:.2%} of a core.\n")
 
     def halves(self) -> None:
         contenders: dict[str, Callable[[], Times]] = {

@@ -90,6 +90,9 @@ class Runners:
             times.append(time.perf_counter() - began)
         return {"start": statistics.median(times)}
 
+    def idle_share(self, ranks: int) -> float:
+        return float(output_of([self.programs / "idle_bench", ranks]))
+
     def across_nodes(self, backend: str, size: int) -> Times:
         """Nothing unless this is root. Also gives the bytes on the link for each call."""
         if os.geteuid() != 0:

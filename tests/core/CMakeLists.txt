@@ -1,4 +1,6 @@
-cohort_add_test(core_test hub_test.cpp kernels_test.cpp scope_test.cpp spawn_test.cpp)
+cohort_add_test(core_test
+  hierarchy_test.cpp hub_test.cpp kernels_test.cpp scope_test.cpp spawn_test.cpp)
+add_dependencies(core_test cohort_cli)
 
 find_package(OpenBLAS CONFIG QUIET)
 if(OpenBLAS_FOUND AND NOT COHORT_SANITIZE)

@@ -275,6 +275,13 @@ INSTANTIATE_TEST_SUITE_P(, LoneFaults,
                                           testing::Values(Start::launched)),
                          name_case);
 
+TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
+  if (!has_backend("gloo")) GTEST_SKIP() << "this build has no gloo";
+  RunningJob job(command("shm+gloo", "kill_midway", 1), Start::launched, ranks);
+  const std::string output = finish(job).output;
+  EXPECT_EQ(occurrences(output, "main caught PeerError blaming 1"), 2) << output;
+}
+
 TEST(Stalls, GroupsCalledInConflictingOrdersTimeOut) {
   RunningJob job(command("shm", "crossed", 0), Start::spawned, 2,
                  {{"COHORT_TIMEOUT", "1"}, {"COHORT_STARTUP_TIMEOUT", "60"}});
