@@ -62,7 +62,7 @@ typedef struct cohort_signature {
  *   operations carry COHORT_BYTE;
  * - no call is empty on all ranks, though one rank's block of an uneven call may be;
  * - a buffer that a rank does not use (output of reduce and gather, and input of scatter, off the
- *   root) has a count of 0; broadcast works in place on `output`;
+ *   root) has a count of 0; for broadcast, `input` and `output` are the same memory;
  * - input and output are disjoint, or else in place: the same memory for all_reduce and reduce, and
  *   this rank's block of the larger buffer for the gathers and scatters;
  * - collectives on one instance never overlap, though they may come from different threads. Sends
