@@ -36,6 +36,8 @@ Wire::Wire(Transport& transport)
   const Buffer both = messages_.get(2 * message);
   ours_ = both.slice(0, message);
   theirs_ = both.slice(message, message);
+  header_of(theirs_) = {};
+  if (!transport.job().settings.checks) unsent_ = sizeof(cohort_signature);
   round_capacity_ = payload + 1;
 }
 
@@ -71,8 +73,8 @@ Buffer Wire::round_payload(std::size_t count, DataType type) {
 }
 
 void Wire::swap_messages(std::size_t bytes, int destination, int source) {
-  exchange(ours_.slice(0, destination >= 0 ? bytes : 0), destination,
-           theirs_.slice(0, source >= 0 ? theirs_.count() : 0), source);
+  exchange(ours_.slice(unsent_, destination >= 0 ? bytes - unsent_ : 0), destination,
+           theirs_.slice(unsent_, source >= 0 ? theirs_.count() - unsent_ : 0), source);
 }
 
 // Both partners put the lower rank's operand first, so they get the same bits.

@@ -141,6 +141,7 @@ class Wire {
   int size_;
   bool backend_compares_;
   std::size_t round_capacity_ = 0;  ///< One more than the largest payload; 0 if there is no round.
+  std::size_t unsent_ = 0;          ///< With checks off, signatures are blank and stay at home.
   Buffer ours_;
   Buffer theirs_;
   Scratch messages_;

@@ -1,7 +1,7 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_FOUND)
-  set(detail "MPI ${MPI_CXX_VERSION} from ${MPI_CXX_COMPILER}; also horovod")
+  set(detail "MPI ${MPI_CXX_VERSION} from ${MPI_CXX_COMPILER}, and horovod with it")
 else()
   set(detail "an MPI library (libopenmpi-dev)")
 endif()
