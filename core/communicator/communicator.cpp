@@ -293,8 +293,9 @@ std::optional<Communicator> Communicator::split(int color, int key,
     for (int rank = 0; rank < get_world_size(); ++rank) {
       if (color >= 0 && all[2 * rank] == color) ranks.push_back(rank);
     }
-    std::stable_sort(ranks.begin(), ranks.end(),
-                     [&](int a, int b) { return all[(2 * a) + 1] < all[(2 * b) + 1]; });
+    std::sort(ranks.begin(), ranks.end(), [&](int a, int b) {
+      return std::pair(all[(2 * a) + 1], a) < std::pair(all[(2 * b) + 1], b);
+    });
     return ranks;
   };
   auto made = group().make_group({.operation = Operation::all_gather,

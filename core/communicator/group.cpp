@@ -253,10 +253,13 @@ Close Group::finish_calls() noexcept {
 
 void Group::disown() noexcept {
   closed_ = true;
+  disowned_ = shared_from_this();
   job_->close_in_child();
   for (const auto& weak : groups_) {
-    // Its threads are gone, so it must never be destroyed here.
-    if (auto group = weak.lock()) (*new std::shared_ptr(std::move(group)))->closed_ = true;
+    const std::shared_ptr<Group> group = weak.lock();
+    if (group == nullptr) continue;
+    group->closed_ = true;
+    group->disowned_ = group;
   }
 }
 

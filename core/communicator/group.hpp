@@ -87,6 +87,8 @@ class Group : public std::enable_shared_from_this<Group> {
   std::map<std::pair<int, Operation>, std::unique_ptr<Channel>> peers_;
   std::vector<std::weak_ptr<Group>> groups_;  ///< Of the whole job; kept by the world.
   std::atomic<bool> closed_ = false;
+  /// Itself, in a forked child: its threads are gone there, so it must never be destroyed.
+  std::shared_ptr<Group> disowned_;
 };
 
 }  // namespace cohort::detail

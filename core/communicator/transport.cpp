@@ -20,8 +20,7 @@ constexpr std::uint64_t bit(unsigned index) { return std::uint64_t{1} << index; 
 
 constexpr std::uint64_t mandatory =
     bit(COHORT_BARRIER) | bit(COHORT_ALL_REDUCE) | bit(COHORT_ALL_GATHER);
-constexpr std::uint64_t point_to_point =
-    bit(COHORT_SEND) | bit(COHORT_RECV) | bit(COHORT_SEND_RECV);
+constexpr std::uint64_t point_to_point = bit(COHORT_SEND) | bit(COHORT_RECV);
 constexpr std::uint64_t eager_limit = 1 << 20;
 
 cohort_capabilities least_capabilities() {

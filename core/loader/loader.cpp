@@ -206,8 +206,8 @@ std::vector<Backend> automatic_backends(const Settings& settings) {
       settings.log.debug("auto passes over a backend: " + text_of(std::current_exception()));
     }
   }
-  std::stable_sort(backends.begin(), backends.end(), [](const Backend& a, const Backend& b) {
-    return a.facts.priority > b.facts.priority;
+  std::sort(backends.begin(), backends.end(), [](const Backend& a, const Backend& b) {
+    return std::tie(b.facts.priority, a.name) < std::tie(a.facts.priority, b.name);
   });
   return backends;
 }

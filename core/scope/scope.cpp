@@ -83,7 +83,6 @@ void after_fork_in_child() {
   if (world == nullptr) return;
   current_handle = nullptr;
   world->disown();
-  new std::shared_ptr<Group>(std::move(process().world));  // Leaked on purpose.
 }
 
 void install_process_hooks() {

@@ -54,6 +54,19 @@ Fd inherit(int fd) {
   return Fd(fd);
 }
 
+// An error from start-up may already know that another rank is at fault.
+Failure explain_current_exception(int rank) {
+  try {
+    throw;
+  } catch (const Error& error) {
+    if (error.rank() >= 0)
+      return {Failure::Kind::other, error.rank(), text_of(std::current_exception())};
+    return blame_exception(rank, std::current_exception());
+  } catch (...) {
+    return blame_exception(rank, std::current_exception());
+  }
+}
+
 std::string work(const WorkerTask& task, const std::function<std::string(int)>& body,
                  Launch launch) {
   const Settings settings = resolve_settings({.settings = task.settings}, {});
@@ -105,7 +118,7 @@ int run_worker(const WorkerTask& task, const std::function<std::string(int)>& bo
     return 0;
   } catch (...) {
     // A job's first cause has been sent already, and outranks this.
-    link.send_cause(blame_exception(rank, std::current_exception()));
+    link.send_cause(explain_current_exception(rank));
     flush_output();
     return 1;
   }

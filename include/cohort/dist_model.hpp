@@ -63,7 +63,6 @@ class DistModel {
   virtual void all_to_all_v(const Call& /*call*/) { missing(); }
   virtual void send(const Call& /*call*/) { missing(); }
   virtual void recv(const Call& /*call*/) { missing(); }
-  virtual void send_recv(const Call& /*call*/) { missing(); }
   /// See `COHORT_EXCHANGE` in plugin.h.
   virtual void exchange(const Call& /*call*/) { missing(); }
 

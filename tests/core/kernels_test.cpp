@@ -15,8 +15,8 @@ T expected_result(const std::vector<T>& operands, Op op) {
   if constexpr (std::is_integral_v<T>) {
     T result = operands[0];
     for (const T x : std::span(operands).subspan(1)) {
-      const auto a = static_cast<std::uint64_t>(result);
-      const auto b = static_cast<std::uint64_t>(x);
+      const auto a = std::uint64_t{static_cast<std::make_unsigned_t<T>>(result)};
+      const auto b = std::uint64_t{static_cast<std::make_unsigned_t<T>>(x)};
       const std::array results{
           T(a + b), T(a + b), T(a * b), std::min(result, x), std::max(result, x),
           T(a & b), T(a | b), T(a ^ b)};

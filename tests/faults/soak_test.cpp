@@ -10,7 +10,7 @@
 
 namespace {
 
-thread_local long allocations = 0;
+[[maybe_unused]] thread_local long allocations = 0;
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr bool sanitized = true;

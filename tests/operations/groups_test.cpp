@@ -93,9 +93,8 @@ std::ptrdiff_t open_descriptors() {
 }
 
 TEST_P(Groups, ThatAreDroppedLeakNoDescriptorThreadOrMapping) {
-  // Gloo takes a tick of its event loop, 10 ms, to close each connection.
-  const int many = GetParam() == "gloo" ? 100 : 1000;
-  on_ranks(GetParam(), 2, [many](int rank) {
+  on_ranks(GetParam(), 2, [](int rank) {
+    constexpr int many = 1000;
     const auto use_groups = [rank](int count) {
       for (int i = 0; i < count; ++i) {
         const auto group = new_group({1, 0});

@@ -17,7 +17,7 @@ INSTANTIATE_TEST_SUITE_P(, RandomPrograms, testing::ValuesIn(backends_and_templa
                          backend_name);
 
 TEST_P(RandomPrograms, AgreeWithTheModel) {
-  const std::string backend = GetParam();
+  const std::string& backend = GetParam();
   // Starting MPI is slow, so it gets few, long programs.
   const bool slow_start = backend == "mpi" || backend == "horovod";
   const int programs = backend == "shm" ? 40 : slow_start ? 3 : 8;

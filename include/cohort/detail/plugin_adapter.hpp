@@ -32,7 +32,8 @@ int guarded(cohort_text* error, const Fn& fn) noexcept {
 inline DistModel& model_of(void* instance) noexcept { return *static_cast<DistModel*>(instance); }
 
 inline void dispatch(DistModel& model, const cohort_call& call) {
-  // In the order of cohort_operation.
+  using Method = void (DistModel::*)(const Call&);
+  // In the order of cohort_operation. COHORT_SEND_RECV never reaches a backend.
   static constexpr std::array methods{&DistModel::barrier,
                                       &DistModel::all_reduce,
                                       &DistModel::all_gather,
@@ -49,7 +50,7 @@ inline void dispatch(DistModel& model, const cohort_call& call) {
                                       &DistModel::all_to_all_v,
                                       &DistModel::send,
                                       &DistModel::recv,
-                                      &DistModel::send_recv,
+                                      Method{},
                                       &DistModel::exchange};
   (model.*methods.at(static_cast<std::size_t>(call.operation)))(Call(call));
 }
@@ -79,7 +80,7 @@ constexpr std::uint64_t overridden_operations() noexcept {
                               is_overridden(&Model::all_to_all_v),
                               is_overridden(&Model::send),
                               is_overridden(&Model::recv),
-                              is_overridden(&Model::send_recv),
+                              false,
                               is_overridden(&Model::exchange)};
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < overridden.size(); ++i) {
@@ -167,7 +168,10 @@ cohort_plugin make_plugin(const char* name) noexcept {
   table.abi = COHORT_PLUGIN_ABI;
   table.name = name;
   table.create = [](const cohort_host* host, void** instance, cohort_text* error) {
-    return guarded(error, [&] { *instance = static_cast<DistModel*>(new Model(Host(*host))); });
+    return guarded(error, [&] {
+      std::unique_ptr<DistModel> model = std::make_unique<Model>(Host(*host));
+      *instance = model.release();
+    });
   };
   table.get_rank = [](void* instance) { return model_of(instance).get_rank(); };
   table.get_local_rank = [](void* instance) { return model_of(instance).get_local_rank(); };

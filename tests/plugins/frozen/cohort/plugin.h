@@ -67,7 +67,8 @@ typedef struct cohort_signature {
  *   this rank's block of the larger buffer for the gathers and scatters;
  * - collectives on one instance never overlap, though they may come from different threads. Sends
  *   to one rank never overlap, nor do receives from one; otherwise send and recv may run beside
- *   each other and beside a collective, and must not hold those up.
+ *   each other and beside a collective, and must not hold those up. COHORT_SEND_RECV is never
+ *   submitted: it arrives as a send beside a recv.
  *
  * COHORT_EXCHANGE is ordered with the collectives and never matches a send or recv. It sends
  * `input` to `destination` while it receives from `source` into `output`; either rank may be -1.
