@@ -27,6 +27,8 @@ if(COHORT_SANITIZE)
   add_compile_options(-fsanitize=${COHORT_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${COHORT_SANITIZE})
+  # g++ warns of the fences in Asio, which ThreadSanitizer does not model.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>)
 endif()
 
 # cohort_part(<name> <found> <detail>) adds a line to the summary, and sets COHORT_HAS_<NAME>.

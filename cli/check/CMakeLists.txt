@@ -7,3 +7,6 @@ target_link_libraries(cohort_conformance PUBLIC cohort::core fmt::fmt PRIVATE co
 
 target_sources(cohort_cli PRIVATE check.cpp suite.cpp)
 target_link_libraries(cohort_cli PRIVATE cohort_conformance)
+
+# They go over every element of large buffers, so they are optimised in debug builds too.
+target_compile_options(cohort_conformance PRIVATE $<$<CONFIG:Debug>:-O1>)
