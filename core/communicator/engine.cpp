@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cstdio>
 
 #include "cohort/codec.hpp"
 
@@ -20,8 +21,9 @@ struct Envelope {
 Envelope envelope_of(const Request& request) {
   Envelope envelope{request.signature.count, request.in.type(), {}};
   const std::string_view path = request.options.file != nullptr ? request.options.file : "?";
-  fmt::format_to_n(envelope.place.data(), envelope.place.size() - 1, "{}:{}",
-                   path.substr(path.rfind('/') + 1), request.options.line);
+  // Not fmt::format_to_n: clang 18 and later cannot link it against a libfmt that g++ built.
+  std::snprintf(envelope.place.data(), envelope.place.size(), "%s:%d",
+                path.data() + (path.rfind('/') + 1), request.options.line);
   return envelope;
 }
 
