@@ -6,6 +6,8 @@ Usage: python_peers.py ignite-all-reduce BYTES... | ignite-epoch DATA_FOLDER
 Start it with torchrun for ignite, and with mpiexec for Horovod.
 """
 
+from __future__ import annotations
+
 import gzip
 import json
 import statistics

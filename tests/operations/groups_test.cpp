@@ -184,7 +184,7 @@ TEST(Topology, IsRightForUnequalNodesInAnyPlacement) {
 TEST(Topology, TheBestBackendForUnequalNodesConforms) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   EXPECT_THAT(on_unequal_nodes({program("cohort"), "check", "auto"}).at(0).output,
-              HasSubstr("with 6 ranks: passed"));
+              HasSubstr("shm+gloo with 6 ranks: passed"));
 }
 
 }  // namespace
