@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <future>
+#include <latch>
 #include <thread>
 
 #include "support/command.hpp"
@@ -132,12 +133,19 @@ TEST(Spawning, ForkingAfterMpiHasStartedIsRefusedAndNamesTheOtherForm) {
 
 #if !defined(__SANITIZE_THREAD__)  // It cannot follow a fork with threads.
 TEST(Spawning, OtherThreadsGetOneWarning) {
-  std::promise<void> release;
-  std::thread other([&] { release.get_future().wait(); });
+  // A thread that is still starting holds a lock of AddressSanitizer's: the very hazard in
+  // question.
+  std::latch started(1);
+  std::latch release(1);
+  std::thread other([&] {
+    started.count_down();
+    release.wait();
+  });
+  started.wait();
   testing::internal::CaptureStderr();
   for (int i = 0; i < 2; ++i) on_ranks("shm", 2, [](int) { EXPECT_EQ(all_reduce_value(1), 2); });
   EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "with 1 other thread"), 1);
-  release.set_value();
+  release.count_down();
   other.join();
 }
 #endif
