@@ -65,6 +65,20 @@ auto without_signals(const Start& start) {
   return start();
 }
 
+// Gloo's socket thread spins while another thread holds a connection's lock. If its waking preempts
+// that very thread, it spins away a whole time slice, 4 ms. A batch thread never preempts, and
+// Gloo's inherits the policy of the one that makes the device.
+std::shared_ptr<gloo::transport::Device> make_device(const std::string& address) {
+  const auto make = [&] {
+    const sched_param no_priority{};
+    ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &no_priority);
+    gloo::transport::tcp::attr where;
+    where.hostname = address;
+    return gloo::transport::tcp::CreateDevice(where);
+  };
+  return without_signals([&] { return std::async(std::launch::async, make); }).get();
+}
+
 }  // namespace
 
 // Stands between Gloo's algorithms and its transport, to know every buffer that may be waited on.
@@ -148,11 +162,7 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
 };
 
 std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
-  auto device = parent != nullptr ? parent->getDevice() : without_signals([&] {
-    gloo::transport::tcp::attr where;
-    where.hostname = host.address();
-    return gloo::transport::tcp::CreateDevice(where);
-  });
+  auto device = parent != nullptr ? parent->getDevice() : make_device(host.address());
   const auto mesh = std::make_shared<Mesh>(host.rank(), host.world_size());
   mesh->setTimeout(connect_limit);
 
