@@ -219,7 +219,6 @@ def plot(results: dict[str, dict[str, Rounds]], path: Path) -> None:
     for section, name, label, style in (
         ("ignite and Horovod", "ignite", "ignite on Gloo", "--"),
         ("ignite and Horovod", "horovod", "Horovod", "--"),
-        ("gloo", "direct-gloo", "Gloo", "--"),
         ("shm", "direct-mpi", "Open MPI", "--"),
         ("shm", "shm", "cohort shm", "-"),
         ("shm", "shm-allocate", "cohort shm, allocate()", "-"),
@@ -231,7 +230,7 @@ def plot(results: dict[str, dict[str, Rounds]], path: Path) -> None:
     axes.minorticks_off()
     axes.set(ylabel="microseconds (lower is better)", title="all_reduce of float32, 2 ranks")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
