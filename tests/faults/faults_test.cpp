@@ -32,6 +32,7 @@ Ended finish(RunningJob& job, int stopped = -1) {
 std::vector<std::string> transports() {
   std::vector<std::string> names = backends();
   std::erase(names, "horovod");
+  if (std::filesystem::exists(standin_folder() / "libnccl.so.2")) names.emplace_back("nccl");
   return names;
 }
 
@@ -265,7 +266,7 @@ TEST_P(LoneFaults, AStoppedRankZeroIsNamedByTheOthersThemselves) {
 }
 
 std::vector<std::string> without_mpi() {
-  std::vector<std::string> names = backends();
+  std::vector<std::string> names = transports();
   std::erase_if(names, uses_mpi);
   return names;
 }

@@ -8,10 +8,13 @@ using namespace std::chrono_literals;
 
 bool uses_mpi(const std::string& backend) { return backend == "mpi" || backend == "horovod"; }
 
+std::filesystem::path standin_folder() { return build_dir() / "standin"; }
+
 RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int ranks,
                        Environment environment) {
   environment["TMPDIR"] = scratch_.path();
   environment["OMPI_MCA_btl_vader_backing_directory"] = scratch_.path();
+  if (command[1] == "nccl") environment["LD_LIBRARY_PATH"] = standin_folder();
   if (start == Start::spawned) {
     environment["COHORT_NPROC_PER_NODE"] = std::to_string(ranks);
     processes_.emplace_back(command, environment);

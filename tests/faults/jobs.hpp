@@ -18,6 +18,9 @@ enum class Start {
 
 bool uses_mpi(const std::string& backend);
 
+/// The stand-in for CUDA and NCCL, on which a job with the backend `nccl` runs.
+std::filesystem::path standin_folder();
+
 class RunningJob {
  public:
   /// `command[1]` is the backend.
