@@ -76,6 +76,21 @@ MPI_Datatype datatype_of(DataType type) {
   }
 }
 
+// MPI_Finalize waits for all ranks with no deadline, and Open MPI's mpirun can deadlock if a job is
+// aborted while some rank is in there.
+bool all_ranks_are_exiting() {
+  using namespace std::chrono_literals;
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  if (MPI_Ibarrier(MPI_COMM_WORLD, &barrier) != MPI_SUCCESS) return false;
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  int done = 0;
+  while (MPI_Test(&barrier, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(100us);
+  }
+  return done != 0;
+}
+
 // Debian points mpiexec at whichever MPI is preferred today, and keeps each under a name of its
 // own.
 std::string find_launcher(const char* family) {
@@ -139,19 +154,11 @@ void stop() noexcept {
   int finalized = 0;
   if (!started_here || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
   std::fflush(nullptr);
-  if (has_failed) {
-    static std::atomic<bool> done = false;
-    std::thread([] {
-      std::this_thread::sleep_for(std::chrono::seconds(3));
-      if (done) return;
-      std::fputs("cohort: the job has failed and MPI_Finalize does not return; ending\n", stderr);
-      ::_exit(1);
-    }).detach();
-    MPI_Finalize();
-    done = true;
-  } else {
-    MPI_Finalize();
+  if (has_failed && !all_ranks_are_exiting()) {
+    std::fputs("cohort: the job has failed on other ranks, so MPI cannot be finalized\n", stderr);
+    ::_exit(1);
   }
+  MPI_Finalize();
 }
 
 void note_failure() noexcept { has_failed = true; }

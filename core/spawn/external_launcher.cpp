@@ -8,7 +8,6 @@
 
 #include <array>
 #include <csignal>
-#include <thread>
 
 #include "cohort/codec.hpp"
 #include "spawn/process.hpp"
@@ -17,8 +16,6 @@
 
 namespace cohort::detail {
 namespace {
-
-using namespace std::chrono_literals;
 
 constexpr std::size_t output_limit = 16 << 10;
 
@@ -33,15 +30,6 @@ Environment launcher_environment() {
                        [&](const char* prefix) { return variable.first.starts_with(prefix); });
   });
   return environment;
-}
-
-bool reap_within(pid_t pid, Seconds patience) {
-  const Deadline deadline = deadline_in(patience);
-  while (::waitpid(pid, nullptr, WNOHANG) == 0) {
-    if (Clock::now() > deadline) return false;
-    std::this_thread::sleep_for(1ms);
-  }
-  return true;
 }
 
 }  // namespace
@@ -60,17 +48,15 @@ ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
   }
   const std::string stub = library_folder() / "cohort_launch_stub";
   if (::access(stub.c_str(), X_OK) != 0) throw_errno("spawning with MPI needs the program " + stub);
+  launcher_ = command_[0];
   command_.insert(command_.end(), {stub, name_});
+  command_.insert(command_.begin(), {stub, name_});
 }
 
 ExternalLauncher::~ExternalLauncher() {
   lifeline_.reset();
-  if (pid_ < 0) return;
-  for (const int signal : {SIGTERM, SIGKILL}) {
-    if (reap_within(pid_, 5s)) return;
-    ::kill(pid_, signal);
+  while (pid_ > 0 && ::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
-  ::waitpid(pid_, nullptr, 0);
 }
 
 Fd ExternalLauncher::listen_for_stub(int rank) const {
@@ -83,7 +69,7 @@ void ExternalLauncher::start(Supervisor& supervisor) {
   auto [ours, theirs] = socket_pair();
   const ProcessImage image(command_, launcher_environment());
   pid_ = ::fork();
-  if (pid_ < 0) throw_errno("cannot start " + command_[0]);
+  if (pid_ < 0) throw_errno("cannot start " + launcher_);
   if (pid_ == 0) {
     // Out of the terminal's reach, and not killed with this process: it has files to remove. For
     // the same reason, nobody reading its output must not end it.
@@ -100,7 +86,7 @@ void ExternalLauncher::start(Supervisor& supervisor) {
     const ssize_t got = ::recv(output_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
     if (got > 0 && said_.size() < output_limit) said_.append(chunk.data(), got);
     if (got != 0) return true;
-    supervisor.fail({-1, fmt::format("{} ended before the workers did:\n{}", command_[0], said_)});
+    supervisor.fail({-1, fmt::format("{} ended before the workers did:\n{}", launcher_, said_)});
     return false;
   });
 }
@@ -112,6 +98,7 @@ void adopt_stub_environment(const Fd& listener, Deadline deadline) {
   if (!frame)
     throw TimeoutError("start-up timed out, waiting for the MPI launcher to start its ranks");
   for (const auto& [name, value] : decode<Environment>(*frame)) {
+    if (name == "TMPDIR") continue;  // The launcher's own, which goes away with it.
     // What cohort told this worker stands, whatever the launcher inherited.
     const bool is_mpi = name.find("MPI") != name.npos || name.starts_with("PMI");
     ::setenv(name.c_str(), value.c_str(), is_mpi ? 1 : 0);

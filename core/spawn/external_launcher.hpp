@@ -3,6 +3,7 @@
 // mpirun cannot run a lambda, and MPI_Init believes whatever environment it finds. So the workers
 // are forked as on any backend, mpirun starts one stub for each, and a worker adopts its stub's
 // environment. The stubs end when this object or its process does, and mpirun then cleans up.
+// mpirun itself runs under one more stub, which sees to its end and its files even if it hangs.
 #pragma once
 
 #include <sys/types.h>
@@ -32,6 +33,7 @@ class ExternalLauncher {
 
  private:
   std::string name_;
+  std::string launcher_;
   std::vector<std::string> command_;
   Fd lifeline_;
   Fd output_;
