@@ -7,6 +7,9 @@ namespace cohort::detail {
 
 class Completion {
  public:
+  /// The one handle to this, which calls `release` in the end.
+  Work handle() noexcept { return Work(this); }
+
   /// Returns when the operation has finished, or throws its error.
   virtual void wait() = 0;
   virtual bool done() = 0;

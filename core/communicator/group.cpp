@@ -48,7 +48,7 @@ void Group::call(Request&& request) {
 Work Group::call_async(Request&& request) {
   Lane& lane = prepare(request).lane;
   if (is_on_device(request)) return devices_.call_async(lane, request, shared_from_this());
-  return Work(lane.enqueue(request, shared_from_this()));
+  return lane.enqueue(request, shared_from_this())->handle();
 }
 
 Work Group::send_recv_async(Request send, Request recv, bool blocking) {
@@ -69,7 +69,7 @@ Work Group::send_recv_async(Request send, Request recv, bool blocking) {
   Lane::Task* sent = sending.enqueue(send, shared_from_this());
   Lane::Task* received = receiving.enqueue(recv, shared_from_this());
   received->join_with(sent);
-  return Work(received);
+  return received->handle();
 }
 
 Group::Channel& Group::prepare(Request& request) {

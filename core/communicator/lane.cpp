@@ -64,7 +64,7 @@ void Lane::Task::release() noexcept {
 void Lane::run(Request& request) {
   if (unsigned idle = 0; !gate_.compare_exchange_strong(idle, passing, std::memory_order_acquire)) {
     Lock lock(mutex_);
-    Work queued(push(request));
+    Work queued = push(request)->handle();
     lock.unlock();
     return queued.wait();
   }

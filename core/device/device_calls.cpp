@@ -194,7 +194,7 @@ Work DeviceCalls::call_async(Lane& lane, Request& request, std::shared_ptr<void>
   } else {
     work->queued = lane.enqueue(request, nullptr);
   }
-  return Work(work.release());
+  return work.release()->handle();
 }
 
 Work DeviceCalls::send_recv(Lane* sending, Request& send, Lane* receiving, Request& recv,
@@ -214,7 +214,7 @@ Work DeviceCalls::send_recv(Lane* sending, Request& send, Lane* receiving, Reque
     work->partner->queued = sending->enqueue(send, nullptr);
     work->queued = receiving->enqueue(recv, nullptr);
   }
-  if (!blocking) return Work(work.release());
+  if (!blocking) return work.release()->handle();
   stream_ordered_ ? work->order_stream(stream) : work->wait();
   return {};
 }

@@ -143,7 +143,7 @@ Work Scheduler::submit(Submission submission) {
   has_news_ = true;
   if (waiters_ != 0) changed_.notify_all();
   schedule(task->submitted + linger);
-  return Work(task.release());
+  return task.release()->handle();
 }
 
 int Scheduler::join(const CallOptions& options) {

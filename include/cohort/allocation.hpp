@@ -9,6 +9,8 @@
 
 namespace cohort {
 
+class Communicator;
+
 /// Zeroed host memory, aligned to 64 bytes, that its communicator's backend moves fastest. Freeing
 /// it is not collective, and it stays valid after the scope has ended.
 template <Element T>
@@ -18,8 +20,8 @@ class Allocation {
 
   /// No elements.
   Allocation() = default;
-  Allocation(std::shared_ptr<void> memory, std::size_t count) noexcept
-      : memory_(std::move(memory)), count_(count) {}
+
+  /// Moving leaves `other` empty, and keeps the elements where they are.
   Allocation(Allocation&& other) noexcept
       : memory_(std::move(other.memory_)), count_(std::exchange(other.count_, 0)) {}
   Allocation& operator=(Allocation&& other) noexcept {
@@ -30,6 +32,8 @@ class Allocation {
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() = default;
+
+  // As in std::vector.
 
   [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.get()); }
   [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.get()); }
@@ -43,6 +47,11 @@ class Allocation {
   [[nodiscard]] const T& operator[](std::size_t index) const noexcept { return data()[index]; }
 
  private:
+  friend class Communicator;
+
+  Allocation(std::shared_ptr<void> memory, std::size_t count) noexcept
+      : memory_(std::move(memory)), count_(count) {}
+
   std::shared_ptr<void> memory_;
   std::size_t count_ = 0;
 };

@@ -56,14 +56,19 @@ class ConstBuffer {
   constexpr ConstBuffer(const Range& range) noexcept
       : ConstBuffer(std::data(range), std::size(range)) {}
 
+  /// The first element. It may be null if there are none.
   [[nodiscard]] constexpr const void* data() const noexcept { return data_; }
+  /// The number of elements.
   [[nodiscard]] constexpr std::size_t count() const noexcept { return count_; }
+  /// The number of bytes that they take.
   [[nodiscard]] constexpr std::size_t size_bytes() const noexcept {
     return count_ * size_of(type());
   }
+  /// Their type.
   [[nodiscard]] constexpr DataType type() const noexcept {
     return static_cast<DataType>(kinds_ & 0xFFU);
   }
+  /// Where they live.
   [[nodiscard]] constexpr Device device() const noexcept {
     return {static_cast<Device::Kind>((kinds_ >> 8U) & 0xFFU), static_cast<int>(kinds_ >> 32U)};
   }
@@ -102,6 +107,7 @@ class Buffer : public ConstBuffer {
   template <detail::WritableRange Range>
   constexpr Buffer(Range&& range) noexcept : ConstBuffer(std::data(range), std::size(range)) {}
 
+  /// The first element, for writing.
   [[nodiscard]] constexpr void* data() const noexcept {
     return const_cast<void*>(ConstBuffer::data());
   }

@@ -62,6 +62,7 @@ class Encoder {
 /// Reads what an `Encoder` wrote. It borrows the bytes, and throws `Error` when they run out.
 class Decoder {
  public:
+  /// Starts at the first of `bytes`.
   explicit Decoder(std::string_view bytes) noexcept : rest_(bytes) {}
 
   /// Copies out the next `size` bytes.
@@ -160,6 +161,8 @@ struct SequenceCodec {
 };
 
 }  // namespace detail
+
+// The codecs that come with cohort.
 
 template <detail::Plain T>
 struct Codec<T> {

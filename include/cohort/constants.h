@@ -1,7 +1,8 @@
-/* Numbers that the C API, the C++ API and the plugin table share. They never change. */
+/* Numbers that the C API, the C++ API and the plugin table share. An enumerator never changes. */
 #ifndef COHORT_CONSTANTS_H
 #define COHORT_CONSTANTS_H
 
+/* The version of these headers. */
 #define COHORT_VERSION_MAJOR 1
 #define COHORT_VERSION_MINOR 0
 #define COHORT_VERSION_PATCH 0

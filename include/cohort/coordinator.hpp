@@ -18,7 +18,7 @@ class Scheduler;
 /// What `Op::avg` divides by while some ranks have joined.
 enum class AverageOver : std::uint8_t { all_ranks, active_ranks };
 
-/// The same on every rank.
+/// How a `Coordinator` fuses and averages. The same on every rank.
 struct CoordinatorOptions {
   /// The most bytes that are fused into one call; 0 fuses nothing. If unset: 128 MiB, or on
   /// `horovod` the variable HOROVOD_FUSION_THRESHOLD.
@@ -34,9 +34,11 @@ struct CoordinatorOptions {
 /// `TimeoutError`, naming the tensor and the ranks.
 class COHORT_API Coordinator {
  public:
-  /// Collective.
+  /// Collective. Throws `MismatchError` if the ranks differ in an option.
   explicit Coordinator(const Communicator& comm = world(), const CoordinatorOptions& options = {},
                        const CallOptions& call = {});
+
+  /// One that has been moved from throws `Error` on use.
   Coordinator(Coordinator&&) noexcept = default;
   Coordinator& operator=(Coordinator&& other) noexcept;
 

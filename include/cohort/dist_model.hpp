@@ -14,11 +14,11 @@ namespace cohort {
 
 /// What holds for a backend before any instance exists; see `cohort_facts`.
 struct BackendFacts {
-  std::string version{};
-  std::uint32_t flags = 0;  ///< `cohort_backend_flag` bits.
-  int priority = 0;
-  const char* settings = nullptr;  ///< A string literal.
-  int local_rank_limit = 0;
+  std::string version{};           ///< Of the library behind it.
+  std::uint32_t flags = 0;         ///< `cohort_backend_flag` bits.
+  int priority = 0;                ///< "auto" takes the highest, and never 0.
+  const char* settings = nullptr;  ///< Its own settings' names, in one literal with spaces.
+  int local_rank_limit = 0;        ///< "auto" passes it over on a node with more ranks; 0 for none.
 };
 
 /// Thrown by a backend that declares `COHORT_CHECKS_SIGNATURES` when the ranks' signatures differ.
@@ -36,13 +36,17 @@ class DistModel {
 
   // The seven mandatory methods.
 
+  /// This process's rank. It must be the host's, unless the backend has `COHORT_OWN_WORLD`.
   [[nodiscard]] virtual int get_rank() const = 0;
+  /// Its index among the ranks on its node.
   [[nodiscard]] virtual int get_local_rank() const = 0;
+  /// The number of ranks.
   [[nodiscard]] virtual int get_world_size() const = 0;
-  /// Gets only the types and operators that `reduces` admits.
+  /// Collective. Gets only the types and operators that `reduces` admits.
   virtual void all_reduce(const Call& call) = 0;
-  /// Gets bytes.
+  /// Collective. Gets bytes, and puts the ranks' blocks in rank order.
   virtual void all_gather(const Call& call) = 0;
+  /// Collective. Returns once every rank has entered it.
   virtual void barrier(const Call& call) = 0;
   /// The clean end. It is skipped once the job has failed.
   virtual void finalize() = 0;
@@ -85,14 +89,18 @@ class DistModel {
   virtual void* request_for(const Call& /*call*/) { return nullptr; }
   /// Whether the request has finished.
   virtual bool request_test(void* /*request*/) { return true; }
+  /// Makes later work on `stream` run after the request.
   virtual void request_order(void* /*request*/, void* /*stream*/) {}
+  /// Core is done with the request.
   virtual void request_free(void* /*request*/) noexcept {}
 
   // Static hooks: declare one of the same name in the subclass.
 
   /// Throws if the backend cannot run on this machine.
   static BackendFacts probe() { return {}; }
+  /// With `COHORT_OWN_WORLD`: what starts `nproc` copies of a program, up to the program's name.
   static std::vector<std::string> launch_command(int /*nproc*/) { return {}; }
+  /// Called once as the process exits with status 0.
   static void at_exit() noexcept {}
 
  private:

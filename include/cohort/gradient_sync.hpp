@@ -30,7 +30,7 @@ enum class Combine : std::uint8_t {
 /// The type in which float32 and float64 gradients travel.
 enum class Compression : std::uint8_t { none, float16, bfloat16 };
 
-/// The same on every rank.
+/// How a `GradientSync` combines and packs the gradients. The same on every rank.
 struct GradientSyncOptions {
   Combine combine = Combine::average;
   Compression compression = Compression::none;
@@ -63,6 +63,8 @@ class COHORT_API GradientSync {
   /// Collective. Throws `MismatchError` if the ranks differ in a parameter or an option.
   explicit GradientSync(std::vector<Parameter> parameters, const GradientSyncOptions& options = {},
                         const Communicator& comm = world(), const CallOptions& call = {});
+
+  /// The gradients stay where they are. One that has been moved from throws `Error` on use.
   GradientSync(GradientSync&& other) noexcept;
   GradientSync& operator=(GradientSync&& other) noexcept;
 

@@ -68,9 +68,12 @@ COHORT_API void save_on_master(const std::filesystem::path& path, std::string_vi
 /// it. Standard error is left alone. Not collective. Throws `Error` if no descriptor is free.
 class COHORT_API SilenceOtherRanks {
  public:
+  /// Rank 0 of `comm` keeps its output. Scopes may nest.
   explicit SilenceOtherRanks(const Communicator& comm = world());
   SilenceOtherRanks(const SilenceOtherRanks&) = delete;
   SilenceOtherRanks& operator=(const SilenceOtherRanks&) = delete;
+
+  /// The outermost one brings the output back.
   ~SilenceOtherRanks();
 
  private:

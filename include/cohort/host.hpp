@@ -18,14 +18,22 @@ class DistModel;
 /// One validated operation. `cohort_call` in plugin.h lists what core promises about it.
 class Call {
  public:
+  /// Borrows the descriptor, which is valid until the backend's method returns.
   explicit Call(const cohort_call& call) noexcept : call_(&call) {}
 
+  /// What this rank contributes.
   [[nodiscard]] ConstBuffer input() const noexcept { return view(call_->input); }
+  /// Where this rank's result goes.
   [[nodiscard]] Buffer output() const noexcept { return view(call_->output); }
+  /// A reduction's operator.
   [[nodiscard]] Op op() const noexcept { return static_cast<Op>(call_->op); }
+  /// The root, where the operation has one.
   [[nodiscard]] int root() const noexcept { return call_->root; }
+  /// The rank that a send or an exchange sends to, or -1.
   [[nodiscard]] int destination() const noexcept { return call_->destination; }
+  /// The rank that a recv or an exchange receives from, or -1.
   [[nodiscard]] int source() const noexcept { return call_->source; }
+  /// The `cudaStream_t` of a call on device memory.
   [[nodiscard]] void* stream() const noexcept { return call_->stream; }
 
   /// The elements in the largest block between any two ranks; the same on all ranks.
@@ -54,11 +62,16 @@ class Call {
 /// Core's services for one instance. A cheap copy that is valid as long as the instance.
 class Host {
  public:
+  /// Borrows the table.
   explicit Host(const cohort_host& host) noexcept : host_(&host) {}
 
+  /// This process's rank in the instance's communicator.
   [[nodiscard]] int rank() const noexcept { return host_->rank; }
+  /// The number of ranks there.
   [[nodiscard]] int world_size() const noexcept { return host_->world_size; }
+  /// This rank's index among those on its node.
   [[nodiscard]] int local_rank() const noexcept { return host_->local_rank; }
+  /// The number of those.
   [[nodiscard]] int local_size() const noexcept { return host_->local_size; }
   /// The launcher's local rank of this process, by which GPUs are assigned.
   [[nodiscard]] int device_rank() const noexcept { return host_->device_rank; }

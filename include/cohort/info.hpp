@@ -10,7 +10,7 @@ namespace cohort {
 
 /// One backend that was found.
 struct BackendInfo {
-  std::string name;
+  std::string name;     ///< What `Parallel` takes.
   std::string path;     ///< Empty for one that is built in or registered in this process.
   std::string version;  ///< Of the library behind it, such as "Open MPI 4.1.4".
   std::string problem;  ///< Why it cannot run here; empty if it can.

@@ -49,8 +49,8 @@ class COHORT_API Parallel {
   template <class Result, class... Params, class... Args>
   auto run(const Worker<Result, Params...>& worker, Args&&... args) {
     typename Worker<Result, Params...>::Arguments arguments(std::forward<Args>(args)...);
-    return run_as<Result>(worker.name(), detail::encode(arguments), [&](int local_rank) {
-      const auto call = [&](auto&... values) { return worker.function()(local_rank, values...); };
+    return run_as<Result>(worker.name_, detail::encode(arguments), [&](int local_rank) {
+      const auto call = [&](auto&... values) { return worker.function_(local_rank, values...); };
       return std::apply(call, arguments);
     });
   }

@@ -17,8 +17,9 @@ enum class Tail : std::uint8_t {
   exact,  ///< Each sample is used once, so some ranks get one fewer. Use it for evaluation.
 };
 
+/// How a `DistributedSampler` orders and deals the samples.
 struct SamplerOptions {
-  bool shuffle = true;
+  bool shuffle = true;     ///< Gives each epoch an order of its own.
   std::uint64_t seed = 0;  ///< The same on every rank.
   Tail tail = Tail::pad;
 

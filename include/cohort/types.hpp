@@ -72,15 +72,17 @@ enum class Support : std::uint8_t { native, derived, unsupported };
 /// Scaling needs a floating-point type.
 struct Reduction {
   Op op;
-  double prescale;
-  double postscale;
+  double prescale;   ///< Multiplies each rank's elements.
+  double postscale;  ///< Multiplies the result.
 
+  /// As in `all_reduce(data, {Op::sum, 0.5, 2})`.
   constexpr Reduction(Op reduce_with = Op::sum, double before = 1, double after = 1) noexcept
       : op(reduce_with), prescale(before), postscale(after) {}
 };
 
 /// The host, or one GPU.
 struct Device {
+  /// Which of the two it is.
   enum class Kind : std::uint8_t { cpu = COHORT_MEMORY_HOST, cuda = COHORT_MEMORY_CUDA };
 
   Kind kind = Kind::cpu;
@@ -105,7 +107,10 @@ struct CallOptions {
   void* stream = nullptr;            ///< The `cudaStream_t` that orders a call on device buffers.
   std::optional<Seconds> timeout{};  ///< Replaces the scope's timeout for this call.
   const char* file = detail::calling_file();  ///< Shown in errors. Must outlive the scope.
-  int line = detail::calling_line();
+  int line = detail::calling_line();          ///< Shown with `file`.
+
+  /// Leave it as it is: it lets a later library add fields, and still serve this program.
+  std::uint32_t size = sizeof(CallOptions);
 };
 
 /// A C++ type that buffers can hold.

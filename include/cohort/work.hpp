@@ -13,7 +13,7 @@ class [[nodiscard, gnu::visibility("default")]] Work {
  public:
   /// Nothing to wait for.
   Work() noexcept = default;
-  explicit Work(detail::Completion* completion) noexcept : completion_(completion) {}
+  /// Takes over the operation, and leaves `other` with nothing to wait for.
   Work(Work&& other) noexcept : completion_(std::exchange(other.completion_, nullptr)) {}
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
@@ -35,6 +35,10 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   void order_stream(void* stream);
 
  private:
+  friend class detail::Completion;
+
+  explicit Work(detail::Completion* completion) noexcept : completion_(completion) {}
+
   detail::Completion* completion_ = nullptr;
 };
 

@@ -11,6 +11,9 @@
 #include "cohort/codec.hpp"
 
 namespace cohort {
+
+class Parallel;
+
 namespace detail {
 
 using WorkerBody = std::function<std::string(int local_rank, std::string_view arguments)>;
@@ -40,9 +43,7 @@ std::string encode_result(const Fn& fn) {
 template <class Result, class... Args>
 class Worker {
  public:
-  using Function = Result (*)(int, Args...);
-  using Arguments = std::tuple<detail::Owned<std::remove_cvref_t<Args>>...>;
-
+  /// Registers `fn` under `name`. `Parallel::run` throws `Error` if two workers share that name.
   Worker(std::string name, Result (*fn)(int, Args...)) : name_(std::move(name)), function_(fn) {
     detail::register_worker(name_, [fn](int local_rank, std::string_view bytes) {
       auto arguments = detail::decode<Arguments>(bytes);
@@ -51,12 +52,13 @@ class Worker {
     });
   }
 
-  [[nodiscard]] const std::string& name() const noexcept { return name_; }
-  [[nodiscard]] Function function() const noexcept { return function_; }
-
  private:
+  friend class Parallel;
+
+  using Arguments = std::tuple<detail::Owned<std::remove_cvref_t<Args>>...>;
+
   std::string name_;
-  Function function_;
+  Result (*function_)(int, Args...);
 };
 
 /// In a re-executed worker, runs its `Worker` and exits. Anywhere else, returns at once.

@@ -24,6 +24,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
                              std::optional<Communicator> comm = std::nullopt)
       : BatchNormImplBase(norm_options), comm_(std::move(comm)) {}
 
+  /// Collective in training mode.
   at::Tensor forward(const at::Tensor& input) {
     if (!is_training()) return BatchNormImplBase::forward(input);
     _check_input_dim(input);
@@ -58,6 +59,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     return out.to(input.scalar_type());
   }
 
+  /// Names the module and its number of channels.
   void pretty_print(std::ostream& stream) const override {
     stream << "cohort::SyncBatchNorm(" << options.num_features() << ")";
   }

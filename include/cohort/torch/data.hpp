@@ -33,6 +33,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     next_ = 0;
   }
 
+  /// This rank's share of the next global batch, or nothing at the end of the epoch.
   std::optional<std::vector<std::size_t>> next(std::size_t global_size) override {
     if (!batches_) batches_ = sampler_.batches(epoch_, global_size);
     while (next_ < batches_->size()) {
@@ -42,11 +43,13 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     return std::nullopt;
   }
 
+  /// Writes the epoch and the number of the next batch.
   void save(torch::serialize::OutputArchive& archive) const override {
     archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch_)));
     archive.write("batch", c10::IValue(static_cast<std::int64_t>(next_)));
   }
 
+  /// Goes on from where `save` was called.
   void load(torch::serialize::InputArchive& archive) override {
     c10::IValue value;
     archive.read("epoch", value);

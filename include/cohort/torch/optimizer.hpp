@@ -69,6 +69,7 @@ class [[nodiscard]] DistributedOptimizer {
     optimizer_->step();
   }
 
+  /// The optimiser's own. Not collective.
   void zero_grad(bool set_to_none = true) { optimizer_->zero_grad(set_to_none); }
 
   /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until

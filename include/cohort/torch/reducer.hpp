@@ -1,4 +1,4 @@
-// Ties a GradientSync to autograd. `auto_model` and `auto_optim` share it; it is not public.
+// Ties a GradientSync to autograd, for `auto_model` and `auto_optim`. Only its options are public.
 #pragma once
 
 #include <torch/csrc/autograd/engine.h>
