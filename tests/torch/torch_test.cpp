@@ -278,6 +278,14 @@ void loader_splits_the_global_batch(int rank) {
   ShardSampler saved(DistributedSampler(300), 4, 1);
   std::stringstream stream;
   torch::save(saved, stream);
+  // Users' checkpoints hold these two entries.
+  torch::serialize::InputArchive archive;
+  archive.load_from(stream);
+  for (const auto& [key, expected] : {std::pair("epoch", 4), std::pair("batch", 1)}) {
+    c10::IValue value;
+    archive.read(key, value);
+    EXPECT_EQ(value.toInt(), expected);
+  }
   ShardSampler resumed(DistributedSampler(300));
   torch::load(resumed, stream);
   resumed.reset();
