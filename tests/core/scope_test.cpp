@@ -166,7 +166,7 @@ TEST(Scope, AChildThatARankForksIsNoRank) {
 
 TEST(Scope, AnApplicationsOwnMpiAndCommunicatorAreUsedAndLeftRunning) {
   for (const std::string backend : {"mpi", "horovod"}) {
-    if (!has_backend(backend)) GTEST_SKIP() << "this build has no MPI";
+    SKIP_UNLESS(has_backend(backend), "MPI");
     const Ended ended = run_command({"mpirun", "-n", "4", program("own_mpi_job"), backend});
     EXPECT_EQ(ended.status, 0) << ended.output;
     for (const char* line :

@@ -119,7 +119,7 @@ TEST(Spawning, TheParentKeepsItsEnvironmentAndSignalHandlers) {
 }
 
 TEST(Spawning, ForkingAfterMpiHasStartedIsRefusedAndNamesTheOtherForm) {
-  if (!has_backend("mpi")) GTEST_SKIP() << "this build has no MPI";
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
   on_ranks("mpi", 1, [](int /*rank*/) {
     finalize();
     Parallel parallel("shm", {.nproc_per_node = 2});

@@ -277,7 +277,7 @@ INSTANTIATE_TEST_SUITE_P(, LoneFaults,
                          name_case);
 
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
-  if (!has_backend("gloo")) GTEST_SKIP() << "this build has no gloo";
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
   RunningJob job(command("shm+gloo", "kill_midway", 1), Start::launched, ranks);
   const std::string output = finish(job).output;
   EXPECT_EQ(occurrences(output, "main caught PeerError blaming 1"), 2) << output;
@@ -352,7 +352,7 @@ TEST(Stalls, RanksThatDisagreeOnChecksAreToldAtStartUp) {
 TEST(Stalls, ACutLinkIsNamedOnBothSides) {
   SKIP_UNLESS(::geteuid() == 0 && is_installed("ip"),
               "root and iproute2, to make network namespaces");
-  if (!has_backend("gloo")) GTEST_SKIP() << "this build has no gloo";
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
   const Ended ended = run_command({source_dir() / "tests/faults/cut-link", program("fault_job")});
   EXPECT_EQ(ended.status, 0) << ended.output;
   EXPECT_THAT(ended.output, HasSubstr("worker 0 caught TimeoutError blaming 1"));
