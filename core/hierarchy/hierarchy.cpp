@@ -11,11 +11,17 @@
 namespace cohort::detail {
 namespace {
 
-// Small enough that a piece is still in the cache when it has crossed the network.
-constexpr std::size_t piece_bytes = 4 << 20;
+// A piece gives each step of a lane's ring this much: enough to hide a link's latency, and with few
+// nodes so little that the piece is still in the cache when it has crossed the network.
+constexpr std::size_t step_bytes = 512 << 10;
 
 // Below this, a call is quicker in one round among all ranks than in three stages.
 constexpr std::size_t eager_bytes = 1 << 10;
+
+// One connection, fed by one core, does not fill a fast link. So several ranks of a node each carry
+// a slice, as long as the slices are large.
+constexpr std::size_t most_lanes = 4;
+constexpr std::size_t least_slice_bytes = 128 << 10;
 
 // A communicator of some of the ranks, without a queue or a check of its own.
 class Part {
@@ -51,8 +57,9 @@ class Part {
   std::optional<Engine> engine_;
 };
 
-// The first rank of each node leads it, so any number of ranks per node will do. Core derives the
-// other reductions from all_reduce, and the other transfers from exchanges among all ranks.
+// Lane i joins local rank i of every node. There are no more lanes than the smallest node has
+// ranks, so nodes may differ in size. Core derives the other reductions from all_reduce, and the
+// other transfers from exchanges among all ranks.
 class Hierarchy final : public DistModel {
  public:
   explicit Hierarchy(const Host& host)
@@ -72,11 +79,13 @@ class Hierarchy final : public DistModel {
                  std::vector(host.parent_ranks().begin(), host.parent_ranks().end()));
     node_.emplace(whole_, inner, fmt::format("node{}", node()), by_node_[node()], nullptr,
                   std::vector<int>());
-    if (topology_.local_rank != 0) return;
-    std::vector<int> leaders;
-    leaders.reserve(by_node_.size());
-    for (const auto& ranks : by_node_) leaders.push_back(ranks[0]);
-    leaders_.emplace(whole_, outer, "leaders", leaders, &all_->transport(), leaders);
+    for (const auto& ranks : by_node_) lane_count_ = std::min(lane_count_, ranks.size());
+    if (local_rank() >= lane_count_) return;
+    std::vector<int> lane;
+    lane.reserve(by_node_.size());
+    for (const auto& ranks : by_node_) lane.push_back(ranks[local_rank()]);
+    lane_.emplace(whole_, outer, fmt::format("lane{}", local_rank()), lane, &all_->transport(),
+                  lane);
   }
 
   [[nodiscard]] int get_rank() const override { return topology_.rank; }
@@ -90,15 +99,29 @@ class Hierarchy final : public DistModel {
     capabilities.operations &= outer.operations | ~std::uint64_t{forwarded};
     capabilities.flags = outer.flags & COHORT_CLOSES_TOGETHER;
     capabilities.max_bytes = outer.max_bytes;
-    capabilities.reduce_piece_bytes = piece_bytes;
+    capabilities.reduce_piece_bytes = step_bytes * lane_count_ * by_node_.size();
     capabilities.eager_bytes = std::min<std::size_t>(eager_bytes, outer.eager_bytes);
   }
 
   void all_reduce(const Call& call) override {
     const Buffer out = call.output();
-    node_->run(call, {Operation::reduce, {}, call.input(), out, call.op(), 0});
-    if (leaders_) leaders_->run(call, {Operation::all_reduce, {}, out, out, call.op()});
-    node_->broadcast(call, out, 0);
+    const std::size_t lanes =
+        std::clamp<std::size_t>(out.size_bytes() / least_slice_bytes, 1, lane_count_);
+    const std::size_t slice = (out.count() + lanes - 1) / lanes;
+    counts_.clear();
+    for (std::size_t i = 0; i < by_node_[node()].size(); ++i)
+      counts_.push_back(clip(out, i * slice, slice).count());
+    const Buffer ours = clip(out, local_rank() * slice, slice);
+
+    // A reduce_scatter moves less, but would leave a large node's arithmetic to a few of its ranks.
+    if (counts_.size() <= 2 * lanes) {
+      node_->run(call,
+                 {Operation::reduce_scatter_v, {}, call.input(), ours, call.op(), -1, counts_});
+    } else {
+      node_->run(call, {Operation::all_reduce, {}, call.input(), out, call.op()});
+    }
+    if (ours.count() != 0) lane_->run(call, {Operation::all_reduce, {}, ours, ours, call.op()});
+    node_->run(call, {Operation::all_gather_v, {}, ours, out, {}, -1, {}, counts_});
   }
 
   void broadcast(const Call& call) override {
@@ -107,7 +130,7 @@ class Hierarchy final : public DistModel {
     const auto local_root =
         static_cast<int>(std::find(ranks.begin(), ranks.end(), call.root()) - ranks.begin());
     if (node() == source) node_->broadcast(call, call.output(), local_root);
-    if (leaders_) leaders_->broadcast(call, call.output(), source);
+    if (local_rank() == 0) lane_->broadcast(call, call.output(), source);
     if (node() != source) node_->broadcast(call, call.output(), 0);
   }
 
@@ -124,8 +147,8 @@ class Hierarchy final : public DistModel {
           sorted.slice(std::accumulate(counts_.begin(), counts_.begin() + node(), std::size_t{0}),
                        counts_[node()]);
       node_->run(call, {Operation::gather, {}, part, ours, {}, 0});
-      if (leaders_)
-        leaders_->run(call, {Operation::all_gather_v, {}, ours, sorted, {}, -1, {}, counts_});
+      if (local_rank() == 0)
+        lane_->run(call, {Operation::all_gather_v, {}, ours, sorted, {}, -1, {}, counts_});
       node_->broadcast(call, sorted, 0);
       std::size_t place = 0;
       for (const auto& ranks : by_node_) {
@@ -150,13 +173,15 @@ class Hierarchy final : public DistModel {
 
  private:
   [[nodiscard]] int node() const { return topology_.nodes[topology_.rank]; }
+  [[nodiscard]] std::size_t local_rank() const { return topology_.local_rank; }
 
   const Transport& whole_;
   const Topology& topology_;
   std::vector<std::vector<int>> by_node_;
   std::optional<Part> all_;
   std::optional<Part> node_;
-  std::optional<Part> leaders_;
+  std::optional<Part> lane_;
+  std::size_t lane_count_ = most_lanes;
   Scratch scratch_;
   std::vector<std::size_t> counts_;
 };

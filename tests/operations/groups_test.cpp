@@ -137,16 +137,16 @@ TEST(GroupLists, ThatDifferBetweenRanksAreAMismatch) {
               testing::AllOf(HasSubstr("new_group"), HasSubstr("differ")));
 }
 
-// Three nodes with three, two and one rank, placed in no order.
-std::vector<Ended> on_unequal_nodes(const std::vector<std::string>& command) {
-  const std::array nodes{0, 2, 0, 1, 2, 0};
+// `nodes` has each rank's node: by default three nodes with three, two and one rank, in no order.
+std::vector<Ended> on_unequal_nodes(const std::vector<std::string>& command,
+                                    const std::vector<int>& nodes = {0, 2, 0, 1, 2, 0}) {
   const std::string port = std::to_string(free_port());
   std::deque<Process> processes;
   for (int rank = 0; rank < std::ssize(nodes); ++rank) {
     const auto on_node = [&](auto end) { return std::count(nodes.begin(), end, nodes.at(rank)); };
     processes.emplace_back(
         command, Environment{{"RANK", std::to_string(rank)},
-                             {"WORLD_SIZE", "6"},
+                             {"WORLD_SIZE", std::to_string(nodes.size())},
                              {"LOCAL_RANK", std::to_string(on_node(nodes.begin() + rank))},
                              {"LOCAL_WORLD_SIZE", std::to_string(on_node(nodes.end()))},
                              {"GROUP_RANK", std::to_string(nodes.at(rank))},
@@ -185,6 +185,14 @@ TEST(Topology, TheBestBackendForUnequalNodesConforms) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   EXPECT_THAT(on_unequal_nodes({program("cohort"), "check", "auto"}).at(0).output,
               HasSubstr("shm+gloo with 6 ranks: passed"));
+}
+
+// Two ranks of each node carry a slice. The nodes reduce inside in different ways, for their sizes.
+TEST(Topology, TheBestBackendConformsWithSeveralLanes) {
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
+  EXPECT_THAT(
+      on_unequal_nodes({program("cohort"), "check", "auto"}, {0, 1, 0, 0, 0, 1, 0}).at(0).output,
+      HasSubstr("shm+gloo with 7 ranks: passed"));
 }
 
 }  // namespace
