@@ -9,7 +9,7 @@
 
 namespace cohort::test {
 
-bool in_ci() { return std::getenv("CI") != nullptr; }
+bool forbids_skips() { return std::getenv("COHORT_TEST_NO_SKIPS") != nullptr; }
 
 std::vector<std::string> backends() { return detail::split(BACKENDS, ' '); }
 

@@ -10,17 +10,17 @@
 
 #include "cohort/cohort.hpp"
 
-/// Skips a test, visibly, for want of something on this machine. In CI that is a failure instead.
-#define SKIP_UNLESS(condition, missing)                                   \
-  do {                                                                    \
-    if (condition) break;                                                 \
-    if (cohort::test::in_ci()) FAIL() << "CI must provide " << (missing); \
-    GTEST_SKIP() << "needs " << (missing);                                \
+/// Skips a test, visibly, for want of something on this machine. Under .ci/run it fails instead.
+#define SKIP_UNLESS(condition, missing)                                                            \
+  do {                                                                                             \
+    if (condition) break;                                                                          \
+    if (cohort::test::forbids_skips()) FAIL() << "this run may not skip, and needs " << (missing); \
+    GTEST_SKIP() << "needs " << (missing);                                                         \
   } while (false)
 
 namespace cohort::test {
 
-bool in_ci();
+bool forbids_skips();
 
 /// The host backends in this build: shm, and gloo, mpi and horovod where they were found.
 std::vector<std::string> backends();
