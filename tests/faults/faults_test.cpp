@@ -350,8 +350,9 @@ TEST(Stalls, RanksThatDisagreeOnChecksAreToldAtStartUp) {
 }
 
 TEST(Stalls, ACutLinkIsNamedOnBothSides) {
-  SKIP_UNLESS(::geteuid() == 0 && is_installed("ip"),
-              "root and iproute2, to make network namespaces");
+  SKIP_UNLESS(
+      is_installed("ip") && run_command({"unshare", "--net", "--mount", "true"}).status == 0,
+      "root and iproute2, to make network namespaces");
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   const Ended ended = run_command({source_dir() / "tests/faults/cut-link", program("fault_job")});
   EXPECT_EQ(ended.status, 0) << ended.output;

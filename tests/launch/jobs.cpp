@@ -103,6 +103,8 @@ Ended Cluster::run(const std::string& line, Seconds limit) {
                 "--net",
                 "--mount",
                 "--uts",
+                "--root",  // Joining a mount namespace would otherwise leave a chroot.
+                "--wd",
                 "--pid=/proc/" + pid + "/ns/pid_for_children",
                 "bash",
                 "-c",
