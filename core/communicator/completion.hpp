@@ -5,6 +5,8 @@
 
 namespace cohort::detail {
 
+class Job;
+
 class Completion {
  public:
   /// The one handle to this, which calls `release` in the end.
@@ -15,8 +17,8 @@ class Completion {
   virtual bool done() = 0;
   virtual void order_stream(void* /*stream*/) { wait(); }
 
-  /// The error that `wait` threw had to be dropped, by a destructor.
-  virtual void error_dropped() noexcept {}
+  /// The job that the operation belongs to.
+  virtual Job& job() noexcept = 0;
 
   /// The handle is finished with this. `wait` has been called.
   virtual void release() noexcept = 0;

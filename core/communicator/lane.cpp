@@ -12,9 +12,11 @@ Work& Work::operator=(Work&& other) noexcept {
 Work::~Work() {
   if (completion_ == nullptr) return;
   try {
+    if (std::uncaught_exceptions() != 0)
+      completion_->job().wait_while_unwinding([&] { return completion_->done(); });
     completion_->wait();
   } catch (...) {
-    completion_->error_dropped();
+    completion_->job().mark_unseen();
   }
   completion_->release();
 }

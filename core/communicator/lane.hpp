@@ -29,7 +29,7 @@ class Lane {
 
     void wait() override;
     bool done() override;
-    void error_dropped() noexcept override { lane_.job_.mark_unseen(); }
+    Job& job() noexcept override { return lane_.job_; }
     void release() noexcept override;
 
    private:

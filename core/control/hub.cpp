@@ -253,6 +253,7 @@ bool Hub::handle(int rank, Status& status) {
   RankView& view = views_[rank];
   for (History& history : status.changed) view.histories[history.group] = std::move(history.calls);
   view.waits = std::move(status.waits);
+  view.stuck = status.stuck;
   if (status.poll == poll_ && std::exchange(members_[rank].answered_poll, poll_) != poll_) {
     ++poll_answers_;
   }
@@ -371,6 +372,13 @@ void Hub::conclude(const OpenInquiry& open) {
     return;
   }
   if (failure_) return;
+  if (inquiry.reason == Reason::deadlock) {
+    const auto is_still = [](const RankView& view) {
+      return view.left || (view.stuck && !view.silent);
+    };
+    const bool found = std::all_of(views_.begin(), views_.end(), is_still);
+    return send(open.rank, Reply{inquiry.request, found ? "deadlock" : ""});
+  }
   if (inquiry.reason == Reason::mismatch) return fail(explain_mismatch(views_, inquiry.wait));
   if (inquiry.reason == Reason::transport) {
     return fail({Failure::Kind::other, open.rank,

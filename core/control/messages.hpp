@@ -109,7 +109,8 @@ struct Status {
   std::uint64_t poll = 0;
   std::vector<History> changed{};
   std::vector<Wait> waits{};
-  auto fields() { return std::tie(poll, changed, waits); }
+  bool stuck = false;  ///< It has been waiting for other ranks for a while.
+  auto fields() { return std::tie(poll, changed, waits, stuck); }
 };
 
 struct Traffic {
@@ -133,9 +134,10 @@ struct Close {
 /// Something that the server should look into with all ranks' help.
 struct Inquiry {
   enum class Reason : std::uint8_t {
-    report,   ///< Answered with a `Reply`.
-    stall,    ///< Answered with a `Warning`, unless another rank has had the same one.
-    timeout,  ///< These three end in `Failed`.
+    report,    ///< Answered with a `Reply`.
+    deadlock,  ///< Answered with a `Reply`, which is empty unless every rank is stuck or has left.
+    stall,     ///< Answered with a `Warning`, unless another rank has had the same one.
+    timeout,   ///< These three end in `Failed`.
     mismatch,
     transport,  ///< A backend failed, which is most often the echo of something else.
   };

@@ -14,6 +14,7 @@ struct RankView {
   bool arrived = false;
   bool left = false;
   bool silent = false;  ///< It did not answer the last poll.
+  bool stuck = false;   ///< See `Status`.
   std::string host;
   std::map<std::string, std::vector<PastCall>> histories;  ///< By communicator.
   std::vector<Wait> waits;

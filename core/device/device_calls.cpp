@@ -71,7 +71,7 @@ class DeviceWork final : public Completion {
     if (partner != nullptr) partner->order_stream(stream);
   }
 
-  void error_dropped() noexcept override { calls_.job_.mark_unseen(); }
+  Job& job() noexcept override { return calls_.job_; }
 
   void release() noexcept override {
     if (partner != nullptr) std::exchange(partner, nullptr)->release();

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <thread>
+
 #include "control/report.hpp"
 #include "launch/launch.hpp"
 
@@ -13,6 +15,7 @@ using namespace std::chrono_literals;
 // Ranks mostly drop a group together. This long a wait frees its sockets at once when they do.
 constexpr auto group_patience = 50ms;
 constexpr auto server_patience = 2s;
+constexpr auto question_period = 250ms;
 
 }  // namespace
 
@@ -53,6 +56,28 @@ void Job::report(const Failure& failure) {
   seen_ = true;
 }
 
+void Job::wait_while_unwinding(const std::function<bool()>& done) {
+  if (client_ == nullptr) return;
+  const Watchdog::Ticket stuck = mark_stuck();
+  // One verdict can be chance, if every rank happened to be in a slow call.
+  for (int verdicts = 0; verdicts < 2;) {
+    for (const Deadline ask_at = deadline_in(question_period); Clock::now() < ask_at;) {
+      if (done() || has_failed()) return;
+      std::this_thread::sleep_for(200us);
+    }
+    const std::uint64_t request = client_->new_request();
+    client_->send(Inquiry{Inquiry::Reason::deadlock, request});
+    const auto verdict = client_->await_reply(request, deadline_in(server_patience));
+    client_->forget(request);
+    verdicts = verdict.value_or("").empty() ? 0 : verdicts + 1;
+  }
+  if (done()) return;
+  failed_while_unwinding_ = true;
+  report(
+      {Failure::Kind::peer, rank,
+       fmt::format("rank {} threw an exception while an async call of its own was pending", rank)});
+}
+
 void Job::fail(const Failure& failure) {
   report(failure);
   raise(client_ != nullptr ? client_->await_failure() : failure);
@@ -85,6 +110,10 @@ Watchdog::Ticket Job::watch(const Recorder& recorder) {
 
 Watchdog::Ticket Job::on_failure(std::function<void()> abort) {
   return watchdog_ != nullptr ? watchdog_->on_failure(std::move(abort)) : nullptr;
+}
+
+Watchdog::Ticket Job::mark_stuck() {
+  return watchdog_ != nullptr ? watchdog_->mark_stuck() : nullptr;
 }
 
 bool Job::has_call_in_progress() const {

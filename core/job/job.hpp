@@ -69,6 +69,14 @@ class Job {
   /// Fails the job without throwing. For ranks that are on their way out.
   void report(const Failure& failure);
 
+  /// For a destructor that an exception runs: returns once `done()` or the job has failed. The
+  /// application may yet catch that exception, so slow ranks are waited for. But if all ranks are
+  /// stuck, they must be waiting for a call that it has skipped, and this fails the job.
+  void wait_while_unwinding(const std::function<bool()>& done);
+
+  /// Whether that happened, so that the cause still lacks the exception's text.
+  [[nodiscard]] bool failed_while_unwinding() const { return failed_while_unwinding_; }
+
   /// Throws the job's failure if no call has yet.
   void raise_if_unseen() const;
 
@@ -81,6 +89,7 @@ class Job {
   /// See `Watchdog`.
   [[nodiscard]] Watchdog::Ticket watch(const Recorder& recorder);
   [[nodiscard]] Watchdog::Ticket on_failure(std::function<void()> abort);
+  [[nodiscard]] Watchdog::Ticket mark_stuck();
   [[nodiscard]] bool has_call_in_progress() const;
 
   /// Waits for the key. Throws once the job has failed.
@@ -110,6 +119,7 @@ class Job {
   std::unique_ptr<Client> client_;
   std::unique_ptr<Watchdog> watchdog_;
   mutable std::atomic<bool> seen_ = false;
+  std::atomic<bool> failed_while_unwinding_ = false;
   std::mutex lingering_mutex_;
   std::map<std::uint64_t, std::shared_ptr<void>> lingering_;  ///< By the request of their `Close`.
 };

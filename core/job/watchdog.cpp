@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr auto status_period = 1s;
 constexpr auto server_patience = 2s;
+constexpr auto stuck_after = 150ms;
 
 // How long a call may stay in the backend after a failure, before its cause is printed and before
 // the process is ended.
@@ -69,6 +70,11 @@ Watchdog::Ticket Watchdog::on_failure(std::function<void()> abort) {
           }};
 }
 
+Watchdog::Ticket Watchdog::mark_stuck() {
+  ++stuck_marks_;
+  return {this, [this](void* /*watchdog*/) { --stuck_marks_; }};
+}
+
 bool Watchdog::has_call_in_progress() {
   const std::lock_guard lock(mutex_);
   return std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
@@ -84,7 +90,7 @@ void Watchdog::polled(std::uint64_t poll) {
 }
 
 void Watchdog::send_status(std::uint64_t poll) {
-  Status status{poll};
+  Status status{.poll = poll, .stuck = stuck_marks_ != 0};
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
     const Wait& identity = recorder->identity();
@@ -100,6 +106,7 @@ void Watchdog::send_status(std::uint64_t poll) {
     }
     if (waiting != 0) {
       status.waits.push_back(recorder->wait_in(waiting, waiting == watch.call ? watch.waited : 0s));
+      status.stuck = status.stuck || (waiting == watch.call && watch.waited >= stuck_after);
     }
   }
   const bool had_waits = std::exchange(waits_announced_, !status.waits.empty());

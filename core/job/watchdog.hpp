@@ -2,6 +2,7 @@
 // their deadlines, and gets them out of the backend when the job fails.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -28,6 +29,9 @@ class Watchdog final : public Client::Observer {
 
   /// `abort` runs on the watchdog's thread when the job fails, or at once if it has.
   [[nodiscard]] Ticket on_failure(std::function<void()> abort);
+
+  /// Counts this rank as stuck, for a wait that no recorder shows as one long call.
+  [[nodiscard]] Ticket mark_stuck();
 
   /// Brings the server up to date, so that a report that follows is complete.
   void send_status();
@@ -64,6 +68,7 @@ class Watchdog final : public Client::Observer {
   std::map<const Recorder*, Watch> watches_;
   std::map<std::uint64_t, std::function<void()>> aborts_;
   std::uint64_t last_abort_ = 0;
+  std::atomic<int> stuck_marks_ = 0;
   std::optional<Failure> failure_;
   bool waits_announced_ = false;
   Deadline last_tick_ = Clock::now();

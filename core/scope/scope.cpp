@@ -147,8 +147,13 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
   try {
     return body();
   } catch (...) {
-    if (!world.is_closed())
-      world.job().report(blame_exception(world.job().rank, std::current_exception()));
+    const Failure cause = blame_exception(world.job().rank, std::current_exception());
+    if (!world.is_closed()) world.job().report(cause);
+    if (world.job().failed_while_unwinding()) {
+      const SupervisorLink link = SupervisorLink::find();
+      link.send_cause({});
+      link.send_cause(cause);
+    }
     throw;
   }
 }

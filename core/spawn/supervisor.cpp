@@ -268,8 +268,11 @@ struct Supervisor::State {
     for (const Worker& worker : workers) {
       if (worker.rank != failure.rank || !worker.has_failed() || worker.was_told_to_end) continue;
       blamed = &worker;
-      if (worker.cause.message.empty() && worker.status != 0)
-        failure.message = worker.describe_end();
+      if (worker.cause.message.empty()) {
+        if (worker.status != 0) failure.message = worker.describe_end();
+      } else if (worker.cause.rank == worker.rank) {
+        failure.message = worker.cause.message;
+      }
     }
     // Inside MPI_Init, say, the ranks cannot tell whom they are waiting for.
     if (failure.rank < 0 && stopped_at_failure != nullptr) {

@@ -75,7 +75,7 @@ class Scheduler::Task final : public Completion, public Submission {
     if (error) std::rethrow_exception(error);
   }
 
-  void error_dropped() noexcept override { scheduler_->job_.mark_unseen(); }
+  Job& job() noexcept override { return scheduler_->job_; }
 
   bool done() override {
     if (finished.load(std::memory_order_acquire)) return true;
@@ -161,6 +161,12 @@ int Scheduler::join(const CallOptions& options) {
 }
 
 void Scheduler::close() noexcept {
+  if (std::uncaught_exceptions() != 0) {
+    job_.wait_while_unwinding([this] {
+      const Lock lock(mutex_);
+      return pending_.empty();
+    });
+  }
   Lock lock(mutex_);
   drive_until(lock, [this] { return pending_.empty() && !driving_; });
   closed_ = true;
@@ -212,7 +218,9 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
       patience = deadline_in(forever);
     }
   }
-  if (--waiters_ == 0 && !pending_.empty()) work_.notify_one();
+  if (--waiters_ != 0) return;
+  stuck_ = nullptr;
+  if (!pending_.empty()) work_.notify_one();
 }
 
 void Scheduler::drive(Lock& lock) {
@@ -270,6 +278,7 @@ void Scheduler::run_round(Lock& lock) {
   // still at work: that one sets the pace.
   const bool quiet = (words_[0] & no_news) != 0;
   rest_ = quiet ? std::clamp<Clock::duration>(2 * rest_, shortest_rest, longest_rest) : 0s;
+  stuck_ = waiters_ != 0 && rest_ == longest_rest ? job_.mark_stuck() : nullptr;
   resting_until_ = (words_[0] & is_waiting) != 0 ? Clock::now() + rest_ : Deadline();
 }
 

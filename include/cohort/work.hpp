@@ -21,7 +21,8 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   /// Waits for the operation that this handle held, as the destructor does.
   Work& operator=(Work&& other) noexcept;
 
-  /// Waits. It cannot throw: a failure surfaces at the next call, or when the scope ends.
+  /// Waits. It cannot throw: a failure surfaces at the next call, or when the scope ends. If an
+  /// exception is passing and no rank can go on, it fails the job instead.
   ~Work();
 
   /// Returns once the result is visible to the host. Throws the operation's error, once.

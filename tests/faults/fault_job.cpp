@@ -68,6 +68,29 @@ void reduce_until_stopped(std::vector<float>& data) {
   say(me() + " stopped at step " + std::to_string(step));
 }
 
+// The victim's call can finish only after one that its exception skips, unless it is caught.
+void throw_past_pending_work(std::vector<float>& data, bool is_victim) {
+  float small = 0;
+  if (scenario == "pending_caught") {
+    if (!is_victim) std::this_thread::sleep_for(1200ms);
+    try {
+      const cohort::Work work = cohort::all_reduce_async(data);
+      if (is_victim) throw std::runtime_error("harmless");
+    } catch (const std::runtime_error&) {
+      say(me() + " went on");
+    }
+  } else if (scenario == "pending_named") {
+    cohort::Coordinator coordinator;
+    if (!is_victim) return coordinator.all_reduce("b", {&small, 1}).wait();
+    const cohort::Work work = coordinator.all_reduce("a", data);
+    throw std::runtime_error("before b");
+  } else if (is_victim) {
+    const cohort::Work work = cohort::recv_async({&small, 1}, 0);
+    throw std::runtime_error("before the barrier");
+  }
+  cohort::barrier();
+}
+
 void work() {
   std::vector<float> data(count, static_cast<float>(cohort::get_rank()));
   const bool is_victim = cohort::get_rank() == victim;
@@ -95,6 +118,7 @@ void work() {
     for (int batch = 0; batch < (is_victim ? 10 : 11); ++batch) cohort::all_reduce(data);
     return;
   }
+  if (scenario.starts_with("pending_")) return throw_past_pending_work(data, is_victim);
   if (scenario == "crossed") {
     const auto first = cohort::new_group({0, 1});
     const auto second = cohort::new_group({1, 0});

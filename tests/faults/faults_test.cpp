@@ -100,6 +100,16 @@ TEST_P(Faults, AnExceptionReachesEveryRankWithItsText) {
   }
 }
 
+TEST_P(Faults, AnExceptionIsNamedThoughAnAsyncCallHoldsItUp) {
+  for (const std::string scenario : {"pending_recv", "pending_named"}) {
+    const Ended ended = run(scenario, 1);
+    expect_blamed(ended, "PeerError", 1, "rank 1 threw an exception while an async call");
+    if (start() == Start::spawned) {
+      EXPECT_THAT(ended.output, HasSubstr("rank 1 threw an exception: before"));
+    }
+  }
+}
+
 TEST_P(Faults, AnUncaughtExceptionAndAnExitAreNamed) {
   expect_blamed(run("terminate", 1), "PeerError", 1, "rank 1 threw an exception: in a thread");
   expect_blamed(run("exit", 0), "PeerError", 0, "rank 0 exited with status 3");
@@ -184,6 +194,12 @@ TEST_P(SpawnedFaults, ASlowRankGetsOneWarningAndTheJobGoesOn) {
   EXPECT_THAT(ended.output,
               HasSubstr("is stalled after 1 s, waiting for rank 2\n  rank 2: is busy outside "
                         "cohort; its last known call was broadcast #2"));
+}
+
+TEST_P(SpawnedFaults, AnExceptionThatIsCaughtWaitsForSlowRanksAndTheJobGoesOn) {
+  const Ended ended = run("pending_caught", 1);
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  EXPECT_THAT(ended.output, HasSubstr("worker 1 went on"));
 }
 
 TEST_P(SpawnedFaults, ARankThatFinishesLongAfterTheOthersIsLeftAlone) {
