@@ -265,13 +265,14 @@ Work Communicator::send_recv_async(AsyncInput in, int destination, Buffer out, i
 
 // Values, groups and memory.
 
-void Communicator::broadcast_bytes(std::string& bytes, int root, const CallOptions& options) const {
-  group().broadcast_bytes(bytes, root, options);
+void Communicator::broadcast_bytes(std::string& bytes, const char* type, int root,
+                                   const CallOptions& options) const {
+  group().broadcast_bytes(bytes, type, root, options);
 }
 
-std::vector<std::string> Communicator::all_gather_bytes(const std::string& bytes,
+std::vector<std::string> Communicator::all_gather_bytes(const std::string& bytes, const char* type,
                                                         const CallOptions& options) const {
-  return group().all_gather_bytes(bytes, Purpose::value, options);
+  return group().all_gather_bytes(bytes, type, Purpose::value, options);
 }
 
 std::optional<Communicator> Communicator::new_group(const std::vector<int>& ranks,

@@ -178,8 +178,8 @@ std::shared_ptr<void> Group::allocate(std::size_t bytes, const CallOptions& opti
   return memory;
 }
 
-std::vector<std::string> Group::all_gather_bytes(const std::string& bytes, Purpose purpose,
-                                                 const CallOptions& options) {
+std::vector<std::string> Group::all_gather_bytes(const std::string& bytes, std::string_view type,
+                                                 Purpose purpose, const CallOptions& options) {
   const std::size_t size = bytes.size();
   std::vector<std::size_t> sizes(topology_.size());
   std::vector<std::string> all;
@@ -201,11 +201,13 @@ std::vector<std::string> Group::all_gather_bytes(const std::string& bytes, Purpo
         .in = {&size, 1},
         .out = sizes,
         .purpose = purpose,
+        .value_type = type,
         .then = &gather});
   return all;
 }
 
-void Group::broadcast_bytes(std::string& bytes, int root, const CallOptions& options) {
+void Group::broadcast_bytes(std::string& bytes, std::string_view type, int root,
+                            const CallOptions& options) {
   std::size_t size = bytes.size();
   const std::function<void()> send = [&] {
     bytes.resize(size);
@@ -223,6 +225,7 @@ void Group::broadcast_bytes(std::string& bytes, int root, const CallOptions& opt
         .out = count,
         .root = root,
         .purpose = Purpose::value,
+        .value_type = type,
         .then = &send});
 }
 

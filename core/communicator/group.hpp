@@ -39,12 +39,13 @@ class Group : public std::enable_shared_from_this<Group> {
 
   std::shared_ptr<void> allocate(std::size_t bytes, const CallOptions& options);
 
-  /// Every rank's bytes, in rank order.
-  std::vector<std::string> all_gather_bytes(const std::string& bytes, Purpose purpose,
-                                            const CallOptions& options);
+  /// Every rank's bytes, in rank order. `type` is a `Request::value_type`.
+  std::vector<std::string> all_gather_bytes(const std::string& bytes, std::string_view type,
+                                            Purpose purpose, const CallOptions& options);
 
   /// Replaces `bytes` by the root's.
-  void broadcast_bytes(std::string& bytes, int root, const CallOptions& options);
+  void broadcast_bytes(std::string& bytes, std::string_view type, int root,
+                       const CallOptions& options);
 
   /// Finishes the queued calls, and ends this rank's part. For the world that also closes every
   /// group, and leaves the job.

@@ -1,9 +1,12 @@
 #include "communicator/request.hpp"
 
+#include <cxxabi.h>
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <memory>
 #include <numeric>
 #include <utility>
 
@@ -57,6 +60,12 @@ std::string name_numbers(std::span<const Number> numbers) {
   return '[' + join(shown, ", ") + (numbers.size() > most ? ", ...]" : "]");
 }
 
+std::string name_type(std::string_view mangled) {
+  const std::unique_ptr<char, decltype(&std::free)> name(
+      abi::__cxa_demangle(std::string(mangled).c_str(), nullptr, nullptr, nullptr), &std::free);
+  return name != nullptr ? name.get() : "a type that was compiled without RTTI";
+}
+
 class Validator {
  public:
   Validator(Request& request, int rank, int size) : request_(request), rank_(rank), size_(size) {}
@@ -74,6 +83,8 @@ class Validator {
     } else {
       check_shape();
     }
+    if (request_.purpose == Purpose::value)
+      request_.signature.digest = add_to_digest<char>(0, request_.value_type);
     request_.signature.type = static_cast<std::uint8_t>(request_.in.type());
     if (is_reduction(request_.operation)) check_reduction();
   }
@@ -339,6 +350,7 @@ std::string describe_details(const Request& request) {
   std::vector<std::string> details;
   if (request.purpose == Purpose::new_group)
     details.push_back("ranks " + name_numbers(request.ranks));
+  if (request.purpose == Purpose::value) details.push_back(name_type(request.value_type));
   if (request.purpose == Purpose::list) {
     std::vector<std::size_t> counts;
     for (const Buffer& buffer : request.list) counts.push_back(buffer.count());

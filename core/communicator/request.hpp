@@ -26,6 +26,7 @@ struct Request {
   Purpose purpose = Purpose::plain;
   std::span<const Buffer> list{};  ///< For Purpose::list, in place of `in` and `out`.
   std::span<const int> ranks{};    ///< For Purpose::new_group.
+  std::string_view value_type{};   ///< For Purpose::value: the mangled name of its C++ type.
   /// Runs after the operation as part of the same call, so in order and under its deadline.
   const std::function<void()>* then = nullptr;
 

@@ -160,7 +160,7 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
 
 std::vector<std::string> gather_results(Group& world, const std::string& result) {
   if (world.is_closed()) throw_scope_ended();
-  return world.all_gather_bytes(result, Purpose::results,
+  return world.all_gather_bytes(result, {}, Purpose::results,
                                 {.file = "cohort::Parallel::run", .line = 0});
 }
 

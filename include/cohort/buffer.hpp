@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <initializer_list>
 #include <iterator>
 #include <span>
 #include <type_traits>
@@ -134,6 +135,18 @@ class AsyncInput : public ConstBuffer {
 };
 
 /// One element count per rank, for the uneven operations. Blocks are packed in rank order.
-using Counts = std::span<const std::size_t>;
+struct Counts : std::span<const std::size_t> {
+  using span::span;
+
+  /// None.
+  constexpr Counts() noexcept = default;
+
+  /// A span of them.
+  constexpr Counts(std::span<const std::size_t> counts) noexcept : span(counts) {}
+
+  /// A list in the call itself, as in `all_gather_v(in, out, {1, 2})`.
+  constexpr Counts(std::initializer_list<std::size_t> counts) noexcept
+      : span(counts.begin(), counts.size()) {}
+};
 
 }  // namespace cohort

@@ -9,12 +9,16 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <typeinfo>
+#include <unordered_map>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "cohort/error.hpp"
@@ -99,9 +103,33 @@ class Decoder {
 
 namespace detail {
 
+// Whether T is known to hold an address, which means nothing in another process.
 template <class T>
-concept Plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::is_array_v<T> &&
-                !std::ranges::enable_borrowed_range<T>;
+inline constexpr bool borrows = std::is_pointer_v<T> || std::ranges::enable_borrowed_range<T>;
+template <class T>
+inline constexpr bool borrows<std::reference_wrapper<T>> = true;
+template <class T>
+inline constexpr bool borrows<std::optional<T>> = borrows<std::remove_const_t<T>>;
+template <class T, std::size_t N>
+inline constexpr bool borrows<std::array<T, N>> = borrows<std::remove_const_t<T>>;
+template <class A, class B>
+inline constexpr bool borrows<std::pair<A, B>> =
+    borrows<std::remove_const_t<A>> || borrows<std::remove_const_t<B>>;
+template <class... T>
+inline constexpr bool borrows<std::variant<T...>> = (borrows<std::remove_const_t<T>> || ...);
+
+template <class T>
+concept Plain = std::is_trivially_copyable_v<T> && !std::is_array_v<T> && !borrows<T>;
+
+// What the ranks compare a value's type by: its mangled name, which all compilers spell alike.
+template <class T>
+const char* type_name() noexcept {
+#ifdef __cpp_rtti
+  return typeid(T).name();
+#else
+  return "";
+#endif
+}
 
 // What a value arrives as: borrowed text becomes a string.
 template <class T>
@@ -136,7 +164,8 @@ std::vector<T> decode_each(const std::vector<std::string>& encoded) {
 template <class Sequence>
 struct SequenceCodec {
   using Item = typename Sequence::value_type;
-  static constexpr bool in_bulk = std::is_arithmetic_v<Item> && !std::is_same_v<Item, bool>;
+  static constexpr bool in_bulk =
+      std::is_arithmetic_v<Item> && std::contiguous_iterator<typename Sequence::iterator>;
 
   static void encode(Encoder& out, const Sequence& items) {
     const std::uint64_t count = items.size();
@@ -186,6 +215,25 @@ struct Codec<std::vector<T>> : detail::SequenceCodec<std::vector<T>> {};
 
 template <Encodable Key, Encodable T>
 struct Codec<std::map<Key, T>> : detail::SequenceCodec<std::map<Key, T>> {};
+
+template <Encodable Key, Encodable T>
+struct Codec<std::unordered_map<Key, T>> : detail::SequenceCodec<std::unordered_map<Key, T>> {};
+
+template <Encodable T>
+struct Codec<std::set<T>> : detail::SequenceCodec<std::set<T>> {};
+
+template <Encodable T, std::size_t N>
+  requires(!detail::Plain<std::array<T, N>>)
+struct Codec<std::array<T, N>> {
+  static void encode(Encoder& out, const std::array<T, N>& items) {
+    for (const T& item : items) out.put(item);
+  }
+  static std::array<T, N> decode(Decoder& in) {
+    std::array<T, N> items;
+    for (T& item : items) item = in.get<T>();
+    return items;
+  }
+};
 
 template <>
 struct Codec<std::filesystem::path> {

@@ -10,6 +10,7 @@
 #include "cohort/buffer.hpp"
 #include "cohort/codec.hpp"
 #include "cohort/error.hpp"
+#include "cohort/info.hpp"
 #include "cohort/types.hpp"
 #include "cohort/work.hpp"
 
@@ -53,6 +54,12 @@ class COHORT_API Communicator {
   [[nodiscard]] std::string backend() const;
   /// This rank's GPU on `nccl` or after `select_device()`, and otherwise the CPU.
   [[nodiscard]] Device device() const;
+  /// The same as the free functions of info.hpp, which do not depend on a communicator.
+  [[nodiscard]] static std::string hostname() { return cohort::hostname(); }
+  [[nodiscard]] static std::vector<std::string> available_backends() {
+    return cohort::available_backends();
+  }
+  static void show_config() { cohort::show_config(); }
   /// Who carries out an operation on this backend.
   [[nodiscard]] Support support(Operation operation) const;
   /// Who carries out a reduction on this backend.
@@ -173,7 +180,7 @@ class COHORT_API Communicator {
       return result;
     } else {
       std::string bytes = get_rank() == root ? detail::encode<Value>(value) : std::string();
-      broadcast_bytes(bytes, root, options);
+      broadcast_bytes(bytes, detail::type_name<Value>(), root, options);
       return detail::decode<Value>(bytes);
     }
   }
@@ -189,7 +196,8 @@ class COHORT_API Communicator {
       all_gather(ConstBuffer(&value, 1), values, options);
       return values;
     } else {
-      return detail::decode_each<Value>(all_gather_bytes(detail::encode<Value>(value), options));
+      return detail::decode_each<Value>(
+          all_gather_bytes(detail::encode<Value>(value), detail::type_name<Value>(), options));
     }
   }
 
@@ -219,8 +227,10 @@ class COHORT_API Communicator {
 
   explicit Communicator(std::shared_ptr<detail::Group> group) noexcept;
   [[nodiscard]] detail::Group& group() const;
-  void broadcast_bytes(std::string& bytes, int root, const CallOptions& options) const;
+  void broadcast_bytes(std::string& bytes, const char* type, int root,
+                       const CallOptions& options) const;
   [[nodiscard]] std::vector<std::string> all_gather_bytes(const std::string& bytes,
+                                                          const char* type,
                                                           const CallOptions& options) const;
   [[nodiscard]] std::shared_ptr<void> allocate_elements(std::size_t count, DataType type,
                                                         const CallOptions& options) const;

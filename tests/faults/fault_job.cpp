@@ -31,6 +31,10 @@ void differ(std::vector<float>& data, bool is_victim) {
   if (scenario == "scale") return cohort::all_reduce(data, {Op::sum, is_victim ? 0.5 : 0.25});
   if (scenario == "root") return cohort::broadcast(data, is_victim ? 1 : 0);
   if (scenario == "collective") return is_victim ? cohort::barrier() : cohort::all_reduce(data);
+  if (scenario == "value") {
+    return is_victim ? void(cohort::broadcast_value(std::vector{1}))
+                     : void(cohort::broadcast_value(std::vector{1.0F}));
+  }
   if (scenario == "members") return void(cohort::new_group({0, is_victim ? 2 : 1}));
   cohort::all_reduce(
       {data.data(), count, is_victim ? cohort::DataType::int32 : cohort::DataType::float32});
@@ -125,7 +129,7 @@ void work() {
     if (first) (is_victim ? first : second)->barrier();
   }
   for (const char* kind :
-       {"count", "empty", "type", "operator", "scale", "root", "collective", "members"}) {
+       {"count", "empty", "type", "operator", "scale", "root", "collective", "members", "value"}) {
     if (scenario == kind) return expect_mismatches(data);
   }
   if (is_victim && !misbehave()) return;

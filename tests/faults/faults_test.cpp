@@ -185,6 +185,7 @@ TEST_P(SpawnedFaults, SubtlerMismatchesAreShown) {
   expect_mismatch("empty", "rank 1 passed 0 float32 (sum)");
   expect_mismatch("scale", "rank 1 passed 100000 float32 (sum), prescale 0.5, postscale 1");
   expect_mismatch("members", "passed ranks [0, 1], rank 1 passed ranks [0, 2]");
+  expect_mismatch("value", "rank 1 passed root 0, std::vector<int");
 }
 
 TEST_P(SpawnedFaults, ASlowRankGetsOneWarningAndTheJobGoesOn) {

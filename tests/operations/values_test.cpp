@@ -57,6 +57,26 @@ TEST(Codecs, CarryUserTypesAndContainersOfAnySize) {
   });
 }
 
+TEST(Codecs, CarrySetsHashMapsAndArraysOfText) {
+  using Value = std::tuple<std::set<int>, std::unordered_map<std::string, double>,
+                           std::array<std::string, 2>, std::vector<bool>>;
+  const auto of = [](int rank) {
+    return Value{{rank, 7}, {{"loss", rank}}, {"", std::to_string(rank)}, {true, rank == 0}};
+  };
+  on_ranks("shm", 2,
+           [&](int rank) { EXPECT_EQ(all_gather_value(of(rank)), (std::vector{of(0), of(1)})); });
+}
+
+TEST(Counts, CanBeWrittenInTheCall) {
+  on_ranks("shm", 2, [](int rank) {
+    const std::vector<int> mine(rank + 1, rank + 5);
+    std::vector<int> all(3);
+    Work work = all_gather_v_async(mine, all, {1, 2});
+    work.wait();
+    EXPECT_EQ(all, (std::vector{5, 6, 6}));
+  });
+}
+
 TEST(Codecs, RefuseBytesOfAnotherType) {
   const std::string bytes = detail::encode(sample_of(1));
   for (const std::string& damaged : {bytes.substr(0, bytes.size() - 1), bytes + "x",
