@@ -107,6 +107,15 @@ void Hub::tick(Deadline now) {
   }
 }
 
+// Strangers are dropped in time, and give theirs back.
+void Hub::out_of_descriptors() {
+  if (arrived_ == size() || !strangers_.empty()) return;
+  fail({Failure::Kind::other, 0,
+        fmt::format("rank 0 has too many open files to admit more than {} of the {} ranks; raise "
+                    "its limit with ulimit -n",
+                    arrived_, size())});
+}
+
 void Hub::retire() {
   if (!failure_) send_to_all(Retired{});
 }
@@ -315,7 +324,7 @@ void Hub::fail_if_hopeless(int rank, const Wait& wait) {
       wait.group == world_id || views_[gone].left ? "left its scope" : "dropped its group";
   fail({Failure::Kind::peer, gone,
         fmt::format("rank {} {} early, so {} can never finish{}", gone, what, name_wait(wait),
-                    name_last_call(views_[gone]))});
+                    wait.group == world_id ? name_last_call(views_[gone]) : "")});
 }
 
 bool Hub::handle(int /*rank*/, const Failed& failed) {

@@ -45,6 +45,9 @@ class Hub {
   /// Runs what has fallen due.
   void tick(Deadline now);
 
+  /// A connection could not be accepted.
+  void out_of_descriptors();
+
   /// Tells the remaining ranks that the server is going, though nothing has failed.
   void retire();
 

@@ -8,6 +8,7 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <thread>
@@ -25,6 +26,7 @@ constexpr auto tick_period = 50ms;
 constexpr auto flush_patience = 1s;
 // After a failed start, ranks that are still on their way get this long to come and hear why.
 constexpr auto latecomer_patience = 2s;
+constexpr int spare_descriptors = 16384;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -33,7 +35,9 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 class Server::Loop final : Hub::Output {
  public:
   Loop(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure)
-      : hub_(admission, *this), on_failure_(std::move(on_failure)) {
+      : is_open_(std::max(listener.get(), 0) + (2 * admission.world_size) + spare_descriptors),
+        hub_(admission, *this),
+        on_failure_(std::move(on_failure)) {
     reserve_descriptors(2 * admission.world_size);
     if (listener) accept_on(ranks_, std::move(listener), false);
     try {
@@ -64,6 +68,12 @@ class Server::Loop final : Hub::Output {
     return std::move(theirs);
   }
 
+  void close_in_child() noexcept {
+    for (std::size_t fd = 0; fd < is_open_.size(); ++fd) {
+      if (is_open_[fd].exchange(false)) ::close(static_cast<int>(fd));
+    }
+  }
+
  private:
   struct Link {
     Hub::Connection id;
@@ -75,8 +85,14 @@ class Server::Loop final : Hub::Output {
   };
   using LinkPtr = std::shared_ptr<Link>;
 
+  void note(Descriptor& socket, bool is_open) {
+    const auto fd = static_cast<std::size_t>(socket.native_handle());
+    if (fd < is_open_.size()) is_open_[fd] = is_open;
+  }
+
   void accept_on(Descriptor& listener, Fd fd, bool observer) {
     listener.assign(fd.release());
+    note(listener, true);
     accept_next(listener, observer);
   }
 
@@ -85,8 +101,10 @@ class Server::Loop final : Hub::Output {
       if (error || !listener.is_open()) return;
       constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
       Fd fd(::accept4(listener.native_handle(), nullptr, nullptr, flags));
-      // Out of descriptors, the listener stays readable; do not spin on it.
-      if (!fd && (errno == EMFILE || errno == ENFILE)) std::this_thread::sleep_for(10ms);
+      if (!fd && (errno == EMFILE || errno == ENFILE)) {
+        hub_.out_of_descriptors();
+        std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
+      }
       if (fd && peer_is_same_user(fd.get())) adopt(std::move(fd), observer);
       accept_next(listener, observer);
     });
@@ -96,6 +114,7 @@ class Server::Loop final : Hub::Output {
     const Endpoint local = local_endpoint(fd.get());
     const auto link = std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release())});
     links_[link->id] = link;
+    note(link->socket, true);
     hub_.connected(link->id, local.is_private ? "" : local.host, observer, Clock::now());
     read_next(link);
   }
@@ -107,6 +126,7 @@ class Server::Loop final : Hub::Output {
         read_next(link);
       } else {
         link->dropped = true;
+        note(link->socket, false);
         links_.erase(link->id);
         hub_.disconnected(link->id);
       }
@@ -185,6 +205,7 @@ class Server::Loop final : Hub::Output {
   void drop(Hub::Connection id) override {
     if (const auto link = links_.extract(id)) {
       link.mapped()->dropped = true;
+      note(link.mapped()->socket, false);
       ::shutdown(link.mapped()->socket.native_handle(), SHUT_RDWR);
     }
   }
@@ -195,10 +216,13 @@ class Server::Loop final : Hub::Output {
     for (Descriptor* listener : {&ranks_, &observers_}) {
       if (!listener->is_open()) continue;
       ::shutdown(listener->native_handle(), SHUT_RDWR);
+      note(*listener, false);
       listener->close();
     }
   }
 
+  // By descriptor. Unlike `links_`, it can be read after a fork that caught this thread at work.
+  std::vector<std::atomic<bool>> is_open_;
   asio::io_context io_{1};
   Descriptor ranks_{io_};
   Descriptor observers_{io_};
@@ -219,6 +243,8 @@ Server::Server(Fd listener, const Admission& admission,
 Server::~Server() = default;
 
 Fd Server::connect() { return loop_->connect(); }
+
+void Server::close_in_child() noexcept { loop_->close_in_child(); }
 
 Endpoint report_endpoint(pid_t pid) {
   return Endpoint::private_socket("cohort-report-" + std::to_string(pid));

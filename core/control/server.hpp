@@ -26,6 +26,9 @@ class Server {
   /// A connection for a rank in this process.
   Fd connect();
 
+  /// In a forked child: closes its copies of the sockets, which would hide this process's death.
+  void close_in_child() noexcept;
+
  private:
   class Loop;
   std::unique_ptr<Loop> loop_;

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "cohort/parallel.hpp"
 #include "control/report.hpp"
 #include "launch/launch.hpp"
 
@@ -33,6 +34,11 @@ void Job::attach(Fd connection, std::unique_ptr<Server> server) {
 void Job::check_environment() {
   const Launch launch = detect_launch(current_environment());
   if (launch.world_size == 1) return;
+  if (is_initialized()) {
+    throw Error(
+        "this communicator is the world of one that a process has outside any scope; call world(), "
+        "and make whatever uses it, inside the function that Parallel::run calls");
+  }
   throw Error(
       fmt::format("an operation was called outside any scope, but this process is rank {} of "
                   "{} ({}); open a cohort::Parallel or call cohort::initialize first",
@@ -180,6 +186,7 @@ void Job::detach() {
 
 void Job::close_in_child() noexcept {
   if (client_ != nullptr) client_->close_in_child();
+  if (server_ != nullptr) server_->close_in_child();
 }
 
 }  // namespace cohort::detail

@@ -175,8 +175,9 @@ void read_slurm_layout(const Variables& variables, Launch& launch) {
 }
 
 Launch read_slurm(const Variables& variables) {
-  Launch launch =
-      read_ranks(variables, "slurm", {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""});
+  const char* size =
+      variables.has("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+  Launch launch = read_ranks(variables, "slurm", {"SLURM_PROCID", size, "SLURM_LOCALID", ""});
   read_slurm_layout(variables, launch);
   launch.starts_mpi = variables.has("PMIX_RANK") || variables.has("PMI_RANK");
 
@@ -220,8 +221,8 @@ Launch read_none(const Variables& variables) {
   launch.local_rank = 0;
   launch.local_size = 1;
   read_users_master(variables, launch);
-  if (variables.has("SLURM_JOB_ID")) {
-    launch.reason = "SLURM_JOB_ID is set, but this is not a task of srun";
+  if (variables.has("SLURM_JOB_ID") || variables.has("SLURM_NTASKS")) {
+    launch.reason = "Slurm's variables are set, but this is not a task of srun";
     const auto tasks = std::max(parse_integer(variables.text("SLURM_NTASKS")).value_or(1),
                                 parse_integer(variables.text("SLURM_JOB_NUM_NODES")).value_or(1));
     if (tasks > 1) {
@@ -245,7 +246,7 @@ bool is_openmpi(const Variables& variables) {
 // A batch script and salloc's shell have SLURM_PROCID and SLURM_NTASKS too, yet are one process.
 bool is_slurm(const Variables& variables) {
   constexpr std::string_view interactive_step = "4294967290";
-  return variables.has("SLURM_STEP_NUM_TASKS") &&
+  return (variables.has("SLURM_STEP_NUM_TASKS") || variables.has("SLURM_STEP_TASKS_PER_NODE")) &&
          variables.text("SLURM_STEP_ID") != interactive_step;
 }
 

@@ -40,6 +40,7 @@ Parallel::Parallel(const std::string& backend, const Options& options)
   refuse_nesting();
   const Environment environment = current_environment();
   const Settings settings = resolve_settings(options, environment);
+  warn_of_misspelt_variables(environment, settings.log);
   const Launch launch = detect_launch(environment);
   if (should_spawn(settings, launch)) {
     state_->spawner.emplace(backend, settings, launch);
@@ -67,6 +68,7 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
   Group& world = *state_->world;
   if (world.is_closed()) throw_scope_ended();
   const std::string result = run_in_scope(world, [&] { return body(world.job().local_rank); });
+  world.job().raise_if_unseen();
   return has_result ? gather_results(world, result) : std::vector<std::string>();
 }
 
@@ -74,6 +76,7 @@ void initialize(const std::string& backend, const Options& options) {
   refuse_nesting();
   const Environment environment = current_environment();
   const Settings settings = resolve_settings(options, environment);
+  warn_of_misspelt_variables(environment, settings.log);
   const Launch launch = detect_launch(environment);
   if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
     throw Error(

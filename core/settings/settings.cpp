@@ -161,6 +161,18 @@ std::map<std::string, std::string> backend_settings(const Settings& settings,
   return values;
 }
 
+// Other variables that start with COHORT_ may be a plugin's, so only near misses are suspect.
+void warn_of_misspelt_variables(const Environment& environment, const Log& log) {
+  std::vector<std::string> known;
+  known.reserve(table.size());
+  for (const Entry& entry : table) known.push_back(variable_of(std::string(entry.name)));
+  for (const auto& [name, value] : environment) {
+    if (!name.starts_with("COHORT_") || std::count(known.begin(), known.end(), name) != 0) continue;
+    if (const std::string hint = suggest(name, known); !hint.empty())
+      log.warning(fmt::format("the variable {} is not one of cohort's{}", quote(name), hint));
+  }
+}
+
 std::vector<std::string> setting_names() {
   std::vector<std::string> names;
   names.reserve(table.size());

@@ -56,4 +56,7 @@ std::vector<std::string> setting_names();
 /// "COHORT_NODE_RANK" for "node_rank".
 std::string variable_of(const std::string& setting);
 
+/// Warns of each variable whose name is nearly that of a setting.
+void warn_of_misspelt_variables(const Environment& environment, const Log& log);
+
 }  // namespace cohort::detail

@@ -117,6 +117,9 @@ void finish_tracing(Job& job, const std::function<void()>& leave) noexcept {
       if (job.rank == 0) report(job, std::move(record));
     } else if (const auto& path = job.tracer->path()) {
       write_file(fmt::format("{}.rank{}", *path, job.rank), {std::move(record)});
+      // What is there is empty, or an earlier job's.
+      if (job.rank == 0 && std::filesystem::is_regular_file(std::filesystem::symlink_status(*path)))
+        std::filesystem::remove(*path);
     }
   } catch (const std::exception&) {
     print_line("the trace is lost: " + text_of(std::current_exception()));

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <ostream>
@@ -165,9 +166,9 @@ std::string summarise(const std::vector<Record>& records) {
       sum.nanoseconds += record.totals[operation].nanoseconds;
     }
     if (sum.calls == 0) continue;
-    text += fmt::format("\n  {:<18}{:>12.10g}{:>18.0f}{:>12.6f}",
-                        name_of(static_cast<Operation>(operation)), sum.calls / ranks,
-                        sum.bytes / ranks, sum.nanoseconds / ranks / 1e9);
+    text += fmt::format(
+        "\n  {:<18}{:>12.10g}{:>18.0f}{:>12.6f}", name_of(static_cast<Operation>(operation)),
+        std::round(10 * sum.calls / ranks) / 10, sum.bytes / ranks, sum.nanoseconds / ranks / 1e9);
   }
 
   const Arrivals arrivals(records);

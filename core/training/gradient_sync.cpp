@@ -191,7 +191,11 @@ class GradientSync::State {
                         detail::quote(each.name)));
       }
     }
-    exchange(true, call);
+    try {
+      exchange(true, call);
+    } catch (const PeerError&) {
+      std::rethrow_exception(detail::with_join_hint(std::current_exception()));
+    }
     return true;
   }
 

@@ -46,6 +46,25 @@ TrainingSettings training_settings(const Communicator& comm) {
   return settings;
 }
 
+void require_real_world(const Communicator& comm) {
+  // Inside a scope this would only throw a failure, which is the next operation's to tell.
+  if (const Job& job = Access::group(comm).job(); !job.has_failed()) job.check();
+}
+
+// The usual reason for a rank to leave early is that it had fewer batches.
+std::exception_ptr with_join_hint(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const PeerError& cause) {
+    const std::string text = text_of(error);
+    const char* const hint = "\n  if the ranks' data is uneven, end each rank's loop with join()";
+    if (text.find("can never finish") == std::string::npos || text.ends_with(hint)) return error;
+    return std::make_exception_ptr(PeerError(text + hint, cause.rank()));
+  } catch (...) {
+    return error;
+  }
+}
+
 Communicator private_group(const Communicator& comm, const CallOptions& options) {
   return comm.split(0, comm.get_rank(), options).value();
 }

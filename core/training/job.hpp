@@ -41,4 +41,10 @@ void require_agreement(const Communicator& comm, std::string_view caller,
 /// Collective. Whether all ranks pass the same number.
 bool same_everywhere(const Communicator& comm, std::uint64_t value, const CallOptions& options);
 
+/// Throws outside a scope if a launcher announces several ranks, each of which would act as rank 0.
+void require_real_world(const Communicator& comm);
+
+/// The error, with advice to join if it says that a rank left early.
+std::exception_ptr with_join_hint(const std::exception_ptr& error);
+
 }  // namespace cohort::detail

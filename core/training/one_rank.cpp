@@ -92,6 +92,7 @@ Silence& silence() {
 }  // namespace
 
 bool detail::is_chosen(OneRank who, const Communicator& comm) {
+  require_real_world(comm);
   const int count = who.per_node ? comm.get_nproc_per_node() : comm.get_world_size();
   if (who.rank < 0 || who.rank >= count) {
     throw Error(fmt::format("there is no {}rank {} to single out among {} ranks",

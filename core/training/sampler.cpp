@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "cohort/world.hpp"
+#include "training/job.hpp"
 
 namespace cohort {
 namespace {
@@ -47,7 +48,9 @@ struct Dealer {
 
   explicit Dealer(const SamplerOptions& options)
       : rank(options.rank ? *options.rank : get_rank()),
-        ranks(options.world_size ? *options.world_size : get_world_size()) {}
+        ranks(options.world_size ? *options.world_size : get_world_size()) {
+    if (!options.rank) detail::require_real_world(world());
+  }
 
   [[nodiscard]] std::size_t rounded(std::size_t count, Tail tail) const {
     if (tail == Tail::exact || count % ranks == 0) return count;
@@ -123,7 +126,7 @@ std::vector<std::size_t> DistributedSampler::order(std::uint64_t epoch) const {
     return samples;
   }
   if (given_order_.empty()) std::iota(samples.begin(), samples.end(), std::size_t{0});
-  if (options_.shuffle) {
+  if (options_.shuffle.value_or(given_order_.empty())) {
     for (std::size_t left = count_; left > 1; --left) {
       std::swap(samples[left - 1], samples[random.below(left)]);
     }

@@ -46,20 +46,6 @@ std::string abridge(std::vector<std::string> items, std::string_view separator) 
   return join(items, separator);
 }
 
-// The usual reason for a rank to leave early is that it had fewer batches.
-std::exception_ptr with_hint(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const PeerError& cause) {
-    const std::string text = text_of(error);
-    if (text.find("can never finish") == std::string::npos) return error;
-    const char* const hint = "\n  if the ranks' data is uneven, end each rank's loop with join()";
-    return std::make_exception_ptr(PeerError(text + hint, cause.rank()));
-  } catch (...) {
-    return error;
-  }
-}
-
 }  // namespace
 
 // Its Work owns it. The scheduler lets go of it before `finished` becomes true.
@@ -233,7 +219,7 @@ void Scheduler::drive(Lock& lock) {
     if (lock) lock.unlock();
     const std::exception_ptr cause = inner_->is_closed()
                                          ? std::current_exception()
-                                         : with_hint(fail_job(job_, std::current_exception()));
+                                         : with_join_hint(fail_job(job_, std::current_exception()));
     lock.lock();
     fail_pending(cause);
   }

@@ -35,7 +35,7 @@ class COHORT_API Parallel {
   ///
   /// Spawned workers are forks: they see captures, but their changes stay their own, and a failure
   /// is thrown here as `SpawnError`. In a joined job an exception from `fn` fails the job and
-  /// passes through.
+  /// passes through, and a failure that no call in `fn` has thrown is thrown here.
   template <class Fn, class... Args>
     requires std::is_invocable_v<Fn&, int, Args...>
   auto run(Fn&& fn, Args&&... args) {

@@ -19,12 +19,14 @@ enum class Tail : std::uint8_t {
 
 /// How a `DistributedSampler` orders and deals the samples.
 struct SamplerOptions {
-  bool shuffle = true;     ///< Gives each epoch an order of its own.
+  /// Gives each epoch an order of its own. If unset: yes, except for `from_order`.
+  std::optional<bool> shuffle{};
   std::uint64_t seed = 0;  ///< The same on every rank.
   Tail tail = Tail::pad;
 
   /// Set both to shard among other ranks than the world's, such as a group's. If unset, each call
-  /// uses the world of the scope that is open at that time.
+  /// uses the world of the scope that is open at that time, and throws `Error` if there is none
+  /// though a launcher announces several ranks.
   std::optional<int> rank{};
   std::optional<int> world_size{};
 };
@@ -45,8 +47,7 @@ class COHORT_API DistributedSampler {
 
   /// Shards an order of your own, which is the same on every rank. It is not shuffled by default.
   [[nodiscard]] static DistributedSampler from_order(std::vector<std::size_t> order,
-                                                     const SamplerOptions& options = {
-                                                         .shuffle = false});
+                                                     const SamplerOptions& options = {});
 
   /// Each epoch draws `draws` samples with replacement, sample i in proportion to `weights[i]`.
   [[nodiscard]] static DistributedSampler from_weights(const std::vector<double>& weights,

@@ -87,6 +87,15 @@ TEST(Scope, OutsideOneACollectiveThrowsIfTheLauncherAnnouncesRanks) {
     EXPECT_EQ(get_world_size(), 1);
     EXPECT_THAT(error_of([] { barrier(); }),
                 HasSubstr("outside any scope, but this process is rank"));
+    EXPECT_THAT(error_of([] { return DistributedSampler(8).indices(); }), HasSubstr("outside"));
+    EXPECT_THAT(error_of([] { one_rank_only([] {}); }), HasSubstr("outside"));
+  });
+}
+
+TEST(Scope, AWorldThatTheParentTookIsRefusedInItsWorkers) {
+  const Communicator parents = world();
+  on_ranks("shm", 2, [&](int /*rank*/) {
+    EXPECT_THAT(error_of([&] { parents.barrier(); }), HasSubstr("call world()"));
   });
 }
 

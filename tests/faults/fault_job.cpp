@@ -52,6 +52,11 @@ void expect_mismatches(std::vector<float>& data) {
 
 // False if the rank should return.
 bool misbehave() {
+  if (scenario == "kill_forked") {
+    // A child that outlives this rank, as a data loader might.
+    if (::fork() == 0) std::this_thread::sleep_for(1h);
+    std::raise(SIGKILL);
+  }
   if (scenario == "kill" || scenario == "kill_recv") std::raise(SIGKILL);
   if (scenario == "stop" || scenario == "stop_at_end") std::raise(SIGSTOP);
   if (scenario == "throw" || scenario == "recover")
@@ -123,6 +128,8 @@ void work() {
     return;
   }
   if (scenario.starts_with("pending_")) return throw_past_pending_work(data, is_victim);
+  if (scenario == "unwaited")
+    return void(cohort::all_reduce_async(std::span(data).first(is_victim ? 1 : 2)));
   if (scenario == "crossed") {
     const auto first = cohort::new_group({0, 1});
     const auto second = cohort::new_group({1, 0});

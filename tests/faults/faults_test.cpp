@@ -272,6 +272,17 @@ TEST_P(LoneFaults, TheCauseIsPrintedOnceWithoutTheApplicationsHelp) {
   }
 }
 
+TEST_P(LoneFaults, ADeathIsNamedThoughTheRankHasForkedAChild) {
+  for (const int victim : {0, 1}) {
+    RunningJob job(command(backend(), "kill_forked", victim), start(), ranks);
+    EXPECT_TRUE(job.wait_for_output("main caught PeerError blaming " + std::to_string(victim), 2));
+  }
+}
+
+TEST_P(LoneFaults, RunThrowsTheErrorOfACallThatNobodyWaitedFor) {
+  EXPECT_EQ(occurrences(run("unwaited", 1).output, "main caught MismatchError blaming 1"), ranks);
+}
+
 TEST_P(LoneFaults, AnExceptionThatUnwindsTheScopeIsNamed) {
   expect_blamed(run("unwind", 2), "PeerError", 2, "rank 2 left its scope with an exception");
 }
@@ -292,6 +303,22 @@ INSTANTIATE_TEST_SUITE_P(, LoneFaults,
                          testing::Combine(testing::ValuesIn(without_mpi()),
                                           testing::Values(Start::launched)),
                          name_case);
+
+TEST(Mistakes, AVariableThatIsNearlyRightGetsAWarning) {
+  const Ended ended =
+      run_command(command("shm", "none", 0), {{"COHORT_TIMOUT", "1"}, {"COHORT_OF_A_PLUGIN", "1"}});
+  EXPECT_EQ(ended.status, 0);
+  EXPECT_EQ(occurrences(ended.output, "warning"), 1) << ended.output;
+  EXPECT_THAT(ended.output, HasSubstr("did you mean \"COHORT_TIMEOUT\"?"));
+}
+
+TEST(Mistakes, TooLowALimitOfOpenFilesIsNamed) {
+  const Ended ended = run_command({program("cohort"), "run", "-n", "24", "--", "bash", "-c",
+                                   R"([ "$RANK" != 0 ] || ulimit -n 24; exec "$0" shm none 0)",
+                                   program("fault_job")});
+  EXPECT_NE(ended.status, 0);
+  EXPECT_THAT(ended.output, HasSubstr("rank 0 has too many open files"));
+}
 
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");

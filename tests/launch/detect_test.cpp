@@ -59,7 +59,8 @@ TEST(HostList, RefusesWhatIsTooLargeBeforeExpandingIt) {
 
 TEST(Detect, ABatchScriptIsOneRankWithAWarningAboutSrun) {
   const std::string script = "SLURM_JOB_ID=5 SLURM_NTASKS=4 SLURM_PROCID=0 ";
-  for (const auto& text : {script, script + "SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=4294967290"}) {
+  for (const auto& text : {script, script + "SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=4294967290",
+                           std::string("SLURM_NTASKS=4 SLURM_PROCID=0")}) {
     const Launch launch = detect(text);
     EXPECT_EQ(launch.launcher, "none");
     EXPECT_EQ(launch.world_size, 1);
@@ -74,6 +75,7 @@ TEST(Detect, ReadsUnevenAndCyclicSlurmLayouts) {
     EXPECT_EQ(std::tuple(last.nnodes, last.node_rank, last.local_size), std::tuple(4, 3, 1));
     EXPECT_EQ(last.master_addr, "n08");
   }
+  EXPECT_EQ(detect("SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_PROCID=6 SLURM_NTASKS=7").node_rank, 3);
   const Launch cyclic = detect(step + "SLURM_NODEID=2 SLURM_LOCALID=1 SLURM_DISTRIBUTION=cyclic");
   EXPECT_EQ(std::tuple(cyclic.node_rank, cyclic.local_rank, cyclic.local_size),
             std::tuple(2, 1, 2));

@@ -72,6 +72,12 @@ TEST(Sampler, OrderDependsOnSeedAndEpochAlone) {
   EXPECT_NE(DistributedSampler(10, {.seed = 8}).indices(0), sampler.indices(1));
 }
 
+TEST(Sampler, AnOrderOfOnesOwnIsShuffledOnlyOnRequest) {
+  const std::vector<std::size_t> order{7, 6, 5, 4, 3, 2, 1, 0};
+  EXPECT_EQ(DistributedSampler::from_order(order, {.tail = Tail::exact}).indices(), order);
+  EXPECT_NE(DistributedSampler::from_order(order, {.shuffle = true}).indices(), order);
+}
+
 TEST(Sampler, ResumesOnAnotherNumberOfRanks) {
   const SamplerOptions options{.seed = 3, .tail = Tail::exact};
   std::vector<Indices> seen = shares(101, 4, options);

@@ -91,6 +91,7 @@ TEST(Trace, AFailedJobKeepsItsErrorAndLeavesWhatWasRecorded) {
   EXPECT_THAT(error_of<SpawnError>([&] { spawn("shm", body, options); }), HasSubstr("rank 0 left"));
   std::signal(SIGTERM, previous);
   EXPECT_FALSE(events_named(path.string() + ".rank1", "barrier").empty());
+  EXPECT_FALSE(std::filesystem::exists(path));
 }
 
 TEST(Trace, AFileThatCannotBeWrittenIsRefusedAtTheStart) {
