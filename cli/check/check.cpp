@@ -166,6 +166,7 @@ int run_check(const Request& request) {
       Parallel parallel(request.backend, options_for(request, pass));
       prints = !is_initialized() || is_main_process();
       parallel.run([&](int /*local_rank*/) { run_rows(rows, pass, request.device, *board); });
+      finalize();  // In a joined job, the scope's own end would only print an error.
       // The later rows build on the operations, and would only bury the cause.
       if (!failed_rows(rows, *board).empty()) break;
     }

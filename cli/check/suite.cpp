@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <deque>
+#include <future>
 #include <limits>
 #include <numeric>
 #include <thread>
@@ -342,6 +343,32 @@ void check_groups(Context& context) {
   check_group(context, "the node's group", comm.node_group(), comm.ranks_on_node());
 }
 
+// Two groups at once, each from a thread of its own.
+void check_threads(Context& context) {
+  // A GPU library needs one order of calls on all ranks.
+  if (context.comm.device() != Device{}) {
+    context.verdict = "skipped";
+    return;
+  }
+  const auto work = [seed = context.seed](const Communicator& group) {
+    Memory memory;
+    std::string failure;
+    const auto fail = [&](const std::string& text) { failure = text; };
+    Context own{.comm = group, .memory = memory, .pass = Pass::full, .fail = fail, .seed = seed};
+    for (int round = 0; round < 8; ++round) {
+      run(own, {.count = 20001});
+      run(own, {.operation = Operation::all_gather, .count = 20001});
+    }
+    return failure;
+  };
+  const Communicator first = context.comm.split(0).value();
+  const Communicator second = context.comm.split(0, -context.comm.get_rank()).value();
+  auto other = std::async(std::launch::async, work, second);
+  for (const std::string& failure : {work(first), other.get()}) {
+    if (!failure.empty()) context.fail(failure);
+  }
+}
+
 // One buffer of a little over 2 GiB per rank serves all of these.
 void check_huge_counts(Context& context) {
   constexpr std::size_t huge = (std::size_t{1} << 31U) + 4099;
@@ -375,7 +402,8 @@ std::vector<Row> suite(bool huge) {
                            {"allocate", check_allocate},
                            {"in_flight", check_in_flight},
                            {"values", check_values},
-                           {"groups", check_groups}});
+                           {"groups", check_groups},
+                           {"threads", check_threads}});
   if (huge) rows.push_back({"huge_counts", check_huge_counts});
   return rows;
 }

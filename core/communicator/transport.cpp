@@ -72,8 +72,8 @@ Transport::~Transport() {
   cohort_text error{};
   if (settled_ && !job_.has_failed() &&
       backend_.table.finalize(instance_, &error) != COHORT_PLUGIN_OK) {
-    job_.settings.log.write(COHORT_LOG_ERROR, fmt::format("the backend {} did not finalize: {}",
-                                                          quote(backend_.name), error.text));
+    job_.note_unclean_end(fmt::format("the backend {} did not finalize on rank {}: {}",
+                                      quote(backend_.name), job_.rank, error.text));
   }
   backend_.table.destroy(instance_);
 }
@@ -159,11 +159,17 @@ void Transport::settle() {
   const int rank = table.get_rank(instance_);
   const int size = table.get_world_size(instance_);
   const int local_rank = table.get_local_rank(instance_);
-  if (rank != topology_.rank || size != topology_.size() || local_rank < 0 || local_rank >= size) {
+  // A backend that has its own world also has its own idea of a node.
+  const bool local_rank_fits =
+      backend_.has(COHORT_OWN_WORLD)
+          ? local_rank >= 0 && local_rank < size
+          : local_rank == topology_.local_rank || local_rank == job_.local_rank;
+  if (rank != topology_.rank || size != topology_.size() || !local_rank_fits) {
     throw BackendFailure(fmt::format(
         "the backend {} takes this process for rank {} of {} (local rank {}), but it is rank {} of "
-        "{}",
-        quote(backend_.name), rank, size, local_rank, topology_.rank, topology_.size()));
+        "{} (local rank {})",
+        quote(backend_.name), rank, size, local_rank, topology_.rank, topology_.size(),
+        topology_.local_rank));
   }
   if (table.abort != nullptr)
     abort_ticket_ = job_.on_failure([this] { backend_.table.abort(instance_); });

@@ -52,6 +52,13 @@ void Job::raise(const Failure& failure) const {
 
 void Job::raise_if_unseen() const {
   if (has_failed() && !seen_) check();
+  const std::lock_guard lock(unclean_mutex_);
+  if (!unclean_end_.empty()) throw Error(std::exchange(unclean_end_, {}), rank);
+}
+
+void Job::note_unclean_end(const std::string& message) {
+  const std::lock_guard lock(unclean_mutex_);
+  if (unclean_end_.empty()) unclean_end_ = message;
 }
 
 void Job::report(const Failure& failure) {

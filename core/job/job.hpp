@@ -77,7 +77,10 @@ class Job {
   /// Whether that happened, so that the cause still lacks the exception's text.
   [[nodiscard]] bool failed_while_unwinding() const { return failed_while_unwinding_; }
 
-  /// Throws the job's failure if no call has yet.
+  /// Keeps the first error of a backend's `finalize`. That is no failure for the other ranks.
+  void note_unclean_end(const std::string& message);
+
+  /// Throws the job's failure if no call has yet, or else that error.
   void raise_if_unseen() const;
 
   /// Makes the next call, or the end of the scope, throw a failure that a destructor had to drop.
@@ -120,6 +123,8 @@ class Job {
   std::unique_ptr<Watchdog> watchdog_;
   mutable std::atomic<bool> seen_ = false;
   std::atomic<bool> failed_while_unwinding_ = false;
+  mutable std::mutex unclean_mutex_;
+  mutable std::string unclean_end_;
   std::mutex lingering_mutex_;
   std::map<std::uint64_t, std::shared_ptr<void>> lingering_;  ///< By the request of their `Close`.
 };

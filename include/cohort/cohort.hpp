@@ -1,9 +1,10 @@
-// Everything that an application needs.
+// Everything that an application or a backend needs.
 #pragma once
 
 #include "cohort/communicator.hpp"
 #include "cohort/coordinator.hpp"
 #include "cohort/device.hpp"
+#include "cohort/dist_model.hpp"
 #include "cohort/gradient_sync.hpp"
 #include "cohort/helpers.hpp"
 #include "cohort/info.hpp"

@@ -14,6 +14,7 @@ cohort_add_backend(template_c ${PROJECT_SOURCE_DIR}/plugins/template_c/template.
 add_dependencies(plugins_test cohort_cli cohort_template cohort_template_c)
 
 foreach(name last_element large_only overruns no_wait out_of_order hangs crashes gives_up
+             bad_end bad_local_rank one_at_a_time
              shorter longer too_short no_submit other_abi cannot_run needs_library frozen)
   cohort_add_backend(${name} variant.c)
   target_compile_definitions(cohort_${name} PRIVATE NAME="${name}")

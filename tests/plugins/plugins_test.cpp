@@ -93,6 +93,22 @@ TEST(FaultyPlugin, ThatReportsAnErrorHasItShown) {
   expect_failure("gives_up", "all_reduce", "the wire is cut");
 }
 
+TEST(FaultyPlugin, ThatCannotFinalizeFails) {
+  const Ended ended = check("bad_end", {"--only", "values"});
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, ContainsRegex("failed; the job ended: .*did not finalize.*no way out"));
+}
+
+TEST(FaultyPlugin, WithAWrongLocalRankFails) {
+  const Ended ended = check("bad_local_rank");
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, HasSubstr("(local rank 0), but it is"));
+}
+
+TEST(FaultyPlugin, WhoseInstancesCannotRunAtOnceFailsThreads) {
+  expect_failure("one_at_a_time", "threads", "", {"--only", "threads"});
+}
+
 TEST(FaultyPlugin, FailsOnEveryRankOfALaunchersJob) {
   const Ended ended = run_command({program("cohort"), "run", "-n", "2", "--", program("cohort"),
                                    "check", test_plugins() + "/libcohort_last_element.so"});
@@ -166,6 +182,17 @@ class Lonely final : public DistModel {
   }
   void barrier(const Call& /*call*/) override {}
   void finalize() override {}
+
+  // Helpers that only share a name with an operation, and an override that is overloaded.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverloaded-virtual"
+  void gather(int /*socket*/) {}
+  void scatter(const Call& /*call*/) noexcept override {}
+  void scatter(int /*socket*/) {}
+
+ private:
+  void reduce(int /*socket*/) {}
+#pragma GCC diagnostic pop
 };
 
 TEST(Registering, MakesALinkedBackendKnownWithItsSettings) {
@@ -178,6 +205,8 @@ TEST(Registering, MakesALinkedBackendKnownWithItsSettings) {
     EXPECT_EQ(all_reduce_value(2.5F), 2.5F);
     EXPECT_EQ(world().support(Operation::broadcast), Support::native);
     EXPECT_EQ(world().support(Operation::gather), Support::derived);
+    EXPECT_EQ(world().support(Operation::reduce), Support::derived);
+    EXPECT_EQ(world().support(Operation::scatter), Support::native);
   }
   EXPECT_THAT(error_of([] { Parallel("lonely", {.settings = {{"lonely_mood", "bad"}}}); }),
               HasSubstr("not a std::exception"));

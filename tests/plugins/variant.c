@@ -4,6 +4,7 @@
 #undef cohort_plugin_entry
 
 #include <signal.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
 #ifdef NEEDS_LIBRARY
@@ -34,7 +35,10 @@ static int faulty_submit(void* instance, const cohort_call* call, void** request
     while (is("hangs")) pause();
   }
 
+  static atomic_int running;
+  if (is("one_at_a_time") && running++ != 0) return fail(error, "the scratch memory is in use");
   const int status = submit(instance, call, request, error);
+  --running;
   if (reduces && is_last) {
     float* output = call->output.data;
     if (is("last_element") && call->output.count > 1) output[call->output.count - 1] += 1;
@@ -43,6 +47,16 @@ static int faulty_submit(void* instance, const cohort_call* call, void** request
   }
   if (is("out_of_order") && call->operation == COHORT_ALL_GATHER) swap_first_two_blocks(call);
   return status;
+}
+
+static int failing_finalize(void* instance, cohort_text* error) {
+  (void)instance;
+  return fail(error, "no way out");
+}
+
+static int always_zero(void* instance) {
+  (void)instance;
+  return 0;
 }
 
 static int refusing_probe(cohort_facts* facts, cohort_text* error) {
@@ -79,6 +93,8 @@ COHORT_API const cohort_plugin* cohort_plugin_entry(void) {
   if (is("too_short")) table.known.size = offsetof(cohort_plugin, submit);
   if (is("no_submit")) table.known.submit = NULL;
   if (is("other_abi")) table.known.abi = 99;
+  if (is("bad_end")) table.known.finalize = failing_finalize;
+  if (is("bad_local_rank")) table.known.get_local_rank = always_zero;
   if (is("cannot_run")) table.known.probe = refusing_probe;
   return &table.known;
 }

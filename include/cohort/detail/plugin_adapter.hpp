@@ -56,32 +56,35 @@ inline void dispatch(DistModel& model, const cohort_call& call) {
 }
 
 // A pointer to a method that was not overridden still has DistModel as its class.
-template <class Method, class Owner>
-constexpr bool is_overridden(Method Owner::* /*method*/) noexcept {
-  return !std::is_same_v<Owner, DistModel>;
-}
+template <class Signature, class Owner>
+std::bool_constant<!std::is_same_v<Owner, DistModel>> is_own(Signature Owner::*);
+
+// False too where the subclass has only some other method of that name, such as a socket's send.
+#define COHORT_OVERRIDES(method, Signature) \
+  requires { requires decltype(detail::is_own<Signature>(&Model::method))::value; }
 
 template <class Model>
 constexpr std::uint64_t overridden_operations() noexcept {
+  using Run = void(const Call&);
   // In the order of cohort_operation.
   const std::array overridden{true,
                               true,
                               true,
-                              is_overridden(&Model::broadcast),
-                              is_overridden(&Model::reduce),
-                              is_overridden(&Model::gather),
-                              is_overridden(&Model::scatter),
-                              is_overridden(&Model::reduce_scatter),
-                              is_overridden(&Model::all_to_all),
-                              is_overridden(&Model::all_gather_v),
-                              is_overridden(&Model::gather_v),
-                              is_overridden(&Model::scatter_v),
-                              is_overridden(&Model::reduce_scatter_v),
-                              is_overridden(&Model::all_to_all_v),
-                              is_overridden(&Model::send),
-                              is_overridden(&Model::recv),
+                              COHORT_OVERRIDES(broadcast, Run),
+                              COHORT_OVERRIDES(reduce, Run),
+                              COHORT_OVERRIDES(gather, Run),
+                              COHORT_OVERRIDES(scatter, Run),
+                              COHORT_OVERRIDES(reduce_scatter, Run),
+                              COHORT_OVERRIDES(all_to_all, Run),
+                              COHORT_OVERRIDES(all_gather_v, Run),
+                              COHORT_OVERRIDES(gather_v, Run),
+                              COHORT_OVERRIDES(scatter_v, Run),
+                              COHORT_OVERRIDES(reduce_scatter_v, Run),
+                              COHORT_OVERRIDES(all_to_all_v, Run),
+                              COHORT_OVERRIDES(send, Run),
+                              COHORT_OVERRIDES(recv, Run),
                               false,
-                              is_overridden(&Model::exchange)};
+                              COHORT_OVERRIDES(exchange, Run)};
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < overridden.size(); ++i) {
     if (overridden[i]) bits |= std::uint64_t{1} << i;
@@ -161,6 +164,9 @@ inline void add_requests(cohort_plugin& table) noexcept {
 /// outlive it.
 template <std::derived_from<DistModel> Model>
 cohort_plugin make_plugin(const char* name) noexcept {
+  static_assert(!std::is_abstract_v<Model>, "a backend must override all seven mandatory methods");
+  static_assert(std::is_abstract_v<Model> || std::is_constructible_v<Model, Host>,
+                "a backend needs a public constructor that takes const cohort::Host&");
   using detail::guarded;
   using detail::model_of;
   cohort_plugin table{};
@@ -189,9 +195,12 @@ cohort_plugin make_plugin(const char* name) noexcept {
   table.capabilities = detail::fill_capabilities<Model>;
   table.abort = [](void* instance) { model_of(instance).abort(); };
   detail::add_static_hooks<Model>(table);
-  if constexpr (detail::is_overridden(&Model::allocate)) detail::add_allocation(table);
-  if constexpr (detail::is_overridden(&Model::request_for)) detail::add_requests(table);
+  if constexpr (COHORT_OVERRIDES(allocate, std::shared_ptr<void>(std::size_t)))
+    detail::add_allocation(table);
+  if constexpr (COHORT_OVERRIDES(request_for, void*(const Call&))) detail::add_requests(table);
   return table;
 }
 
 }  // namespace cohort
+
+#undef COHORT_OVERRIDES
