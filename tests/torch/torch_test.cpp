@@ -229,6 +229,50 @@ void joins_and_lets_go(int rank) {
   EXPECT_EQ(model->weight.grad().item<float>(), rank);
 }
 
+// Each rank's gradient of the bias is its rank, so the average on three ranks is 1.
+float bias_gradient(nn::LinearImpl& model, int rank) {
+  model.zero_grad();
+  (model.bias * rank).sum().backward();
+  return model.bias.grad().item<float>();
+}
+
+void follows_the_module_or_refuses(int rank) {
+  nn::Linear model(1, 1);
+  model->weight.requires_grad_(false);
+  const Replica replica = auto_model(*model);
+  std::stringstream checkpoint;
+  torch::save(model, checkpoint);
+  torch::load(model, checkpoint);
+  EXPECT_EQ(bias_gradient(*model, rank), 1);
+
+  model->weight.requires_grad_(true);
+  EXPECT_THAT(error_of([&] { model->weight.sum().backward(); }), HasSubstr("no longer frozen"));
+  model->to(at::kDouble);
+  EXPECT_THAT(error_of([&] { bias_gradient(*model, rank); }), HasSubstr("bias has changed"));
+
+  const nn::Linear other(nn::LinearOptions(rank == 1 ? 2 : 3, rank == 1 ? 3 : 2).bias(false));
+  EXPECT_THAT(error_of<MismatchError>([&] { const auto second = auto_model(other); }),
+              HasSubstr("weight [3, 2]"));
+}
+
+void optimizer_drives_the_replica(int rank) {
+  nn::Linear model(1, 1);
+  nn::init::zeros_(model->bias);
+  torch::optim::SGD plain(model->parameters(), 1);
+  std::optional replica = auto_model(model, {.passes_per_step = 4});
+  DistributedOptimizer optimizer = auto_optim(plain);
+  if (rank == 0) {
+    optimizer.synchronize();
+  } else {
+    EXPECT_EQ(bias_gradient(*model, rank), rank);
+  }
+  optimizer.step();
+  EXPECT_EQ(model->bias.item<float>(), -1);
+  optimizer.join();
+  replica.reset();
+  EXPECT_THAT(error_of([&] { optimizer.step(); }), HasSubstr("keep the Replica alive"));
+}
+
 void batch_norm_takes_empty_and_offset_batches(int rank) {
   SyncBatchNorm norm(1);
   const Tensor x = (torch::arange(rank) + 10'000.0F + rank).view({rank, 1}).requires_grad_();
@@ -291,6 +335,19 @@ void loader_splits_the_global_batch(int rank) {
   resumed.reset();
   EXPECT_EQ(resumed.next(128),
             DistributedSampler(300, {.rank = rank, .world_size = 3}).batches(4, 128)[1].indices);
+
+  while (resumed.next(128)) {
+  }
+  std::stringstream after_the_epoch;
+  torch::save(resumed, after_the_epoch);
+  torch::load(saved, after_the_epoch);
+  const auto next_epoch = auto_dataloader(Numbers(), 128, saved);
+  EXPECT_EQ((*next_epoch->begin())[0].item<std::int64_t>(), DistributedSampler(300).indices(5)[0]);
+  EXPECT_THAT(error_of([&] {
+                return auto_dataloader(Numbers(),
+                                       torch::data::DataLoaderOptions(128).drop_last(true), saved);
+              }),
+              HasSubstr("Tail::drop"));
 }
 
 TEST(Torch, CollectivesTakeTensors) { on_torch_ranks("shm", 3, collectives_take_tensors); }
@@ -298,6 +355,12 @@ TEST(Torch, OptimizerStateFollowsRank0) {
   on_torch_ranks("shm", 3, optimizer_state_follows_rank_0);
 }
 TEST(Torch, ReplicaJoinsAndLetsGo) { on_torch_ranks("shm", 3, joins_and_lets_go); }
+TEST(Torch, ReplicaSurvivesALoadAndRefusesOtherChanges) {
+  on_torch_ranks("shm", 3, follows_the_module_or_refuses);
+}
+TEST(Torch, OptimizerSynchronisesAndJoinsThroughAReplica) {
+  on_torch_ranks("shm", 3, optimizer_drives_the_replica);
+}
 TEST(Torch, LoaderSplitsTheGlobalBatch) {
   on_torch_ranks("shm", 3, loader_splits_the_global_batch);
 }

@@ -16,7 +16,8 @@
 namespace cohort {
 
 /// A `DistributedSampler` as a libtorch sampler. The batch size that it is asked for is the global
-/// one. Each pass over the loader is the next epoch, and an empty share is skipped.
+/// one. Each pass over the loader is the next epoch, and an empty share is skipped. Pass it to
+/// `auto_dataloader`.
 class ShardSampler : public torch::data::samplers::Sampler<> {
  public:
   /// To resume, name the first pass's epoch and the batch at which it starts.
@@ -31,6 +32,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     batches_.reset();
     ++epoch_;
     next_ = 0;
+    is_over_ = false;
   }
 
   /// This rank's share of the next global batch, or nothing at the end of the epoch.
@@ -40,13 +42,15 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
       std::vector<std::size_t>& indices = (*batches_)[next_++].indices;
       if (!indices.empty()) return std::move(indices);
     }
+    is_over_ = true;
     return std::nullopt;
   }
 
-  /// Writes the epoch and the number of the next batch.
+  /// Writes the epoch and the number of the next batch; after a whole pass, the next epoch's first.
+  /// A loader with workers has fetched ahead of the training loop.
   void save(torch::serialize::OutputArchive& archive) const override {
-    archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch_)));
-    archive.write("batch", c10::IValue(static_cast<std::int64_t>(next_)));
+    archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch_ + (is_over_ ? 1 : 0))));
+    archive.write("batch", c10::IValue(static_cast<std::int64_t>(is_over_ ? 0 : next_)));
   }
 
   /// Goes on from where `save` was called.
@@ -56,6 +60,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     epoch_ = value.toInt();
     archive.read("batch", value);
     next_ = value.toInt();
+    is_over_ = false;
     batches_.reset();
   }
 
@@ -63,8 +68,18 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   DistributedSampler sampler_;
   std::uint64_t epoch_;
   std::size_t next_;
+  bool is_over_ = false;
   std::optional<std::vector<Batch>> batches_;
 };
+
+/// The loader for a sampler of your own. `loader.batch_size()` is the global batch. Not collective.
+/// Throws `Error` for `drop_last`, with which libtorch would drop every share; use `Tail::drop`.
+template <class Dataset>
+[[nodiscard]] auto auto_dataloader(Dataset dataset, torch::data::DataLoaderOptions loader,
+                                   ShardSampler sampler) {
+  if (loader.drop_last()) throw Error("with a ShardSampler, use Tail::drop instead of drop_last");
+  return torch::data::make_data_loader(std::move(dataset), std::move(sampler), loader);
+}
 
 /// Like `torch::data::make_data_loader`, with `loader.batch_size()` as the global batch, which the
 /// ranks split without changing its size. Not collective. Throws `Error` if the dataset has no
@@ -74,11 +89,10 @@ template <class Dataset>
                                    SamplerOptions sampling = {}) {
   const std::optional<std::size_t> size = dataset.size();
   if (!size) throw Error("auto_dataloader needs a dataset that knows its size");
-  // libtorch would drop every share, since each is smaller than the global batch.
   if (loader.drop_last()) sampling.tail = Tail::drop;
   loader.drop_last(false);
-  return torch::data::make_data_loader(std::move(dataset),
-                                       ShardSampler(DistributedSampler(*size, sampling)), loader);
+  return auto_dataloader(std::move(dataset), loader,
+                         ShardSampler(DistributedSampler(*size, sampling)));
 }
 
 /// Collective. The factor for this rank's mean loss that makes the ranks' average the mean over the

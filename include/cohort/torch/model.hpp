@@ -18,6 +18,7 @@ namespace cohort {
 /// views a bucket that the next step overwrites. It also copies rank 0's buffers to the others.
 ///
 /// Move the module to its device and type first. Parameters that are frozen at this point stay out.
+/// If either changes later, `backward()` throws `Error`.
 class [[nodiscard]] Replica {
  public:
   /// Backward passes only add to the local gradients while one of these lives.
@@ -41,21 +42,18 @@ class [[nodiscard]] Replica {
                    const ReducerOptions& options = {}, const Communicator& comm = world(),
                    const CallOptions& call = {})
       : comm_(comm) {
-    detail::NamedTensors trained;
+    detail::NamedTensors named;
     std::unordered_set<const void*> seen;  // Tied weights appear under several names.
     for (const auto& item : module->named_parameters()) {
       const at::Tensor& parameter = item.value();
       if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
       parameters_.push_back(parameter);
-      if (!parameter.requires_grad()) continue;
-      if (detail::Reducer::covers(parameter)) {
+      if (detail::Reducer::of(parameter) != nullptr) {
         throw Error("the gradient of " + item.key() +
                     " is combined already; call auto_model once, and before auto_optim");
       }
-      trained.emplace_back(item.key(), parameter);
+      named.emplace_back(item.key(), parameter);
     }
-    broadcast_tensors(parameters_, 0, comm, call);
-    broadcast_tensors(module->buffers(), 0, comm, call);
 
     std::function<void()> share_buffers;
     if (!module->buffers().empty()) {
@@ -66,7 +64,9 @@ class [[nodiscard]] Replica {
         broadcast_tensors(buffers, 0, comm, call);
       };
     }
-    reducer_ = std::make_shared<detail::Reducer>(trained, options, comm, call, share_buffers);
+    reducer_ = std::make_shared<detail::Reducer>(named, options, comm, call, share_buffers);
+    broadcast_tensors(parameters_, 0, comm, call);
+    broadcast_tensors(module->buffers(), 0, comm, call);
   }
 
   /// For gradient accumulation: the first backward pass after it combines the sum. Not collective.
@@ -98,13 +98,16 @@ class [[nodiscard]] Replica {
   std::shared_ptr<detail::Reducer> reducer_;
 };
 
-/// `Replica(module, ...)`, for a `std::shared_ptr` to a module or a holder such as
-/// `nn::Sequential`.
+/// `Replica(module, ...)`, for a `std::shared_ptr` to a module, a holder such as `nn::Sequential`,
+/// or a module itself, which must then outlive the result.
 template <class Module>
-Replica auto_model(const Module& module, const ReducerOptions& options = {},
+Replica auto_model(Module&& module, const ReducerOptions& options = {},
                    const Communicator& comm = world(), const CallOptions& call = {}) {
   if constexpr (requires { module.ptr(); }) {
     return Replica(module.ptr(), options, comm, call);
+  } else if constexpr (std::derived_from<std::remove_cvref_t<Module>, torch::nn::Module>) {
+    static_assert(std::is_lvalue_reference_v<Module>, "a temporary module cannot be trained");
+    return Replica({std::shared_ptr<void>(), &module}, options, comm, call);
   } else {
     return Replica(module, options, comm, call);
   }

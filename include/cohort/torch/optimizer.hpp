@@ -4,9 +4,11 @@
 #include <torch/optim/optimizer.h>
 #include <torch/serialize.h>
 
+#include <algorithm>
 #include <memory>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "cohort/torch/reducer.hpp"
 
@@ -39,33 +41,37 @@ class [[nodiscard]] DistributedOptimizer {
                                 const Communicator& comm = world(), const CallOptions& call = {})
       : optimizer_(&optimizer) {
     std::vector<at::Tensor> all;
-    detail::NamedTensors trained;
+    detail::NamedTensors named;
     for (const auto& group : optimizer.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         all.push_back(parameter);
-        if (!parameter.requires_grad()) continue;
-        if (!detail::Reducer::covers(parameter)) {
-          trained.emplace_back("#" + std::to_string(all.size() - 1), parameter);
+        if (detail::Reducer::of(parameter) == nullptr) {
+          named.emplace_back("#" + std::to_string(all.size() - 1), parameter);
         } else if (options != ReducerOptions{}) {
           throw Error("auto_model combines these gradients already; pass the options to it");
         }
       }
     }
+    // With only frozen ones left over, a `Replica` is watching them.
+    const auto is_trained = [](const auto& entry) { return entry.second.requires_grad(); };
+    if (named.size() == all.size() || std::any_of(named.begin(), named.end(), is_trained))
+      reducer_ = std::make_unique<detail::Reducer>(named, options, comm, call);
     broadcast_tensors(all, 0, comm, call);
     broadcast_optimizer_state(optimizer, 0, comm, call);
-    if (!trained.empty())
-      reducer_ = std::make_unique<detail::Reducer>(trained, options, comm, call);
   }
 
   /// Collective. Combines the gradients as they are. `backward()` does so by itself in the last
   /// pass of a step; call this in its place on a rank whose batch is empty.
   void synchronize() {
-    if (reducer_) reducer_->synchronize();
+    for (detail::Reducer* reducer : reducers()) reducer->synchronize();
   }
 
   /// Updates the parameters. After fewer than `passes_per_step` passes it synchronises first.
+  /// Throws `Error` for a parameter that nothing combines, such as one that was added later.
   void step() {
-    if (reducer_ && reducer_->is_behind()) reducer_->synchronize();
+    for (detail::Reducer* reducer : reducers()) {
+      if (reducer->is_behind()) reducer->synchronize();
+    }
     optimizer_->step();
   }
 
@@ -73,13 +79,32 @@ class [[nodiscard]] DistributedOptimizer {
   void zero_grad(bool set_to_none = true) { optimizer_->zero_grad(set_to_none); }
 
   /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until
-  /// all have joined. Throws `Error` where a `Replica` has the parameters; join that instead.
+  /// all have joined. Throws `Error` unless one `Replica`, or none, has all the parameters.
   void join() {
-    if (!reducer_) throw Error("auto_model combines these gradients; call join() on its result");
-    reducer_->join([this] { optimizer_->step(); });
+    const std::vector<detail::Reducer*> all = reducers();
+    if (all.size() != 1) throw Error("join() needs one auto_model for all parameters, or none");
+    all.front()->join([this] { optimizer_->step(); });
   }
 
  private:
+  // Its own and those of replicas, in the same order on all ranks.
+  [[nodiscard]] std::vector<detail::Reducer*> reducers() const {
+    std::vector<detail::Reducer*> found;
+    for (const auto& group : optimizer_->param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        detail::Reducer* reducer = detail::Reducer::of(parameter);
+        if (reducer == nullptr && parameter.requires_grad()) {
+          throw Error(
+              "nothing combines one of this optimiser's gradients; keep the Replica alive, "
+              "and call auto_optim again after adding parameters");
+        }
+        if (reducer != nullptr && std::count(found.begin(), found.end(), reducer) == 0)
+          found.push_back(reducer);
+      }
+    }
+    return found;
+  }
+
   torch::optim::Optimizer* optimizer_;
   std::unique_ptr<detail::Reducer> reducer_;
 };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <functional>
 #include <memory>
@@ -47,29 +47,31 @@ class Reducer {
         after_step_(std::move(after_step)),
         sync_(make_sync(parameters, comm)) {
     for (std::size_t index = 0; index < entries_.size(); ++index) {
-      Entry& entry = entries_[index];
-      entry.view = view_of(sync_.buffer(index), entry.parameter);
-      entry.accumulator = torch::autograd::impl::grad_accumulator(entry.parameter);
+      entries_[index].view = view_of(sync_.buffer(index), entries_[index].parameter);
     }
-    for (std::size_t index = 0; index < entries_.size(); ++index) {
-      entries_[index].hook =
-          entries_[index].accumulator->add_post_hook(std::make_unique<Hook>(*this, index));
+    std::size_t index = 0;
+    for (const auto& [name, parameter] : parameters) {
+      const auto place = parameter.requires_grad() ? std::optional(index++) : std::nullopt;
+      // On the tensor itself: a hook on its accumulator would be lost to torch::load.
+      torch::autograd::impl::set_post_acc_grad_hooks(parameter,
+                                                     std::make_unique<Hook>(*this, name, place));
+      hooked_.push_back(parameter);
     }
   }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer() {
-    for (const Entry& entry : entries_) entry.accumulator->del_post_hook(entry.hook);
+    for (const at::Tensor& parameter : hooked_) {
+      const Hook* hook = hook_of(parameter);
+      if (hook != nullptr && &hook->reducer == this)
+        torch::autograd::impl::set_post_acc_grad_hooks(parameter, nullptr);
+    }
   }
 
-  // Whether some reducer looks after this parameter.
-  static bool covers(const at::Tensor& parameter) {
-    const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
-    if (!accumulator) return false;
-    for (const auto& hook : accumulator->post_hooks()) {
-      if (dynamic_cast<const Hook*>(hook.get()) != nullptr) return true;
-    }
-    return false;
+  // The reducer that combines this parameter's gradient, if there is one.
+  static Reducer* of(const at::Tensor& parameter) {
+    const Hook* hook = hook_of(parameter);
+    return hook != nullptr && hook->index ? &hook->reducer : nullptr;
   }
 
   void pause(int change) {
@@ -118,31 +120,47 @@ class Reducer {
   }
 
  private:
-  struct Hook final : torch::autograd::FunctionPostHook {
-    Hook(Reducer& owner, std::size_t parameter) : reducer(owner), index(parameter) {}
-    torch::autograd::variable_list operator()(
-        const torch::autograd::variable_list& outputs,
-        const torch::autograd::variable_list& /*inputs*/) override {
-      reducer.on_gradient(index);
-      return outputs;
+  struct Hook final : torch::autograd::PostAccumulateGradHook {
+    Hook(Reducer& owner, std::string parameter, std::optional<std::size_t> place)
+        : reducer(owner), name(std::move(parameter)), index(place) {}
+    void operator()(const at::Tensor& parameter) override {
+      if (!index || !reducer.entries_[*index].describes(parameter)) {
+        throw Error("parameter " + name +
+                    (index ? " has changed its type, device or shape" : " is no longer frozen") +
+                    "; drop the result of auto_model or auto_optim, and call that again");
+      }
+      reducer.on_gradient(*index);
     }
     Reducer& reducer;
-    std::size_t index;
+    std::string name;
+    std::optional<std::size_t> index;  // None for a frozen parameter.
   };
 
   struct Entry {
     at::Tensor parameter;
+    at::ScalarType type = parameter.scalar_type();
     at::Tensor view{};  // Its place in a bucket.
-    // The parameter holds this only weakly, and the hook goes with it.
-    decltype(torch::autograd::impl::grad_accumulator(at::Tensor())) accumulator{};
-    std::uintptr_t hook = 0;
     bool handed_over = false;
+
+    [[nodiscard]] bool describes(const at::Tensor& now) const {
+      return now.scalar_type() == type && now.device() == view.device() &&
+             now.sizes() == view.sizes();
+    }
   };
+
+  static const Hook* hook_of(const at::Tensor& parameter) {
+    // Asking a tensor that autograd has never seen would crash.
+    torch::autograd::impl::materialize_autograd_meta(parameter);
+    return dynamic_cast<const Hook*>(torch::autograd::impl::post_acc_grad_hooks(parameter).get());
+  }
 
   GradientSync make_sync(const NamedTensors& parameters, const Communicator& comm) {
     if (options_.passes_per_step < 1) throw Error("passes_per_step must be at least 1");
     std::vector<Parameter> list;
     for (const auto& [name, tensor] : parameters) {
+      if (hook_of(tensor) == nullptr && torch::autograd::impl::post_acc_grad_hooks(tensor))
+        throw Error("parameter " + name + " has a post-accumulate hook already");
+      if (!tensor.requires_grad()) continue;
       require_plain(tensor);
       if (!entries_.empty() && tensor.device() != device_) {
         throw Error("all parameters must be on one device, but " + name + " is not");
@@ -153,7 +171,8 @@ class Reducer {
       const bool narrows = device_.is_cuda() && options_.compression != Compression::none &&
                            tensor.element_size() > 2;
       const bool half = options_.compression == Compression::float16;
-      list.push_back({name, static_cast<std::size_t>(tensor.numel()),
+      // The ranks compare these names, and so the shapes.
+      list.push_back({c10::str(name, ' ', tensor.sizes()), static_cast<std::size_t>(tensor.numel()),
                       !narrows ? data_type_of_scalar(tensor.scalar_type())
                       : half   ? DataType::float16
                                : DataType::bfloat16});
@@ -256,6 +275,7 @@ class Reducer {
   std::function<void()> after_step_;
   at::Device device_ = at::kCPU;
   std::vector<Entry> entries_;
+  std::vector<at::Tensor> hooked_;
   std::vector<at::Tensor> buckets_;
   GradientSync sync_;
 
