@@ -42,6 +42,7 @@ Backlog::Entry& Backlog::push(Recorder& channel, const Request& request) {
   entry.options = request.options;
   entry.reduction = request.reduction;
   entry.purpose = request.purpose;
+  entry.value_type = request.value_type;
   entry.in_counts.assign(request.in_counts.begin(), request.in_counts.end());
   entry.out_counts.assign(request.out_counts.begin(), request.out_counts.end());
   entry.list.assign(request.list.begin(), request.list.end());
@@ -200,7 +201,8 @@ void Backlog::compare_batch(Lock& lock) {
                               .out_counts = odd.out_counts,
                               .purpose = odd.purpose,
                               .list = odd.list,
-                              .ranks = odd.ranks});
+                              .ranks = odd.ranks,
+                              .value_type = odd.value_type});
   if (!details.empty()) call.arguments += (call.arguments.empty() ? "" : ", ") + details;
   collectives_->pin(std::move(call));
   fail(queue, odd, Inquiry::Reason::mismatch, "");
