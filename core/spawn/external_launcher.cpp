@@ -54,6 +54,11 @@ ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
 }
 
 ExternalLauncher::~ExternalLauncher() {
+  // Closing is not enough: a child that the application has forked may hold a copy.
+  if (lifeline_ && ::shutdown(lifeline_.get(), SHUT_RDWR) == 0) {
+    while (const Fd stub{::accept4(lifeline_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
+      ::shutdown(stub.get(), SHUT_RDWR);
+  }
   lifeline_.reset();
   while (pid_ > 0 && ::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
@@ -64,7 +69,7 @@ Fd ExternalLauncher::listen_for_stub(int rank) const {
 }
 
 void ExternalLauncher::start(Supervisor& supervisor) {
-  // The stubs connect and are never accepted; closing the listener resets them all.
+  // The stubs connect and are left in the queue, so the end of this process resets them all.
   lifeline_ = listen_on(Endpoint::private_socket(name_));
   auto [ours, theirs] = socket_pair();
   const ProcessImage image(command_, launcher_environment());

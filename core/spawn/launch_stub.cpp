@@ -54,7 +54,9 @@ bool ends_within(pid_t pid, cohort::Seconds patience) {
 // Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init. So
 // it gets a folder of its own for its files, and only so long to end.
 int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
-  std::string folder = std::filesystem::temp_directory_path() / "cohort-XXXXXX";
+  std::error_code unusable;
+  const std::filesystem::path base = std::filesystem::temp_directory_path(unusable);
+  std::string folder = (unusable ? "/tmp" : base) / "cohort-XXXXXX";
   if (::mkdtemp(folder.data()) == nullptr) throw_errno("cannot make the folder " + folder);
   Environment environment = current_environment();
   environment["TMPDIR"] = folder;
