@@ -106,6 +106,7 @@ void Group::perform(Channel& channel, Request& request) {
   if (job_->has_failed()) job_->check();
   const Seconds timeout = request.options.timeout.value_or(job_->settings.timeout);
   const std::int64_t timeout_ns = to_nanoseconds(timeout).count();
+  channel.recorder.set_blocking(!request.is_queued);
   channel.recorder.enter(request.signature, request.options, timeout);
   const auto finish = [](Recorder* recorder) { recorder->finish(); };
   const std::unique_ptr<Recorder, decltype(finish)> in_progress(&channel.recorder, finish);

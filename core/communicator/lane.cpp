@@ -12,6 +12,7 @@ Work& Work::operator=(Work&& other) noexcept {
 Work::~Work() {
   if (completion_ == nullptr) return;
   try {
+    const detail::Activity::Waiting waiting(completion_->job().activity);
     if (std::uncaught_exceptions() != 0)
       completion_->job().wait_while_unwinding([&] { return completion_->done(); });
     completion_->wait();
@@ -25,7 +26,9 @@ void Work::wait() {
   const auto release = [](detail::Completion* completion) { completion->release(); };
   const std::unique_ptr<detail::Completion, decltype(release)> completion(
       std::exchange(completion_, nullptr), release);
-  if (completion != nullptr) completion->wait();
+  if (completion == nullptr) return;
+  const detail::Activity::Waiting waiting(completion->job().activity);
+  completion->wait();
 }
 
 bool Work::done() const { return completion_ == nullptr || completion_->done(); }
@@ -105,6 +108,7 @@ Lane::Task* Lane::push(const Request& request) {
   task->out_counts_.assign(request.out_counts.begin(), request.out_counts.end());
   task->list_.assign(request.list.begin(), request.list.end());
   task->request_ = request;
+  task->request_.is_queued = true;
   task->request_.in_counts = task->in_counts_;
   task->request_.out_counts = task->out_counts_;
   task->request_.list = task->list_;

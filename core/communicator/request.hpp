@@ -36,6 +36,8 @@ struct Request {
   /// The elements in the largest block; for all_to_all_v, only of this rank's.
   std::size_t block = 0;
 
+  bool is_queued = false;  ///< Set by `Lane`, unless the caller's thread runs it at once.
+
   /// Set by `DeviceCalls`, unless the call goes straight onto the caller's stream.
   DeviceWork* device_work = nullptr;
 };

@@ -262,7 +262,7 @@ bool Hub::handle(int rank, Status& status) {
   RankView& view = views_[rank];
   for (History& history : status.changed) view.histories[history.group] = std::move(history.calls);
   view.waits = std::move(status.waits);
-  view.stuck = status.stuck;
+  if (status.poll != 0) view.stuck = status.stuck;
   if (status.poll == poll_ && std::exchange(members_[rank].answered_poll, poll_) != poll_) {
     ++poll_answers_;
   }
@@ -382,11 +382,7 @@ void Hub::conclude(const OpenInquiry& open) {
   }
   if (failure_) return;
   if (inquiry.reason == Reason::deadlock) {
-    const auto is_still = [](const RankView& view) {
-      return view.left || (view.stuck && !view.silent);
-    };
-    const bool found = std::all_of(views_.begin(), views_.end(), is_still);
-    return send(open.rank, Reply{inquiry.request, found ? "deadlock" : ""});
+    return send(open.rank, Reply{inquiry.request, is_deadlocked(views_) ? "deadlock" : ""});
   }
   if (inquiry.reason == Reason::mismatch) return fail(explain_mismatch(views_, inquiry.wait));
   if (inquiry.reason == Reason::transport) {

@@ -109,7 +109,7 @@ struct Status {
   std::uint64_t poll = 0;
   std::vector<History> changed{};
   std::vector<Wait> waits{};
-  bool stuck = false;  ///< It has been waiting for other ranks for a while.
+  bool stuck = false;  ///< For a `Poll`: the application has been waiting, and no call has moved.
   auto fields() { return std::tie(poll, changed, waits, stuck); }
 };
 
@@ -135,7 +135,7 @@ struct Close {
 struct Inquiry {
   enum class Reason : std::uint8_t {
     report,    ///< Answered with a `Reply`.
-    deadlock,  ///< Answered with a `Reply`, which is empty unless every rank is stuck or has left.
+    deadlock,  ///< Answered with a `Reply`, which is empty unless `is_deadlocked`.
     stall,     ///< Answered with a `Warning`, unless another rank has had the same one.
     timeout,   ///< These three end in `Failed`.
     mismatch,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "util/text.hpp"
 
@@ -137,6 +138,19 @@ bool holds_up(const RankView& rank, const Wait& wait) {
   }
 }
 
+// Whether the other end of a message, or every member of a collective, has made its call.
+bool is_matched(const RankViews& ranks, int rank, const Wait& wait) {
+  if (wait.peer >= 0) {
+    const auto is_other_end = [&](const Wait& other) {
+      return other.group == wait.group && other.peer == rank && other.kind != wait.kind;
+    };
+    return std::any_of(ranks[wait.peer].waits.begin(), ranks[wait.peer].waits.end(), is_other_end);
+  }
+  const std::vector<int> members = members_of(wait, static_cast<int>(ranks.size()));
+  return std::none_of(members.begin(), members.end(),
+                      [&](int member) { return holds_up(ranks[member], wait); });
+}
+
 // A rank that is itself waiting is seldom the cause, so a silent or busy one comes first.
 int choose_culprit(const RankViews& ranks, const std::vector<int>& awaited) {
   const auto guilt = [&](int rank) {
@@ -231,6 +245,23 @@ Failure explain_mismatch(const RankViews& ranks, const Wait& wait) {
                   wait.call.number, name_group(wait), join(parties.lines(" "), ", "),
                   describe_histories(ranks, members, wait.group));
   return {Failure::Kind::mismatch, parties.size() > 1 ? parties.odd_one_out() : -1, text};
+}
+
+bool is_deadlocked(const RankViews& ranks) {
+  const auto is_still = [](const RankView& rank) {
+    return rank.left || (rank.stuck && !rank.silent);
+  };
+  if (!std::all_of(ranks.begin(), ranks.end(), is_still)) return false;
+  std::set<std::pair<std::string, std::uint64_t>> seen;
+  for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
+    for (const Wait& wait : ranks[rank].waits) {
+      // A coordinator's rounds are short, and prove nothing.
+      if (wait.seconds == 0) continue;
+      if (wait.peer < 0 && !seen.emplace(wait.group, wait.call.number).second) continue;
+      if (is_matched(ranks, rank, wait)) return false;
+    }
+  }
+  return true;
 }
 
 std::string describe_job(const RankViews& ranks) {

@@ -37,6 +37,9 @@ Failure explain_wait(const RankViews& ranks, const Wait& wait, bool timed_out);
 /// What each rank passed to the call on which they differ.
 Failure explain_mismatch(const RankViews& ranks, const Wait& wait);
 
+/// Whether every rank is stuck or has left, and no long call is simply under way.
+bool is_deadlocked(const RankViews& ranks);
+
 /// What every rank is doing.
 std::string describe_job(const RankViews& ranks);
 

@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 // Ranks mostly drop a group together. This long a wait frees its sockets at once when they do.
 constexpr auto group_patience = 50ms;
 constexpr auto server_patience = 2s;
-constexpr auto question_period = 250ms;
+constexpr auto question_period = 200ms;
 
 }  // namespace
 
@@ -27,7 +27,7 @@ void Job::attach(Fd connection, std::unique_ptr<Server> server) {
   link.send_cause({});
   server_ = std::move(server);
   client_ = std::make_unique<Client>(std::move(connection), settings.log);
-  watchdog_ = std::make_unique<Watchdog>(*client_, settings, rank, link);
+  watchdog_ = std::make_unique<Watchdog>(*client_, settings, rank, link, activity);
   client_->start(*watchdog_);
 }
 
@@ -71,8 +71,7 @@ void Job::report(const Failure& failure) {
 
 void Job::wait_while_unwinding(const std::function<bool()>& done) {
   if (client_ == nullptr) return;
-  const Watchdog::Ticket stuck = mark_stuck();
-  // One verdict can be chance, if every rank happened to be in a slow call.
+  // One verdict can be chance: the ranks answer at slightly different times.
   for (int verdicts = 0; verdicts < 2;) {
     for (const Deadline ask_at = deadline_in(question_period); Clock::now() < ask_at;) {
       if (done() || has_failed()) return;
@@ -123,10 +122,6 @@ Watchdog::Ticket Job::watch(const Recorder& recorder) {
 
 Watchdog::Ticket Job::on_failure(std::function<void()> abort) {
   return watchdog_ != nullptr ? watchdog_->on_failure(std::move(abort)) : nullptr;
-}
-
-Watchdog::Ticket Job::mark_stuck() {
-  return watchdog_ != nullptr ? watchdog_->mark_stuck() : nullptr;
 }
 
 bool Job::has_call_in_progress() const {

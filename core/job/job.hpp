@@ -40,6 +40,8 @@ class Job {
 
   std::shared_ptr<Tracer> tracer;  ///< Null unless a trace or a summary is wanted.
 
+  Activity activity;
+
   /// What `device()` reports.
   std::atomic<Device> device{};
 
@@ -69,9 +71,10 @@ class Job {
   /// Fails the job without throwing. For ranks that are on their way out.
   void report(const Failure& failure);
 
-  /// For a destructor that an exception runs: returns once `done()` or the job has failed. The
-  /// application may yet catch that exception, so slow ranks are waited for. But if all ranks are
-  /// stuck, they must be waiting for a call that it has skipped, and this fails the job.
+  /// For a destructor that an exception runs, and that counts as `Activity::Waiting`: returns once
+  /// `done()` or the job has failed. The application may yet catch that exception, so slow ranks
+  /// are waited for. But if all ranks are stuck, they must be waiting for a call that it has
+  /// skipped, and this fails the job.
   void wait_while_unwinding(const std::function<bool()>& done);
 
   /// Whether that happened, so that the cause still lacks the exception's text.
@@ -92,7 +95,6 @@ class Job {
   /// See `Watchdog`.
   [[nodiscard]] Watchdog::Ticket watch(const Recorder& recorder);
   [[nodiscard]] Watchdog::Ticket on_failure(std::function<void()> abort);
-  [[nodiscard]] Watchdog::Ticket mark_stuck();
   [[nodiscard]] bool has_call_in_progress() const;
 
   /// Waits for the key. Throws once the job has failed.

@@ -56,6 +56,16 @@ class Recorder {
     finished_.store(entered_.load(std::memory_order_relaxed), std::memory_order_release);
   }
 
+  /// Whether the next calls hold up the thread that makes them, unlike queued ones.
+  void set_blocking(bool blocking) noexcept {
+    blocking_.store(blocking, std::memory_order_relaxed);
+  }
+  [[nodiscard]] bool is_blocking() const noexcept { return blocking_; }
+
+  /// Says that these calls go on while the application gets nowhere, as a coordinator's rounds do.
+  void set_idling() noexcept { idling_ = true; }
+  [[nodiscard]] bool is_idling() const noexcept { return idling_; }
+
   /// Gives the next call this number.
   void skip_to(std::uint64_t number) noexcept {
     finished_.store(number - 1, std::memory_order_release);
@@ -117,6 +127,8 @@ class Recorder {
   std::atomic<std::uint64_t> finished_ = 0;
   std::atomic<double> timeout_ = 0;
   std::atomic<double> stall_warning_ = -1;
+  std::atomic<bool> blocking_ = false;
+  std::atomic<bool> idling_ = false;
   mutable std::mutex annotating_;
   std::function<std::string()> subject_;
   std::pair<std::uint64_t, std::string> annotation_;

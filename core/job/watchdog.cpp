@@ -48,8 +48,9 @@ Failure silent_server(const Wait& wait, bool timed_out) {
                       name_duration(Seconds(wait.seconds)))};
 }
 
-Watchdog::Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link)
-    : client_(client), settings_(settings), rank_(rank), link_(link) {}
+Watchdog::Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link,
+                   const Activity& activity)
+    : client_(client), settings_(settings), rank_(rank), link_(link), activity_(activity) {}
 
 Watchdog::Ticket Watchdog::watch(const Recorder& recorder) {
   const std::lock_guard lock(mutex_);
@@ -70,11 +71,6 @@ Watchdog::Ticket Watchdog::on_failure(std::function<void()> abort) {
           }};
 }
 
-Watchdog::Ticket Watchdog::mark_stuck() {
-  ++stuck_marks_;
-  return {this, [this](void* /*watchdog*/) { --stuck_marks_; }};
-}
-
 bool Watchdog::has_call_in_progress() {
   const std::lock_guard lock(mutex_);
   return std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
@@ -89,8 +85,22 @@ void Watchdog::polled(std::uint64_t poll) {
   send_status(poll);
 }
 
+// The application is waiting, and no call has begun or ended since an earlier poll a while ago.
+bool Watchdog::is_stuck() {
+  bool is_waiting = activity_.waiting != 0;
+  std::uint64_t progress = activity_.named_batches;
+  for (const auto& [recorder, watch] : watches_) {
+    if (recorder->is_idling()) continue;
+    const bool in_call = recorder->in_progress() != 0;
+    progress += (2 * recorder->entered()) - (in_call ? 1 : 0);
+    is_waiting = is_waiting || (in_call && recorder->is_blocking());
+  }
+  if (std::exchange(progress_, progress) != progress || !is_waiting) last_progress_ = Clock::now();
+  return Clock::now() - last_progress_ >= stuck_after;
+}
+
 void Watchdog::send_status(std::uint64_t poll) {
-  Status status{.poll = poll, .stuck = stuck_marks_ != 0};
+  Status status{.poll = poll, .stuck = poll != 0 && is_stuck()};
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
     const Wait& identity = recorder->identity();
@@ -106,7 +116,6 @@ void Watchdog::send_status(std::uint64_t poll) {
     }
     if (waiting != 0) {
       status.waits.push_back(recorder->wait_in(waiting, waiting == watch.call ? watch.waited : 0s));
-      status.stuck = status.stuck || (waiting == watch.call && watch.waited >= stuck_after);
     }
   }
   const bool had_waits = std::exchange(waits_announced_, !status.waits.empty());

@@ -18,20 +18,36 @@ namespace cohort::detail {
 /// The verdict of a rank whose server does not answer about this wait.
 Failure silent_server(const Wait& wait, bool timed_out);
 
+/// What the recorders do not show of whether a rank is stuck.
+struct Activity {
+  /// While it lives, one of the application's threads waits for an async or named operation.
+  class Waiting {
+   public:
+    explicit Waiting(Activity& activity) noexcept : activity_(activity) { ++activity_.waiting; }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() { --activity_.waiting; }
+
+   private:
+    Activity& activity_;
+  };
+
+  std::atomic<int> waiting = 0;
+  std::atomic<std::uint64_t> named_batches = 0;  ///< How many the coordinators have finished.
+};
+
 class Watchdog final : public Client::Observer {
  public:
   /// Ends a registration when it is dropped.
   using Ticket = std::shared_ptr<void>;
 
-  Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link);
+  Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link,
+           const Activity& activity);
 
   [[nodiscard]] Ticket watch(const Recorder& recorder);
 
   /// `abort` runs on the watchdog's thread when the job fails, or at once if it has.
   [[nodiscard]] Ticket on_failure(std::function<void()> abort);
-
-  /// Counts this rank as stuck, for a wait that no recorder shows as one long call.
-  [[nodiscard]] Ticket mark_stuck();
 
   /// Brings the server up to date, so that a report that follows is complete.
   void send_status();
@@ -56,6 +72,7 @@ class Watchdog final : public Client::Observer {
   };
 
   void send_status(std::uint64_t poll);
+  [[nodiscard]] bool is_stuck();
   void enforce_deadline(const Recorder& recorder, Watch& watch);
   void warn_of_stall(const Recorder& recorder, Watch& watch);
   void end_if_stuck(const Recorder& recorder, Watch& watch, Seconds elapsed);
@@ -68,7 +85,9 @@ class Watchdog final : public Client::Observer {
   std::map<const Recorder*, Watch> watches_;
   std::map<std::uint64_t, std::function<void()>> aborts_;
   std::uint64_t last_abort_ = 0;
-  std::atomic<int> stuck_marks_ = 0;
+  const Activity& activity_;
+  std::uint64_t progress_ = 0;
+  Deadline last_progress_ = Clock::now();
   std::optional<Failure> failure_;
   bool waits_announced_ = false;
   Deadline last_tick_ = Clock::now();

@@ -149,7 +149,9 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
   } catch (...) {
     const Failure cause = blame_exception(world.job().rank, std::current_exception());
     if (!world.is_closed()) world.job().report(cause);
-    if (world.job().failed_while_unwinding()) {
+    // If the application caught that exception, this one only repeats the cause.
+    if (world.job().failed_while_unwinding() &&
+        text_of(std::current_exception()) != world.job().control().await_failure().message) {
       const SupervisorLink link = SupervisorLink::find();
       link.send_cause({});
       link.send_cause(cause);

@@ -111,6 +111,7 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
     const Lock lock(mutex_);
     return name_pending();
   });
+  inner_->recorder().set_idling();
   inner_->recorder().set_stall_warning(settings_.stall_warning);
   thread_ = start_thread("cohort-coord", [this] { work_in_background(); });
 }
@@ -133,6 +134,7 @@ Work Scheduler::submit(Submission submission) {
 }
 
 int Scheduler::join(const CallOptions& options) {
+  const Activity::Waiting waiting(job_.activity);
   Lock lock(mutex_);
   if (joining_) throw Error("another thread of this rank is in join() already");
   joining_ = true;
@@ -147,6 +149,7 @@ int Scheduler::join(const CallOptions& options) {
 }
 
 void Scheduler::close() noexcept {
+  const Activity::Waiting waiting(job_.activity);
   if (std::uncaught_exceptions() != 0) {
     job_.wait_while_unwinding([this] {
       const Lock lock(mutex_);
@@ -204,9 +207,7 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
       patience = deadline_in(forever);
     }
   }
-  if (--waiters_ != 0) return;
-  stuck_ = nullptr;
-  if (!pending_.empty()) work_.notify_one();
+  if (--waiters_ == 0 && !pending_.empty()) work_.notify_one();
 }
 
 void Scheduler::drive(Lock& lock) {
@@ -258,13 +259,13 @@ void Scheduler::run_round(Lock& lock) {
   by_slot_.assign(negotiator_.slot_count(), nullptr);
   for (Task* task : announced_) by_slot_[*task->slot] = task;
   for (const auto& slots : batches) run(slots, options);
+  job_.activity.named_batches += batches.size();
   lock.lock();
 
   // A rank that waits goes straight into the next round, and blocks there, as long as some rank is
   // still at work: that one sets the pace.
   const bool quiet = (words_[0] & no_news) != 0;
   rest_ = quiet ? std::clamp<Clock::duration>(2 * rest_, shortest_rest, longest_rest) : 0s;
-  stuck_ = waiters_ != 0 && rest_ == longest_rest ? job_.mark_stuck() : nullptr;
   resting_until_ = (words_[0] & is_waiting) != 0 ? Clock::now() + rest_ : Deadline();
 }
 

@@ -70,8 +70,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Deadline due_ = Deadline::max();  // When the background thread starts a round.
   Deadline resting_until_;          // Waiting threads start none before this, short of news.
   Clock::duration rest_{};
-  std::shared_ptr<void>
-      stuck_;  // The job's mark, while a thread waits through rounds without news.
 
   struct Join {
     CallOptions options;

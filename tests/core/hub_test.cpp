@@ -134,5 +134,27 @@ TEST_F(HubTest, AGroupsKeysGoWhenItsLastMemberClosesIt) {
   EXPECT_EQ(sent_to<Reply>(2)[0].value, "kept");
 }
 
+TEST(Deadlock, NeedsEveryRankStuckAndNoCallUnderWay) {
+  const auto waiting_in = [](Wait::Kind kind, int peer, std::uint64_t number) {
+    RankView view;
+    view.arrived = view.stuck = true;
+    Wait wait{.kind = kind, .group = "g", .peer = peer};
+    wait.call.number = number;
+    wait.seconds = 1;
+    if (peer < 0) view.histories["g"] = {wait.call};
+    view.waits = {wait};
+    return view;
+  };
+  const RankView receiving = waiting_in(Wait::Kind::recv, 1, 1);
+  const RankView reducing = waiting_in(Wait::Kind::collective, -1, 3);
+  EXPECT_TRUE(is_deadlocked({receiving, reducing}));
+  EXPECT_TRUE(is_deadlocked({receiving, waiting_in(Wait::Kind::recv, 0, 1)}));
+  EXPECT_FALSE(is_deadlocked({receiving, waiting_in(Wait::Kind::send, 0, 1)}));
+  EXPECT_FALSE(is_deadlocked({reducing, reducing}));
+  RankView busy = reducing;
+  busy.stuck = false;
+  EXPECT_FALSE(is_deadlocked({receiving, busy}));
+}
+
 }  // namespace
 }  // namespace cohort::detail

@@ -81,12 +81,18 @@ void reduce_until_stopped(std::vector<float>& data) {
 void throw_past_pending_work(std::vector<float>& data, bool is_victim) {
   float small = 0;
   if (scenario == "pending_caught") {
+    // The others are busy, though a call of theirs is waiting in the background.
+    const cohort::Work listening =
+        is_victim ? cohort::Work() : cohort::recv_async({&small, 1}, victim);
     if (!is_victim) std::this_thread::sleep_for(1200ms);
     try {
       const cohort::Work work = cohort::all_reduce_async(data);
       if (is_victim) throw std::runtime_error("harmless");
     } catch (const std::runtime_error&) {
       say(me() + " went on");
+      for (int rank = 0; rank < cohort::get_world_size(); ++rank) {
+        if (rank != victim) cohort::send({&small, 1}, rank);
+      }
     }
   } else if (scenario == "pending_named") {
     cohort::Coordinator coordinator;
