@@ -144,7 +144,8 @@ struct Counts : std::span<const std::size_t> {
   /// A span of them.
   constexpr Counts(std::span<const std::size_t> counts) noexcept : span(counts) {}
 
-  /// A list in the call itself, as in `all_gather_v(in, out, {1, 2})`.
+  /// A list in the call itself, as in `all_gather_v(in, out, {1, 2})`. It is only borrowed, so
+  /// a variable of this type must not be made from one.
   constexpr Counts(std::initializer_list<std::size_t> counts) noexcept
       : span(counts.begin(), counts.size()) {}
 };

@@ -21,6 +21,7 @@
 #include <variant>
 #include <vector>
 
+#include "cohort/buffer.hpp"
 #include "cohort/error.hpp"
 
 namespace cohort {
@@ -105,7 +106,10 @@ namespace detail {
 
 // Whether T is known to hold an address, which means nothing in another process.
 template <class T>
-inline constexpr bool borrows = std::is_pointer_v<T> || std::ranges::enable_borrowed_range<T>;
+inline constexpr bool borrows = std::is_pointer_v<T> || std::ranges::enable_borrowed_range<T> ||
+                                std::is_base_of_v<ConstBuffer, T> || std::is_same_v<T, Counts>;
+template <class T>
+inline constexpr bool borrows<std::initializer_list<T>> = true;
 template <class T>
 inline constexpr bool borrows<std::reference_wrapper<T>> = true;
 template <class T>
@@ -191,7 +195,8 @@ struct SequenceCodec {
 
 }  // namespace detail
 
-// The codecs that come with cohort.
+// The codecs that come with cohort. A container uses its items' codecs even if it is trivially
+// copyable, since they may be the application's.
 
 template <detail::Plain T>
 struct Codec<T> {
@@ -223,15 +228,20 @@ template <Encodable T>
 struct Codec<std::set<T>> : detail::SequenceCodec<std::set<T>> {};
 
 template <Encodable T, std::size_t N>
-  requires(!detail::Plain<std::array<T, N>>)
 struct Codec<std::array<T, N>> {
   static void encode(Encoder& out, const std::array<T, N>& items) {
     for (const T& item : items) out.put(item);
   }
   static std::array<T, N> decode(Decoder& in) {
-    std::array<T, N> items;
-    for (T& item : items) item = in.get<T>();
-    return items;
+    if constexpr (std::is_default_constructible_v<T>) {
+      std::array<T, N> items{};
+      for (T& item : items) item = in.get<T>();
+      return items;
+    } else {
+      return [&]<std::size_t... I>(std::index_sequence<I...>) {
+        return std::array<T, N>{(static_cast<void>(I), in.get<T>())...};
+      }(std::make_index_sequence<N>());
+    }
   }
 };
 
@@ -242,7 +252,7 @@ struct Codec<std::filesystem::path> {
 };
 
 template <class A, Encodable B>
-  requires(Encodable<std::remove_const_t<A>> && !detail::Plain<std::pair<A, B>>)
+  requires Encodable<std::remove_const_t<A>>
 struct Codec<std::pair<A, B>> {
   static void encode(Encoder& out, const std::pair<A, B>& pair) {
     out.put(pair.first, pair.second);
@@ -253,7 +263,6 @@ struct Codec<std::pair<A, B>> {
 };
 
 template <Encodable... T>
-  requires(!detail::Plain<std::tuple<T...>>)
 struct Codec<std::tuple<T...>> {
   static void encode(Encoder& out, const std::tuple<T...>& tuple) {
     std::apply([&](const T&... items) { out.put(items...); }, tuple);
@@ -262,7 +271,6 @@ struct Codec<std::tuple<T...>> {
 };
 
 template <Encodable T>
-  requires(!detail::Plain<std::optional<T>>)
 struct Codec<std::optional<T>> {
   static void encode(Encoder& out, const std::optional<T>& value) {
     out.put(value.has_value());

@@ -53,6 +53,7 @@ static_assert(BroadcastsValue<Floats> && BroadcastsValue<const char*>);
 static_assert(!BroadcastsValue<int*> && !BroadcastsValue<std::span<int>>);
 static_assert(!BroadcastsValue<std::optional<std::string_view>>, "only its address would travel");
 static_assert(!BroadcastsValue<std::array<const char*, 1>> && !BroadcastsValue<std::variant<int*>>);
+static_assert(!BroadcastsValue<Buffer> && !BroadcastsValue<Counts>);
 static_assert(BroadcastsValue<std::optional<int>> && BroadcastsValue<std::array<int, 2>>);
 static_assert(!BroadcastsValue<std::list<int>>, "it has no codec");
 

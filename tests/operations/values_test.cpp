@@ -20,6 +20,19 @@ struct Point {
 
 }  // namespace
 
+// Trivially copyable, so only its codec keeps `cache` from travelling.
+struct Cached {
+  explicit Cached(int number) : value(number) {}
+  int value;
+  const void* cache = nullptr;
+};
+
+template <>
+struct cohort::Codec<Cached> {
+  static void encode(Encoder& out, const Cached& cached) { out.put(cached.value); }
+  static Cached decode(Decoder& in) { return Cached(in.get<int>()); }
+};
+
 template <>
 struct cohort::Codec<Sample> {
   static void encode(Encoder& out, const Sample& sample) { out.put(sample.name, sample.values); }
@@ -65,6 +78,15 @@ TEST(Codecs, CarrySetsHashMapsAndArraysOfText) {
   };
   on_ranks("shm", 2,
            [&](int rank) { EXPECT_EQ(all_gather_value(of(rank)), (std::vector{of(0), of(1)})); });
+}
+
+TEST(Codecs, OfUserTypesApplyInsideArraysAndOptionals) {
+  Cached cached(4);
+  cached.cache = &cached;
+  using Value = std::optional<std::array<Cached, 1>>;
+  const Cached arrived = detail::decode<Value>(detail::encode(Value({cached}))).value()[0];
+  EXPECT_EQ(arrived.value, 4);
+  EXPECT_EQ(arrived.cache, nullptr);
 }
 
 TEST(Counts, CanBeWrittenInTheCall) {

@@ -271,6 +271,13 @@ void optimizer_drives_the_replica(int rank) {
   optimizer.join();
   replica.reset();
   EXPECT_THAT(error_of([&] { optimizer.step(); }), HasSubstr("keep the Replica alive"));
+
+  const DistributedOptimizer second = auto_optim(plain);
+  EXPECT_THAT(error_of([&] { optimizer = auto_optim(plain); }), HasSubstr("destroy its result"));
+  const nn::Linear extra(1, 1);
+  const Replica other = auto_model(extra);
+  plain.add_param_group(torch::optim::OptimizerParamGroup(extra->parameters()));
+  EXPECT_THAT(error_of([&] { optimizer.synchronize(); }), HasSubstr("one auto_model"));
 }
 
 void batch_norm_takes_empty_and_offset_batches(int rank) {

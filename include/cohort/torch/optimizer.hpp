@@ -45,8 +45,11 @@ class [[nodiscard]] DistributedOptimizer {
     for (const auto& group : optimizer.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         all.push_back(parameter);
-        if (detail::Reducer::of(parameter) == nullptr) {
+        const detail::Reducer* other = detail::Reducer::of(parameter);
+        if (other == nullptr) {
           named.emplace_back("#" + std::to_string(all.size() - 1), parameter);
+        } else if (other->belongs_to_optimizer) {
+          throw Error("an earlier auto_optim combines these gradients; destroy its result first");
         } else if (options != ReducerOptions{}) {
           throw Error("auto_model combines these gradients already; pass the options to it");
         }
@@ -54,17 +57,18 @@ class [[nodiscard]] DistributedOptimizer {
     }
     // With only frozen ones left over, a `Replica` is watching them.
     const auto is_trained = [](const auto& entry) { return entry.second.requires_grad(); };
-    if (named.size() == all.size() || std::any_of(named.begin(), named.end(), is_trained))
+    if (named.size() == all.size() || std::any_of(named.begin(), named.end(), is_trained)) {
       reducer_ = std::make_unique<detail::Reducer>(named, options, comm, call);
+      reducer_->belongs_to_optimizer = true;
+    }
     broadcast_tensors(all, 0, comm, call);
     broadcast_optimizer_state(optimizer, 0, comm, call);
   }
 
   /// Collective. Combines the gradients as they are. `backward()` does so by itself in the last
-  /// pass of a step; call this in its place on a rank whose batch is empty.
-  void synchronize() {
-    for (detail::Reducer* reducer : reducers()) reducer->synchronize();
-  }
+  /// pass of a step; call this in its place on a rank whose batch is empty. Throws
+  /// `Error` unless one `Replica`, or none, has all the parameters.
+  void synchronize() { only_reducer().synchronize(); }
 
   /// Updates the parameters. After fewer than `passes_per_step` passes it synchronises first.
   /// Throws `Error` for a parameter that nothing combines, such as one that was added later.
@@ -79,14 +83,19 @@ class [[nodiscard]] DistributedOptimizer {
   void zero_grad(bool set_to_none = true) { optimizer_->zero_grad(set_to_none); }
 
   /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until
-  /// all have joined. Throws `Error` unless one `Replica`, or none, has all the parameters.
+  /// all have joined. Throws as `synchronize()` does.
   void join() {
-    const std::vector<detail::Reducer*> all = reducers();
-    if (all.size() != 1) throw Error("join() needs one auto_model for all parameters, or none");
-    all.front()->join([this] { optimizer_->step(); });
+    only_reducer().join([this] { optimizer_->step(); });
   }
 
  private:
+  // With several, the other ranks finish them in the order of their backward pass, unknown here.
+  [[nodiscard]] detail::Reducer& only_reducer() const {
+    const std::vector<detail::Reducer*> all = reducers();
+    if (all.size() == 1) return *all.front();
+    throw Error("synchronize() and join() need one auto_model for all parameters, or none");
+  }
+
   // Its own and those of replicas, in the same order on all ranks.
   [[nodiscard]] std::vector<detail::Reducer*> reducers() const {
     std::vector<detail::Reducer*> found;
@@ -96,7 +105,7 @@ class [[nodiscard]] DistributedOptimizer {
         if (reducer == nullptr && parameter.requires_grad()) {
           throw Error(
               "nothing combines one of this optimiser's gradients; keep the Replica alive, "
-              "and call auto_optim again after adding parameters");
+              "and after adding parameters destroy this object and call auto_optim again");
         }
         if (reducer != nullptr && std::count(found.begin(), found.end(), reducer) == 0)
           found.push_back(reducer);

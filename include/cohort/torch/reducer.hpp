@@ -51,6 +51,7 @@ class Reducer {
     }
     std::size_t index = 0;
     for (const auto& [name, parameter] : parameters) {
+      if (!parameter.requires_grad() && hook_of(parameter) != nullptr) continue;  // It is watched.
       const auto place = parameter.requires_grad() ? std::optional(index++) : std::nullopt;
       // On the tensor itself: a hook on its accumulator would be lost to torch::load.
       torch::autograd::impl::set_post_acc_grad_hooks(parameter,
@@ -73,6 +74,8 @@ class Reducer {
     const Hook* hook = hook_of(parameter);
     return hook != nullptr && hook->index ? &hook->reducer : nullptr;
   }
+
+  bool belongs_to_optimizer = false;
 
   void pause(int change) {
     const std::lock_guard lock(mutex_);
