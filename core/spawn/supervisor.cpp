@@ -269,7 +269,7 @@ struct Supervisor::State {
       if (worker.rank != failure.rank || !worker.has_failed() || worker.was_told_to_end) continue;
       blamed = &worker;
       if (worker.cause.message.empty()) {
-        if (worker.status != 0) failure.message = worker.describe_end();
+        failure.message = worker.describe_end();
       } else if (worker.cause.rank == worker.rank) {
         failure.message = worker.cause.message;
       }
