@@ -179,13 +179,11 @@ std::optional<Failure> Hub::objection_to(const Hello& hello) const {
                      fmt::format("two processes claim to be rank {}, on hosts {} and {}",
                                  hello.rank, quote(views_[hello.rank].host), quote(hello.host)));
   }
-  for (const Member& member : members_) {
-    if (!member.connection) continue;
-    if (member.hello.terms == hello.terms) break;
+  if (hello.terms != admission_.terms) {
     return objection(
         Failure::Kind::mismatch,
-        fmt::format("ranks disagree on their settings: rank {} has {} and rank {} has {}",
-                    member.hello.rank, member.hello.terms, hello.rank, hello.terms));
+        fmt::format("ranks disagree on their settings: rank 0 has {} and rank {} has {}",
+                    admission_.terms, hello.rank, hello.terms));
   }
   return std::nullopt;
 }

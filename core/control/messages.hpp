@@ -33,6 +33,7 @@ struct Admission {
   int world_size = 1;
   std::string meeting{};  ///< Tells this server from an earlier one at the same address.
   std::string token{};
+  std::string terms{};  ///< Rank 0's. Another rank's hello may arrive before its own.
 };
 
 /// One entry of a flight recorder.

@@ -176,7 +176,8 @@ class Joiner {
     // supervisor of ours reports it itself, and a lone rank has its exception.
     const bool prints = !SupervisorLink::find() && launch_.world_size > 1;
     auto server = std::make_unique<Server>(
-        std::move(listener), Admission{launch_.world_size, greeting.meeting, greeting.token},
+        std::move(listener),
+        Admission{launch_.world_size, greeting.meeting, greeting.token, greeting.terms},
         [prints](const Failure& failure) {
           if (prints) print_line(failure.message);
         });

@@ -74,6 +74,16 @@ TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
   EXPECT_TRUE(failures.empty());
 }
 
+TEST_F(HubTest, OtherSettingsAreBlamedOnTheirRankThoughItArrivesBeforeRankZero) {
+  join(1, {.terms = "checks=off"});
+  join(0);
+  for (const int rank : {0, 1}) {
+    const Failure failure = sent_to<Failed>(rank).at(0).failure;
+    EXPECT_EQ(failure.rank, 1);
+    EXPECT_THAT(failure.message, HasSubstr("and rank 1 has checks=off"));
+  }
+}
+
 TEST_F(HubTest, AStrangerCannotUseTheStoreOrStay) {
   join_all();
   tell(0, Set{"key", "value"});
