@@ -18,7 +18,7 @@ using bench::Plan;
 using bench::Result;
 using Json = nlohmann::ordered_json;
 
-struct Request {
+struct BenchRequest {
   std::string backend = "auto";
   std::optional<int> nproc;
   std::string operations = "all";
@@ -92,7 +92,7 @@ bench::Memory parse_memory(const std::string& text) {
       fmt::format("--memory is {}, but must be host, allocate or device", detail::quote(text)));
 }
 
-std::vector<Plan> make_plans(const Request& request) {
+std::vector<Plan> make_plans(const BenchRequest& request) {
   Plan plan{.type = parse_name("--type", request.type, from_to(DataType::int8, DataType::float64)),
             .op = parse_name("--op", request.op, from_to(Op::sum, Op::bit_xor)),
             .root = request.root,
@@ -171,7 +171,7 @@ Json to_json(const Plan& plan, const Result& result) {
 }
 
 // Returns the number of wrong elements.
-std::uint64_t run_plans(const Request& request, const std::vector<Plan>& plans) {
+std::uint64_t run_plans(const BenchRequest& request, const std::vector<Plan>& plans) {
   const Communicator comm = world();
   require_range("--root", request.root, 0, comm.get_world_size() - 1);
   const bool prints_table = comm.is_main_process() && !request.json;
@@ -204,7 +204,7 @@ std::uint64_t run_plans(const Request& request, const std::vector<Plan>& plans) 
   return wrong;
 }
 
-int run_bench(const Request& request) {
+int run_bench(const BenchRequest& request) {
   const std::vector<Plan> plans = make_plans(request);
   const auto run = [&](int /*local_rank*/) { return run_plans(request, plans); };
   return spawn(request.backend, run, {.nproc_per_node = request.nproc}).front() == 0 ? 0 : 1;
@@ -213,7 +213,7 @@ int run_bench(const Request& request) {
 }  // namespace
 
 Command bench_command() {
-  auto request = std::make_shared<Request>();
+  auto request = std::make_shared<BenchRequest>();
   return {
       "bench",
       "Time operations over a range of sizes",

@@ -19,7 +19,7 @@ namespace {
 using check::Pass;
 using check::Row;
 
-struct Request {
+struct CheckRequest {
   std::string backend;
   std::optional<int> nproc;
   std::optional<double> timeout;
@@ -43,7 +43,7 @@ class Note {
   std::array<char, 1000> text_{};
 };
 
-struct Result {
+struct RowResult {
   std::atomic<int> ranks_inside;
   Note verdict;
   Note failure;
@@ -53,7 +53,7 @@ struct Result {
 // nor on the ranks' survival.
 struct Board {
   Note title;
-  std::array<Result, 64> results;
+  std::array<RowResult, 64> results;
 };
 
 std::shared_ptr<Board> make_board() {
@@ -63,7 +63,7 @@ std::shared_ptr<Board> make_board() {
   return {new (pages) Board(), [](Board* board) { ::munmap(board, sizeof(Board)); }};
 }
 
-std::vector<Row> choose_rows(const Request& request) {
+std::vector<Row> choose_rows(const CheckRequest& request) {
   if (request.only.empty()) return check::suite(request.huge);
   std::vector<Row> rows = check::suite(true);
   std::vector<std::string> names;
@@ -81,7 +81,7 @@ std::vector<Row> choose_rows(const Request& request) {
   return rows;
 }
 
-Options options_for(const Request& request, Pass pass) {
+Options options_for(const CheckRequest& request, Pass pass) {
   Options options{.nproc_per_node = request.nproc};
   if (request.timeout) {
     options.timeout = Seconds(*request.timeout);
@@ -101,7 +101,7 @@ void run_rows(const std::vector<Row>& rows, Pass pass, bool on_device, Board& bo
   std::vector<std::string> failures(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (pass == Pass::direct && !rows[i].has_direct_pass) continue;
-    Result& result = board.results.at(i);
+    RowResult& result = board.results.at(i);
     const auto fail = [&](const std::string& text) {
       result.failure.set(text);
       if (failures[i].empty()) failures[i] = text;
@@ -148,13 +148,13 @@ void print_table(const std::vector<Row>& rows, const Board& board, const std::st
 // The error goes to the last row that a rank is still in; a slow rank may linger in the one before.
 bool blame_open_row(Board& board, const std::string& error) {
   const auto open = std::find_if(board.results.rbegin(), board.results.rend(),
-                                 [](const Result& result) { return result.ranks_inside > 0; });
+                                 [](const RowResult& result) { return result.ranks_inside > 0; });
   if (open == board.results.rend()) return false;
   open->failure.set(error);
   return true;
 }
 
-int run_check(const Request& request) {
+int run_check(const CheckRequest& request) {
   const std::vector<Row> rows = choose_rows(request);
   const std::shared_ptr<Board> board = make_board();
   bool prints = true;
@@ -183,7 +183,7 @@ int run_check(const Request& request) {
 }  // namespace
 
 Command check_command() {
-  auto request = std::make_shared<Request>();
+  auto request = std::make_shared<CheckRequest>();
   return {"check",
           "Run the conformance suite on a backend",
           {{"backend", &request->backend, "A backend's name, or the path of a plugin", true},

@@ -16,8 +16,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto tick_period = 50ms;
-// Well above the time that the server gives the ranks to answer its poll.
-constexpr auto verdict_patience = 2s;
 
 // Sends what the socket takes, and keeps the rest. A rank must not block on a stopped server.
 void send_some(int fd, std::string& unsent) {
@@ -124,7 +122,7 @@ void Client::forget(std::uint64_t request) {
 void Client::send_fatal(Message message, Failure fallback) {
   {
     const std::lock_guard lock(mutex_);
-    const Deadline due = retired_ ? Clock::now() : Clock::now() + verdict_patience;
+    const Deadline due = retired_ ? Clock::now() : Clock::now() + server_patience;
     if (!fallback_) fallback_.emplace(due, std::move(fallback));
   }
   send(std::move(message));

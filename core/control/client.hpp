@@ -16,6 +16,10 @@
 
 namespace cohort::detail {
 
+/// How long a rank waits for a verdict: well above the time that the server gives the ranks to
+/// answer its poll.
+inline constexpr std::chrono::seconds server_patience{2};
+
 /// Reads the answer to `hello`. False, with a reason, if it is worth trying again; throws if the
 /// rank is refused for good.
 bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,

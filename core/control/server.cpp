@@ -22,7 +22,7 @@ namespace {
 using namespace std::chrono_literals;
 using Descriptor = asio::posix::stream_descriptor;
 
-constexpr auto tick_period = 50ms;
+constexpr auto hub_period = 50ms;
 constexpr auto flush_patience = 1s;
 // After a failed start, ranks that are still on their way get this long to come and hear why.
 constexpr auto latecomer_patience = 2s;
@@ -174,7 +174,7 @@ class Server::Loop final : Hub::Output {
   }
 
   void tick() {
-    timer_.expires_after(tick_period);
+    timer_.expires_after(hub_period);
     timer_.async_wait([this](std::error_code /*error*/) {
       hub_.tick(Clock::now());
       stop_if_done();

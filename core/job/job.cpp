@@ -15,7 +15,6 @@ using namespace std::chrono_literals;
 
 // Ranks mostly drop a group together. This long a wait frees its sockets at once when they do.
 constexpr auto group_patience = 50ms;
-constexpr auto server_patience = 2s;
 constexpr auto question_period = 200ms;
 
 }  // namespace

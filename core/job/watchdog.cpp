@@ -15,7 +15,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto status_period = 1s;
-constexpr auto server_patience = 2s;
 constexpr auto stuck_after = 150ms;
 
 // How long a call may stay in the backend after a failure, before its cause is printed and before

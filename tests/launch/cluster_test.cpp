@@ -58,8 +58,6 @@ void expect_network(const Ended& ended, const std::vector<int>& nodes, const std
   }
 }
 
-bool has_mpich() { return std::filesystem::exists(build_dir() / "lib/mpich/libcohort_mpi.so"); }
-
 TEST_F(Nodes, AdvertiseTheAddressThatReachesTheMasterThoughTheirOwnNameIsLoopback) {
   const Ended ended = run_unequal("MASTER_ADDR=n1 launch_probe gloo,auto sockets=1");
   expect_job(ended, "gloo,shm+gloo", unequal);
@@ -139,7 +137,7 @@ TEST_F(Nodes, MpirunCarriesTheAddressOrSaysWhatToSet) {
 }
 
 TEST_F(Nodes, MpiexecCarriesTheAddressOrSaysWhatToSet) {
-  SKIP_UNLESS(has_mpich(), "MPICH");
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
   const std::string mpiexec =
       "UCX_TLS=tcp,self UCX_NET_DEVICES=eth0 mpiexec.mpich -hosts n2,n3 -n 3 ";
   expect_job(run(fmt::format("COHORT_PLUGIN_PATH='{}' {} launch_probe gloo,mpi",

@@ -73,6 +73,11 @@ Ended wait_for_all(const std::vector<std::unique_ptr<Process>>& processes) {
   return all;
 }
 
+bool has_mpich() {
+  return has_backend("gloo") && is_installed("mpiexec.mpich") &&
+         std::filesystem::exists(build_dir() / "lib/mpich/libcohort_mpi.so");
+}
+
 bool has_torchrun() {
   return !torch_prefix().empty() && ::access((torch_prefix() + "/bin/torchrun").c_str(), X_OK) == 0;
 }

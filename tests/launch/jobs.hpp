@@ -29,6 +29,7 @@ void expect_refusal(const Ended& ended, const Words& phrases);
 /// Waits for all, and puts their output together under the worst status.
 Ended wait_for_all(const std::vector<std::unique_ptr<Process>>& processes);
 
+bool has_mpich();
 bool has_torchrun();
 
 /// The nodes of tests/launch/with-cluster.

@@ -11,11 +11,6 @@ bool has_open_mpi() {
   return has_backend("gloo") && has_backend("mpi") && is_installed("mpirun.openmpi");
 }
 
-bool has_mpich() {
-  return has_backend("gloo") && is_installed("mpiexec.mpich") &&
-         std::filesystem::exists(build_dir() / "lib/mpich/libcohort_mpi.so");
-}
-
 TEST(Mpirun, RunsEveryBackend) {
   SKIP_UNLESS(has_open_mpi(), "Open MPI and Gloo");
   expect_job(run_command(shell("mpirun.openmpi -n 3 launch_probe gloo,mpi,shm,horovod")),
