@@ -23,12 +23,23 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # g++ 12 reports impossible overlaps inside std::string (GCC bug 105329).
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
 endif()
+if(CMAKE_UNITY_BUILD)
+  # g++ takes the sources for headers then, whose classes should not use an unnamed namespace.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+endif()
 if(COHORT_SANITIZE)
   add_compile_options(-fsanitize=${COHORT_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${COHORT_SANITIZE})
   # g++ warns of the fences in Asio, which ThreadSanitizer does not model.
   add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>)
+  # The code asks for g++'s macros, which clang 19 does not define.
+  foreach(kind ADDRESS THREAD)
+    string(TOLOWER ${kind} name)
+    if(COHORT_SANITIZE MATCHES ${name} AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+      add_compile_definitions(__SANITIZE_${kind}__)
+    endif()
+  endforeach()
 endif()
 
 # cohort_part(<name> <found> <detail>) adds a line to the summary, and sets COHORT_HAS_<NAME>.
