@@ -21,6 +21,14 @@ void refuse_nesting() {
   throw Error("scopes cannot be nested: a Parallel that spawns is still open in this process");
 }
 
+std::pair<Settings, Launch> prepare_scope(const Options& options) {
+  refuse_nesting();
+  const Environment environment = current_environment();
+  Settings settings = resolve_settings(options, environment);
+  warn_of_misspelt_variables(environment, settings.log);
+  return {std::move(settings), detect_launch(environment)};
+}
+
 std::shared_ptr<Group> join(const std::string& backend, const Settings& settings,
                             const Launch& launch) {
   for (const std::string& warning : launch.warnings) settings.log.warning(warning);
@@ -37,11 +45,7 @@ struct Parallel::State {
 
 Parallel::Parallel(const std::string& backend, const Options& options)
     : state_(std::make_unique<State>()) {
-  refuse_nesting();
-  const Environment environment = current_environment();
-  const Settings settings = resolve_settings(options, environment);
-  warn_of_misspelt_variables(environment, settings.log);
-  const Launch launch = detect_launch(environment);
+  const auto [settings, launch] = prepare_scope(options);
   if (should_spawn(settings, launch)) {
     state_->spawner.emplace(backend, settings, launch);
     spawning_process = ::getpid();
@@ -73,11 +77,7 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
 }
 
 void initialize(const std::string& backend, const Options& options) {
-  refuse_nesting();
-  const Environment environment = current_environment();
-  const Settings settings = resolve_settings(options, environment);
-  warn_of_misspelt_variables(environment, settings.log);
-  const Launch launch = detect_launch(environment);
+  const auto [settings, launch] = prepare_scope(options);
   if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
     throw Error(
         "initialize cannot spawn, since it has no function to run; use Parallel or spawn with "
