@@ -169,8 +169,6 @@ std::unique_lock<std::mutex> take_turn() {
                                                      : std::unique_lock<std::mutex>();
 }
 
-// MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
-// vector code, and lets the order of the operands decide about NaN in min and max.
 bool is_cuda_aware() {
   // Open MPI and MPICH declare it in different headers, and older releases lack it.
   const auto query = reinterpret_cast<int (*)()>(::dlsym(RTLD_DEFAULT, "MPIX_Query_cuda_support"));
@@ -193,6 +191,8 @@ void copy(ConstBuffer from, void* to) {
         "MPI_Sendrecv");
 }
 
+// MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
+// vector code, and lets the order of the operands decide about NaN in min and max.
 Arithmetic arithmetic_for(DataType type, Op op) {
   const bool orders = op == Op::min || op == Op::max;
   if (size_of(type) < 4 || (is_floating(type) && orders))
