@@ -24,9 +24,7 @@ struct Plan {
     const auto one_of = [&](const std::vector<std::string>& all) {
       return all[random() % all.size()];
     };
-    std::vector<std::string> transports = backends();
-    std::erase(transports, "horovod");
-    backend = one_of(transports);
+    backend = one_of(transports());
     fault = one_of({"kill", "kill", "kill", "kill", "stop", "throw", "exit", "leave", "mismatch",
                     "kill_parent", "interrupt"});
     ranks = 3 + static_cast<int>(random() % 2);

@@ -29,9 +29,8 @@ Ended finish(RunningJob& job, int stopped = -1) {
   return ended;
 }
 
-std::vector<std::string> transports() {
-  std::vector<std::string> names = backends();
-  std::erase(names, "horovod");
+std::vector<std::string> transports_and_nccl() {
+  std::vector<std::string> names = transports();
   if (std::filesystem::exists(standin_folder() / "libnccl.so.2")) names.emplace_back("nccl");
   return names;
 }
@@ -174,7 +173,7 @@ std::string name_case(const testing::TestParamInfo<Faults::ParamType>& info) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Faults,
-                         testing::Combine(testing::ValuesIn(transports()),
+                         testing::Combine(testing::ValuesIn(transports_and_nccl()),
                                           testing::Values(Start::spawned, Start::launched)),
                          name_case);
 
@@ -249,7 +248,7 @@ TEST_P(SpawnedFaults, SigtermToOneRankOrTheParentStopsAllAtTheSameStep) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, SpawnedFaults,
-                         testing::Combine(testing::ValuesIn(transports()),
+                         testing::Combine(testing::ValuesIn(transports_and_nccl()),
                                           testing::Values(Start::spawned)),
                          name_case);
 
@@ -294,7 +293,7 @@ TEST_P(LoneFaults, AStoppedRankZeroIsNamedByTheOthersThemselves) {
 }
 
 std::vector<std::string> without_mpi() {
-  std::vector<std::string> names = transports();
+  std::vector<std::string> names = transports_and_nccl();
   std::erase_if(names, uses_mpi);
   return names;
 }

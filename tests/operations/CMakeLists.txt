@@ -10,10 +10,6 @@ cohort_add_test(operations_test
   arguments_test.cpp async_test.cpp conformance_test.cpp groups_test.cpp programs_test.cpp
   values_test.cpp)
 target_link_libraries(operations_test PRIVATE cohort_conformance dlpack::dlpack rapidcheck)
-if(COHORT_SANITIZE)
-  # Shadow memory would multiply the huge buffers.
-  set_source_files_properties(conformance_test.cpp PROPERTIES COMPILE_DEFINITIONS SANITIZED)
-endif()
 
 add_executable(print_topology print_topology.cpp)
 target_link_libraries(print_topology PRIVATE cohort::core)

@@ -43,7 +43,8 @@ TEST_P(Fallbacks, HoldWhenForced) {
   EXPECT_THAT(ended.output, ContainsRegex("all_to_all_v +derived"));
 }
 
-#ifndef SANITIZED
+// A sanitizer's shadow memory would multiply the huge buffers.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 // One test for all, so that parallel tests never need the memory twice.
 TEST(HugeCounts, GiveTheRightTailOnEveryTransport) {
   std::istringstream memory(read_file("/proc/meminfo"));

@@ -9,13 +9,6 @@
 
 namespace cohort::test {
 
-/// The backends that move data in a way of their own. horovod is mpi's transport.
-inline std::vector<std::string> transports() {
-  std::vector<std::string> all = backends();
-  std::erase(all, "horovod");
-  return all;
-}
-
 inline std::vector<std::string> backends_and_template() {
   std::vector<std::string> all = backends();
   all.emplace_back("template");

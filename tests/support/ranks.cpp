@@ -13,6 +13,12 @@ bool forbids_skips() { return std::getenv("COHORT_TEST_NO_SKIPS") != nullptr; }
 
 std::vector<std::string> backends() { return detail::split(BACKENDS, ' '); }
 
+std::vector<std::string> transports() {
+  std::vector<std::string> all = backends();
+  std::erase(all, "horovod");
+  return all;
+}
+
 bool has_backend(const std::string& name) {
   const auto all = backends();
   return std::find(all.begin(), all.end(), name) != all.end();

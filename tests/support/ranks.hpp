@@ -25,6 +25,9 @@ bool forbids_skips();
 /// The host backends in this build: shm, and gloo, mpi and horovod where they were found.
 std::vector<std::string> backends();
 
+/// The backends that move data in a way of their own. horovod is mpi's transport.
+std::vector<std::string> transports();
+
 bool has_backend(const std::string& name);
 
 /// Spawns `count` ranks that run `body(rank)`. A failed expectation or an exception on any rank
