@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <future>
 
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
 #include "tracing/session.hpp"
+#include "util/alarm.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -21,38 +21,29 @@ using namespace std::chrono_literals;
 constexpr auto attempt_time = 3s;
 constexpr auto longest_backoff = 250ms;
 
-// Stands guard over a start-up call that has no deadline of its own and precedes the control plane,
-// such as MPI_Init.
+// Warns of a start-up call that precedes the control plane, and ends the process at the timeout.
 class StartupAlarm {
  public:
   StartupAlarm(const Settings& settings, const std::string& what)
-      : thread_(start_thread("cohort-alarm", [&settings, what, done = done_.get_future().share()] {
-          const auto start = Clock::now();
-          const auto passes = [&](Seconds time) {
-            return done.wait_until(start + to_nanoseconds(time)) == std::future_status::timeout;
-          };
-          const auto text = [&](const char* state, Seconds time) {
-            return fmt::format("start-up {} {}, waiting for all ranks to start {}", state,
-                               name_duration(time), what);
-          };
-          if (settings.stall_warning < settings.startup_timeout && passes(settings.stall_warning)) {
-            settings.log.warning(text("is stalled after", settings.stall_warning));
-          }
-          if (!passes(settings.startup_timeout)) return;
-          const std::string message = text("timed out after", settings.startup_timeout);
+      : stall_(settings.stall_warning < settings.startup_timeout ? settings.stall_warning : forever,
+               [&settings, what] {
+                 settings.log.warning(text("is stalled after", settings.stall_warning, what));
+               }),
+        timeout_(settings.startup_timeout, [&settings, what] {
+          const std::string message = text("timed out after", settings.startup_timeout, what);
           SupervisorLink::find().send_cause({Failure::Kind::timeout, -1, message});
           print_line(message);
           ::_exit(1);
-        })) {}
-
-  ~StartupAlarm() {
-    done_.set_value();
-    thread_.join();
-  }
+        }) {}
 
  private:
-  std::promise<void> done_;
-  std::thread thread_;
+  static std::string text(const char* state, Seconds time, const std::string& what) {
+    return fmt::format("start-up {} {}, waiting for all ranks to start {}", state,
+                       name_duration(time), what);
+  }
+
+  Alarm stall_;
+  Alarm timeout_;
 };
 
 class Joiner {
@@ -87,7 +78,7 @@ class Joiner {
 
  private:
   std::unique_ptr<Transport> start_before_control_plane(const Backend& backend) {
-    call_at_exit(backend);
+    call_at_exit(backend, settings_, launch_.rank);
     const StartupAlarm alarm(settings_, "the backend " + quote(backend.name));
     try {
       return std::make_unique<Transport>(
@@ -254,7 +245,7 @@ class Joiner {
     if (transport_ != nullptr) {
       transport_->settle(std::move(world));
     } else {
-      call_at_exit(job_->backend);
+      call_at_exit(job_->backend, settings_, job_->rank);
       transport_ = std::make_unique<Transport>(*job_, job_->backend, std::move(world));
       transport_->settle();
     }

@@ -6,18 +6,25 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <set>
+#include <map>
 
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
 #include "communicator/access.hpp"
 #include "scope/join.hpp"
 #include "spawn/process.hpp"
+#include "util/alarm.hpp"
 #include "util/text.hpp"
 
 namespace cohort {
 namespace detail {
 namespace {
+
+struct ExitWarning {
+  Seconds after{};
+  Log log;
+  std::string text;
+};
 
 struct Process {
   std::mutex mutex;
@@ -25,7 +32,7 @@ struct Process {
   // Outlasts its scope, so that a thread that is late gets an error rather than a dangling handle.
   std::optional<Communicator> handle;
   std::terminate_handler previous_terminate = nullptr;
-  std::set<void (*)()> exit_hooks;
+  std::map<void (*)(), ExitWarning> exit_hooks;
 };
 
 // Never destroyed: the exit handler needs it.
@@ -173,12 +180,26 @@ Failure blame_exception(int rank, const std::exception_ptr& exception) {
       fmt::format("rank {} threw an exception: {}", rank, text_of(exception).substr(0, longest))};
 }
 
-void call_at_exit(const Backend& backend) {
-  if (backend.table.at_exit != nullptr) process().exit_hooks.insert(backend.table.at_exit);
+void call_at_exit(const Backend& backend, const Settings& settings, int rank) {
+  if (backend.table.at_exit == nullptr) return;
+  // The control plane is gone by then. Two ranks speak, since one may be the rank that is awaited.
+  process().exit_hooks[backend.table.at_exit] = {
+      rank < 2 ? settings.stall_warning : forever, settings.log,
+      fmt::format("the exit of rank {} is stalled after {}, waiting for all ranks to end the "
+                  "backend {}",
+                  rank, name_duration(settings.stall_warning), quote(backend.name))};
 }
 
 void run_exit_hooks() {
-  for (const auto hook : std::exchange(process().exit_hooks, {})) hook();
+  for (const auto& [hook, warning] : std::exchange(process().exit_hooks, {})) {
+    std::optional<Alarm> alarm;
+    try {
+      alarm.emplace(warning.after, [&warning] { warning.log.warning(warning.text); });
+    } catch (const std::system_error& error) {
+      warning.log.debug(fmt::format("no thread can watch the exit: {}", error.what()));
+    }
+    hook();
+  }
 }
 
 void close_scope_quietly(Group& world, bool unwinding) noexcept {

@@ -38,8 +38,9 @@ std::vector<std::string> gather_results(Group& world, const std::string& result)
 /// A rank's exception as a job's failure.
 Failure blame_exception(int rank, const std::exception_ptr& exception);
 
-/// Has the backend's `at_exit` called when this process exits with status 0.
-void call_at_exit(const Backend& backend);
+/// Has the backend's `at_exit` called when this process exits with status 0, with a warning if
+/// that stalls.
+void call_at_exit(const Backend& backend, const Settings& settings, int rank);
 
 /// Does that now, for a forked worker, which must not run its parent's exit handlers.
 void run_exit_hooks();

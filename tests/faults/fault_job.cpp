@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <thread>
 
 #include "cohort/cohort.hpp"
@@ -174,6 +175,17 @@ void run_job() {
   }
 }
 
+// The victim stays after its scope, until the test makes a file.
+void outstay_the_scope() {
+  cohort::initialize(backend);
+  const bool is_victim = cohort::get_rank() == victim;
+  cohort::finalize();
+  const char* const release = std::getenv("RELEASE_FILE");
+  while (is_victim && release != nullptr && !std::filesystem::exists(release)) {
+    std::this_thread::sleep_for(10ms);
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -182,7 +194,7 @@ int main(int argc, char** argv) {
   scenario = argv[2];
   victim = std::stoi(argv[3]);
   try {
-    run_job();
+    scenario == "outstay" ? outstay_the_scope() : run_job();
     return 0;
   } catch (const cohort::Error& error) {
     cohort::test::say_caught("main", error);

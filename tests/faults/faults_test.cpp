@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 #include <regex>
 
 #include "faults/jobs.hpp"
@@ -342,6 +343,24 @@ TEST(Stalls, ARankStoppedAfterItsLastCallIsNamedAtTheEndOfTheScope) {
   EXPECT_THAT(ended.output, HasSubstr("SpawnError blaming 1"));
   EXPECT_THAT(ended.output,
               HasSubstr("the end of the scope timed out after 1 s, waiting for rank 1"));
+}
+
+TEST(Stalls, AWaitInMpiFinalizeGetsAWarningAndMayStillEndWell) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  for (const int victim : {0, 1}) {
+    const TempDir folder;
+    const std::filesystem::path release = folder.path() / "release";
+    RunningJob job(command("mpi", "outstay", victim), Start::launched, ranks,
+                   {{"COHORT_STALL_WARNING", "0.5"}, {"RELEASE_FILE", release}});
+    EXPECT_TRUE(job.wait_for_output("the exit of rank " + std::to_string(1 - victim) +
+                                        " is stalled after 0.5 s, waiting for all ranks to end "
+                                        "the backend \"mpi\"",
+                                    1));
+    std::ofstream(release).close();
+    const Ended ended = finish(job);
+    EXPECT_EQ(ended.status, 0) << ended.output;
+    EXPECT_THAT(ended.output, Not(HasSubstr("the exit of rank 2")));
+  }
 }
 
 TEST(Stalls, ARunningJobCanBeAskedForItsReport) {

@@ -1,0 +1,32 @@
+// Stands guard over a call that has no deadline of its own, such as MPI_Init or MPI_Finalize.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <thread>
+
+#include "util/deadline.hpp"
+#include "util/system.hpp"
+
+namespace cohort::detail {
+
+/// Calls `ring` on a thread of its own after `delay`, unless it has been destroyed by then.
+class Alarm {
+ public:
+  Alarm(Seconds delay, std::function<void()> ring)
+      : thread_(start_thread("cohort-alarm", [deadline = deadline_in(delay), ring = std::move(ring),
+                                              done = done_.get_future().share()] {
+          if (done.wait_until(deadline) == std::future_status::timeout) ring();
+        })) {}
+
+  ~Alarm() {
+    done_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> done_;
+  std::thread thread_;
+};
+
+}  // namespace cohort::detail
