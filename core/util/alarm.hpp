@@ -10,18 +10,21 @@
 
 namespace cohort::detail {
 
-/// Calls `ring` on a thread of its own after `delay`, unless it has been destroyed by then.
+/// Calls `ring` on a thread of its own after `delay`, unless it has been destroyed by then. A
+/// delay of `forever` costs no thread.
 class Alarm {
  public:
-  Alarm(Seconds delay, std::function<void()> ring)
-      : thread_(start_thread("cohort-alarm", [deadline = deadline_in(delay), ring = std::move(ring),
-                                              done = done_.get_future().share()] {
-          if (done.wait_until(deadline) == std::future_status::timeout) ring();
-        })) {}
+  Alarm(Seconds delay, std::function<void()> ring) {
+    if (delay >= forever) return;
+    thread_ = start_thread("cohort-alarm", [deadline = deadline_in(delay), ring = std::move(ring),
+                                            done = done_.get_future().share()] {
+      if (done.wait_until(deadline) == std::future_status::timeout) ring();
+    });
+  }
 
   ~Alarm() {
     done_.set_value();
-    thread_.join();
+    if (thread_.joinable()) thread_.join();
   }
 
  private:
