@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 
+#include "cohort/detail/limits.hpp"
 #include "cohort/dist_model.hpp"
 #include "cohort/error.hpp"
 #include "cohort/info.hpp"
@@ -83,16 +84,25 @@ int binding_for(const fs::path& file) {
   return clashes ? RTLD_DEEPBIND : 0;
 }
 
+// The dynamic loader tells why it failed only in words, and sets no errno.
+std::string with_remedy(const std::string& reason) {
+  const auto says = [&](const std::string& words) { return reason.find(words) != reason.npos; };
+  std::string remedy;
+  if (says(std::generic_category().message(EMFILE))) {
+    remedy = name_limit(EMFILE);
+  } else if (says("failed to map") || says("cannot map") || says("annot allocate")) {
+    remedy = name_memory_limit();
+  } else if (says("cannot open shared object")) {
+    remedy = "install that dependency, or add its folder to LD_LIBRARY_PATH";
+  }
+  return remedy.empty() ? reason : reason + "; " + remedy;
+}
+
 Backend open_file(const fs::path& file) {
   const std::string path = fs::absolute(file).lexically_normal();
   void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | binding_for(file));
   if (library == nullptr) {
-    const std::string reason = ::dlerror();
-    const bool lacks_library = reason.find("cannot open shared object") != std::string::npos;
-    throw Error(fmt::format("cannot load the plugin {}: {}{}", path, reason,
-                            lacks_library ? "; install that dependency, or add its folder to "
-                                            "LD_LIBRARY_PATH"
-                                          : ""));
+    throw Error(fmt::format("cannot load the plugin {}: {}", path, with_remedy(::dlerror())));
   }
   void* entry = ::dlsym(library, "cohort_plugin_entry");
   if (entry == nullptr) {

@@ -14,6 +14,7 @@
 #include <system_error>
 #include <vector>
 
+#include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
 #include "util/system.hpp"
 
@@ -26,8 +27,6 @@ struct Address {
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
-
-std::string errno_text() { return std::generic_category().message(errno); }
 
 std::vector<Address> resolve(const Endpoint& endpoint, std::string& reason) {
   if (endpoint.is_private) {
@@ -125,7 +124,7 @@ Fd listen_on(const Endpoint& endpoint) {
       return fd;
     }
     const bool taken = errno == EADDRINUSE;
-    reason = errno_text();
+    reason = describe_errno(errno);
     if (taken) break;
   }
   throw Error(fmt::format("cannot listen on {}: {}", endpoint.text(), reason));
@@ -138,6 +137,8 @@ Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason)
     // An address that drops packets must leave time for the next.
     const Deadline share = Clock::now() + ((deadline - Clock::now()) / remaining--);
     Fd fd = open_socket(address);
+    // Another attempt would meet the same limit.
+    if (!fd && (errno == EMFILE || errno == ENFILE)) throw_errno("cannot make a socket");
     const int error = fd ? connect_to(fd, address, share) : errno;
     if (error == 0) return fd;
     reason = std::generic_category().message(error);

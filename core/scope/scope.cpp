@@ -195,7 +195,7 @@ void run_exit_hooks() {
     std::optional<Alarm> alarm;
     try {
       alarm.emplace(warning.after, [&warning] { warning.log.warning(warning.text); });
-    } catch (const std::system_error& error) {
+    } catch (const Error& error) {
       warning.log.debug(fmt::format("no thread can watch the exit: {}", error.what()));
     }
     hook();

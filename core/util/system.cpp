@@ -12,6 +12,7 @@
 #include <fstream>
 #include <system_error>
 
+#include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
 
 namespace cohort::detail {
@@ -32,7 +33,7 @@ double quota_in(const std::filesystem::path& folder) {
 
 void throw_errno(std::string_view action) {
   const int code = errno;
-  throw Error(fmt::format("{}: {}", action, std::generic_category().message(code)));
+  throw Error(fmt::format("{}: {}", action, describe_errno(code)));
 }
 
 std::string host_name() {
@@ -92,10 +93,15 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     }
     ~BlockedSignals() { ::pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
   } const blocked;
-  return std::thread([name, body = std::move(body)] {
-    ::pthread_setname_np(::pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      ::pthread_setname_np(::pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw Error(
+        fmt::format("cannot start the thread {}: {}", name, describe_errno(error.code().value())));
+  }
 }
 
 }  // namespace cohort::detail

@@ -9,7 +9,8 @@
 
 namespace cohort::detail {
 
-/// Throws an `Error` that reads "<action>: <what errno says>".
+/// Throws an `Error` that reads "<action>: <what errno says>". Where a resource limit is the
+/// cause, it goes on to name the limit and the remedy.
 [[noreturn]] void throw_errno(std::string_view action);
 
 std::string host_name();
@@ -26,6 +27,7 @@ double cpu_quota();
 int thread_count();
 
 /// Starts a thread that blocks all signals, so that the application's threads keep getting them.
+/// Throws an `Error` that names the limit if there can be no more threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace cohort::detail

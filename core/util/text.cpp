@@ -7,6 +7,7 @@
 #include <charconv>
 #include <numeric>
 
+#include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
 
 namespace cohort::detail {
@@ -110,6 +111,9 @@ std::string text_of(const std::exception_ptr& exception) {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
     return error.what() + std::string_view("cohort: ").size();
+  } catch (const std::bad_alloc& error) {
+    const std::string limit = name_memory_limit();
+    return error.what() + (limit.empty() ? "" : "; " + limit);
   } catch (const std::exception& error) {
     return error.what();
   } catch (const char* text) {
