@@ -1,9 +1,24 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
 
 if(COHORT_HAS_TORCH)
-  # One source file, since libtorch's headers take most of a minute to compile.
-  cohort_add_test(torch_test torch_test.cpp)
-  target_link_libraries(torch_test PRIVATE cohort_libtorch)
+  # Each *_test.cpp is a program. libtorch's headers take most of a minute to compile, so the
+  # programs share them precompiled. clang-tidy cannot read g++'s form, and parses them instead.
+  add_compile_options(-Wno-ignored-gch)
+  set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+  file(CONFIGURE OUTPUT ${empty} CONTENT "")
+  add_library(torch_test_headers OBJECT ${empty})
+  target_link_libraries(torch_test_headers PRIVATE cohort_test_support cohort_libtorch)
+  target_precompile_headers(torch_test_headers PRIVATE <torch/torch.h> <gmock/gmock.h>)
+
+  file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source STEM name)
+    cohort_add_test(${name} ${source})
+    target_link_libraries(${name} PRIVATE cohort_libtorch)
+    target_precompile_headers(${name} REUSE_FROM torch_test_headers)
+    # A library's code is compiled with -fPIC and a program's with -fPIE, but the two must agree.
+    target_compile_options(${name} PRIVATE -fPIC)
+  endforeach()
   if(TARGET torch_cnn)
     add_dependencies(torch_test torch_cnn torch_cnn_single)
   endif()
