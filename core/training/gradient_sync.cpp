@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
 
 #include "cohort/coordinator.hpp"
@@ -28,8 +29,6 @@ struct Bucket {
   std::vector<std::size_t> members;  // Indices of parameters.
   std::vector<std::size_t> starts;   // Where each one's gradient begins.
 
-  Allocation<std::byte> memory;
-  Allocation<std::byte> wire_memory;
   Buffer data;
   Buffer wire;  // What travels: `data` itself, or its compressed copy.
 
@@ -42,20 +41,22 @@ struct Bucket {
 std::vector<Bucket> plan_buckets(const std::vector<Parameter>& parameters,
                                  std::optional<std::size_t> limit) {
   std::vector<Bucket> buckets;
+  std::map<DataType, std::size_t> newest_of_type;
   for (std::size_t index = parameters.size(); index-- != 0;) {
     const Parameter& parameter = parameters[index];
     const std::size_t unit = alignment / size_of(parameter.type);
     const std::size_t padded = (parameter.count + unit - 1) / unit * unit;
-    auto open = std::ranges::find(buckets.rbegin(), buckets.rend(), parameter.type, &Bucket::type);
-    const bool is_first = buckets.rend() - open == 1;
-    const std::size_t room = limit.value_or(is_first ? first_bucket_bytes : usual_bucket_bytes);
-    if (open == buckets.rend() || (open->count + padded) * size_of(parameter.type) > room) {
+    const auto [newest, is_new_type] = newest_of_type.try_emplace(parameter.type);
+    std::size_t& open = newest->second;
+    const std::size_t room = limit.value_or(open == 0 ? first_bucket_bytes : usual_bucket_bytes);
+    if (is_new_type || (buckets[open].count + padded) * size_of(parameter.type) > room) {
+      open = buckets.size();
       buckets.emplace_back().type = parameter.type;
-      open = buckets.rbegin();
     }
-    open->members.push_back(index);
-    open->starts.push_back(open->count);
-    open->count += padded;
+    Bucket& bucket = buckets[open];
+    bucket.members.push_back(index);
+    bucket.starts.push_back(bucket.count);
+    bucket.count += padded;
   }
   // A bucket is full once its earliest parameter is, and they start in the order of this list.
   std::ranges::sort(buckets, std::greater(), [](const Bucket& b) { return b.members.back(); });
@@ -128,8 +129,8 @@ class GradientSync::State {
       coordinator_.emplace(group_, CoordinatorOptions{}, call);
     }
     buckets_ = plan_buckets(parameters, options_.bucket_bytes);
+    provide_memory(call);
     for (Bucket& bucket : buckets_) {
-      provide_memory(bucket, call);
       for (std::size_t i = 0; i < bucket.members.size(); ++i) {
         Parameter& parameter = parameters[bucket.members[i]];
         slots_[bucket.members[i]] = {std::move(parameter.name),
@@ -176,6 +177,13 @@ class GradientSync::State {
     }
   }
 
+  void start_remaining(const CallOptions& call) {
+    const std::lock_guard lock(mutex_);
+    for (Bucket& bucket : buckets_) {
+      if (!bucket.started) start(bucket, call);
+    }
+  }
+
   bool finish(bool early, const CallOptions& call) {
     const std::lock_guard lock(mutex_);
     if (!early && pass_ + 1 < options_.passes_per_step) {
@@ -214,25 +222,41 @@ class GradientSync::State {
   }
 
  private:
-  void provide_memory(Bucket& bucket, const CallOptions& call) {
-    const auto allocate = [&](Allocation<std::byte>& memory, DataType type) {
-      memory = group_.allocate<std::byte>(bucket.count * size_of(type), call);
-      return Buffer(memory.data(), bucket.count, type);
+  [[nodiscard]] DataType wire_type(const Bucket& bucket) const {
+    if (options_.compression == Compression::none || size_of(bucket.type) <= 2) return bucket.type;
+    return options_.compression == Compression::float16 ? DataType::float16 : DataType::bfloat16;
+  }
+
+  // The buckets share one allocation, since each allocation is a collective call and may take one
+  // of the process's limited memory mappings.
+  void provide_memory(const CallOptions& call) {
+    const auto bytes_of = [](const Bucket& bucket, DataType type) {
+      return ((bucket.count * size_of(type)) + alignment - 1) / alignment * alignment;
     };
-    bucket.wire = bucket.data = options_.allocator
-                                    ? options_.allocator(group_, bucket.count, bucket.type)
-                                    : allocate(bucket.memory, bucket.type);
-    if (bucket.data.count() != bucket.count || bucket.data.type() != bucket.type) {
-      throw Error(
-          "GradientSync: the allocator returned another count or type than it was asked for");
+    std::size_t total = 0;
+    for (const Bucket& bucket : buckets_) {
+      if (!options_.allocator) total += bytes_of(bucket, bucket.type);
+      if (wire_type(bucket) != bucket.type) total += bytes_of(bucket, wire_type(bucket));
+      if (total > most_elements) throw Error("GradientSync: the gradients exceed 2^48 bytes");
     }
-    const bool compresses = options_.compression != Compression::none && size_of(bucket.type) > 2;
-    if (bucket.data.device() != Device{} && (compresses || options_.combine == Combine::adasum)) {
-      throw Error("GradientSync: compression and Adasum need gradients in host memory");
-    }
-    if (compresses) {
-      const bool half = options_.compression == Compression::float16;
-      bucket.wire = allocate(bucket.wire_memory, half ? DataType::float16 : DataType::bfloat16);
+    if (total != 0 || !options_.allocator) memory_ = group_.allocate<std::byte>(total, call);
+
+    std::byte* unused = memory_.data();
+    const auto take = [&](const Bucket& bucket, DataType type) {
+      return Buffer(std::exchange(unused, unused + bytes_of(bucket, type)), bucket.count, type);
+    };
+    for (Bucket& bucket : buckets_) {
+      bucket.data = options_.allocator ? options_.allocator(group_, bucket.count, bucket.type)
+                                       : take(bucket, bucket.type);
+      if (bucket.data.count() != bucket.count || bucket.data.type() != bucket.type) {
+        throw Error(
+            "GradientSync: the allocator returned another count or type than it was asked for");
+      }
+      const bool compresses = wire_type(bucket) != bucket.type;
+      if (bucket.data.device() != Device{} && (compresses || options_.combine == Combine::adasum)) {
+        throw Error("GradientSync: compression and Adasum need gradients in host memory");
+      }
+      bucket.wire = compresses ? take(bucket, wire_type(bucket)) : bucket.data;
     }
   }
 
@@ -310,6 +334,7 @@ class GradientSync::State {
 
   GradientSyncOptions options_;
   Communicator group_;
+  Allocation<std::byte> memory_;
   std::optional<Coordinator> coordinator_;
   std::vector<Bucket> buckets_;
   std::vector<Slot> slots_;
@@ -360,6 +385,10 @@ void GradientSync::join(const std::function<void()>& update, const CallOptions& 
   while (state().shadow(options)) {
     if (update) update();
   }
+}
+
+void detail::start_remaining_buckets(GradientSync& sync, const CallOptions& options) {
+  sync.state().start_remaining(options);
 }
 
 }  // namespace cohort

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cohort/communicator.hpp"
+#include "cohort/detail/replicas.hpp"
 #include "util/log.hpp"
 
 namespace cohort::detail {
@@ -32,11 +33,6 @@ Communicator private_group(const Communicator& comm, const CallOptions& options)
 /// Ends the scope on every rank with this error. Returns the job's first cause, which may be
 /// another.
 std::exception_ptr fail_job(Job& job, const std::exception_ptr& error) noexcept;
-
-/// Collective. Fails the job with a `MismatchError` that shows the first item in which the ranks
-/// differ.
-void require_agreement(const Communicator& comm, std::string_view caller,
-                       const std::vector<std::string>& items, const CallOptions& options);
 
 /// Collective. Whether all ranks pass the same number.
 bool same_everywhere(const Communicator& comm, std::uint64_t value, const CallOptions& options);

@@ -105,15 +105,22 @@ void broadcast_parameters(const std::vector<Buffer>& buffers, int root, const Co
 
 void check_replicas(const std::vector<ConstBuffer>& buffers, const Communicator& comm,
                     const CallOptions& options) {
+  detail::check_named_replicas(buffers, {}, comm, options);
+}
+
+void detail::check_named_replicas(const std::vector<ConstBuffer>& buffers,
+                                  const std::vector<std::string>& names, const Communicator& comm,
+                                  const CallOptions& options) {
   std::vector<std::uint64_t> hashes;
   for (const ConstBuffer& buffer : buffers) {
     if (buffer.device() != Device{} || (buffer.data() == nullptr && buffer.count() != 0)) {
       throw Error(fmt::format("check_replicas: buffer {} is not in host memory", hashes.size()));
     }
-    hashes.push_back(hash_of(buffer.data(), buffer.size_bytes()));
+    const std::uint64_t name = hashes.size() < names.size() ? stable_hash(names[hashes.size()]) : 0;
+    hashes.push_back(hash_of(buffer.data(), buffer.size_bytes()) ^ name);
   }
   const std::uint64_t total = hash_of(hashes.data(), hashes.size() * sizeof(std::uint64_t));
-  if (detail::same_everywhere(comm, total, options)) return;
+  if (same_everywhere(comm, total, options)) return;
 
   const auto all = comm.all_gather_value(hashes, options);
   for (std::size_t index = 0;; ++index) {
@@ -132,10 +139,23 @@ void check_replicas(const std::vector<ConstBuffer>& buffers, const Communicator&
     for (int rank = 0; rank < comm.get_world_size(); ++rank) {
       if (hash_on(rank) != hash_on(usual)) others.push_back(comm.to_world_rank(rank));
     }
-    throw Error(fmt::format("the replicas have diverged: buffer {} on {} differs from that on rank "
-                            "{}; look for an update that uses data of one rank alone",
-                            index, detail::name_ranks(others), comm.to_world_rank(usual)),
-                others.empty() ? -1 : others.front());
+
+    // Where the ranks' lists differ, the two sides have different names here, or one has none.
+    const auto name_on = comm.all_gather_value(index < names.size() ? names[index] : "", options);
+    const std::string& ours = name_on[usual];
+    const std::string& theirs = name_on[others.empty() ? usual : *comm.from_world_rank(others[0])];
+    const int at_fault = others.empty() ? -1 : others.front();
+    if (ours != theirs) {
+      throw Error(fmt::format("the replicas have diverged: rank {} has {} where rank {} has {}",
+                              at_fault, theirs.empty() ? "nothing" : theirs,
+                              comm.to_world_rank(usual), ours.empty() ? "nothing" : ours),
+                  at_fault);
+    }
+    throw Error(fmt::format("the replicas have diverged: {} on {} differs from that on rank {}; "
+                            "look for an update that uses data of one rank alone",
+                            ours.empty() ? fmt::format("buffer {}", index) : ours,
+                            name_ranks(others), comm.to_world_rank(usual)),
+                at_fault);
   }
 }
 

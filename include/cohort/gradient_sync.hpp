@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "cohort/detail/replicas.hpp"
 #include "cohort/world.hpp"
 
 namespace cohort {
@@ -108,6 +109,7 @@ class COHORT_API GradientSync {
 
  private:
   class State;
+  friend void detail::start_remaining_buckets(GradientSync& sync, const CallOptions& options);
 
   [[nodiscard]] State& state() const;
   [[nodiscard]] Buffer host_buffer(std::size_t index, DataType type) const;

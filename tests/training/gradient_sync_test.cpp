@@ -188,6 +188,23 @@ TEST(GradientSync, AdasumTakesAnyNumberOfRanks) {
   }
 }
 
+// A mapping for each bucket would pass the kernel's default limit of 65,530.
+TEST(GradientSync, TakesAHundredThousandBuckets) {
+  on_ranks("shm", 2, [](int rank) {
+    constexpr std::size_t count = 100'000;
+    GradientSync sync(std::vector<Parameter>(count, {"w", 1}),
+                      {.compression = Compression::float16, .bucket_bytes = 0});
+    for (std::size_t index = 0; index < count; ++index) {
+      sync.gradient(index)[0] = (index % 1000) + (2.0F * rank);
+      sync.ready(index);
+    }
+    sync.finish();
+    for (std::size_t index = 0; index < count; ++index) {
+      ASSERT_EQ(sync.gradient(index)[0], (index % 1000) + 1);
+    }
+  });
+}
+
 TEST(GradientSync, CompressionRoundsToItsType) {
   for (const auto& [compression, expected] :
        {std::pair{Compression::float16, 1.0F + 0x1p-10F}, {Compression::bfloat16, 1.0F}}) {
