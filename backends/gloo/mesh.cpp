@@ -5,11 +5,15 @@
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <future>
 #include <mutex>
 #include <set>
 #include <thread>
+
+#include "cohort/detail/limits.hpp"
 
 namespace cohort::gloo_backend {
 namespace {
@@ -20,9 +24,10 @@ using gloo::transport::UnboundBuffer;
 // Core enforces the deadlines. Gloo has no "never", and takes both 0 and the maximum as "now".
 constexpr std::chrono::milliseconds never = 24h * 3650;
 
-// All ranks are at hand by the time they connect, so this only limits how long the thread of an
-// abandoned attempt lingers.
-constexpr std::chrono::milliseconds connect_limit = 2min;
+// All ranks are at hand by the time they connect, so this is to limit how long the thread of an
+// abandoned attempt lingers. Gloo waits five times as long, by a clock that also runs while the job
+// is stopped.
+constexpr std::chrono::milliseconds connect_limit = 1h;
 
 class HostStore final : public gloo::rendezvous::Store {
  public:
@@ -53,16 +58,43 @@ class HostStore final : public gloo::rendezvous::Store {
   std::optional<Host> host_;
 };
 
-// A thread that is started in here keeps out of the application's signals.
+// Gloo would run out on its own thread, with the peers already connecting, and one of them might
+// then report the broken connection before this rank reports the cause.
+void require_descriptors(int ranks) {
+  // One for each peer, one while a connection is accepted, and two for a new device.
+  const int needed = ranks + 2;
+  std::vector<int> trials;
+  trials.reserve(needed);
+  int error = 0;
+  while (error == 0 && std::ssize(trials) < needed) {
+    if (const int fd = ::eventfd(0, EFD_CLOEXEC); fd >= 0) {
+      trials.push_back(fd);
+    } else {
+      error = errno;
+    }
+  }
+  for (const int fd : trials) ::close(fd);
+  if (error == 0) return;
+  throw std::runtime_error("cannot open a socket for each of " + std::to_string(ranks) +
+                           " ranks: " + detail::describe_errno(error));
+}
+
+// Calls `start`, which starts a thread. That thread keeps out of the application's signals, and if
+// it cannot start, the error names the limit.
 template <class Start>
-auto without_signals(const Start& start) {
+auto starting_thread(const Start& start) {
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &previous);
   const auto restore = [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restorer(&previous, restore);
-  return start();
+  try {
+    return start();
+  } catch (const std::system_error& error) {
+    throw std::runtime_error("cannot start a thread for Gloo: " +
+                             detail::describe_errno(error.code().value()));
+  }
 }
 
 // Gloo's socket thread spins while another thread holds a connection's lock. If its waking preempts
@@ -74,9 +106,9 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address)
     ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &no_priority);
     gloo::transport::tcp::attr where;
     where.hostname = address;
-    return gloo::transport::tcp::CreateDevice(where);
+    return starting_thread([&] { return gloo::transport::tcp::CreateDevice(where); });
   };
-  return without_signals([&] { return std::async(std::launch::async, make); }).get();
+  return starting_thread([&] { return std::async(std::launch::async, make); }).get();
 }
 
 }  // namespace
@@ -162,6 +194,7 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
 };
 
 std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
+  require_descriptors(host.world_size());
   auto device = parent != nullptr ? parent->getDevice() : make_device(host.address());
   const auto mesh = std::make_shared<Mesh>(host.rank(), host.world_size());
   mesh->setTimeout(connect_limit);
@@ -176,7 +209,7 @@ std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
 #endif
   });
   std::future<void> connected = task.get_future();
-  std::thread thread = without_signals([&] { return std::thread(std::move(task)); });
+  std::thread thread = starting_thread([&] { return std::thread(std::move(task)); });
   try {
     while (connected.wait_for(20ms) == std::future_status::timeout) host.check_job();
   } catch (...) {

@@ -5,15 +5,18 @@
 #include <poll.h>
 #include <pty.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <filesystem>
 #include <system_error>
 
 #include "cohort/error.hpp"
 #include "net/socket.hpp"
 #include "util/log.hpp"
+#include "util/stopwatch.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -25,18 +28,19 @@ using detail::Fd;
 // A longer line is passed on in pieces, each as a line.
 constexpr std::size_t longest_line = 4 << 20;
 
-bool write_all(int fd, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(fd, bytes.data(), bytes.size());
-    if (written >= 0) {
-      bytes.remove_prefix(written);
-    } else if (errno == EAGAIN) {
-      detail::wait_for(fd, POLLOUT, detail::deadline_in(detail::forever));
-    } else if (errno != EINTR) {
-      return false;
-    }
-  }
-  return true;
+// It interrupts the relay's thread in a write that a reader holds up. By default it is ignored, so
+// handling it changes nothing else.
+constexpr int nudge = SIGURG;
+constexpr std::chrono::milliseconds nudge_period{100};
+
+void accept_nudges() {
+  struct sigaction action{};
+  action.sa_handler = [](int /*signal*/) {};
+  ::sigaction(nudge, &action, nullptr);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, nudge);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
 }
 
 // Our end and the worker's. On a pipe the C library holds lines back until it has a block of them,
@@ -64,7 +68,7 @@ const char* line_ends(bool on_terminal) { return on_terminal ? "\r\n" : "\n"; }
 
 Relay::Relay(bool prefix, std::optional<std::string> log_dir)
     : prefix_(prefix), log_dir_(std::move(log_dir)) {
-  std::tie(stop_sender_, stop_receiver_) = detail::socket_pair();
+  std::tie(main_end_, thread_end_) = detail::socket_pair();
   std::error_code error;
   if (log_dir_) std::filesystem::create_directories(*log_dir_, error);
   if (error) {
@@ -73,11 +77,7 @@ Relay::Relay(bool prefix, std::optional<std::string> log_dir)
   }
 }
 
-Relay::~Relay() {
-  if (!thread_.joinable()) start();
-  detail::send_all(stop_sender_.get(), "x", detail::deadline_in(detail::forever));
-  thread_.join();
-}
+Relay::~Relay() { finish(Seconds(0)); }
 
 Relay::Ends Relay::add(int rank) {
   Log* log = nullptr;
@@ -90,8 +90,31 @@ Relay::Ends Relay::add(int rank) {
   return {add_stream(STDOUT_FILENO, rank, log), add_stream(STDERR_FILENO, rank, log)};
 }
 
-void Relay::start() {
-  thread_ = detail::start_thread("cohort-relay", [this] { serve(); });
+void Relay::start(detail::Supervisor& supervisor) {
+  thread_ = detail::start_thread("cohort-relay", [this] {
+    accept_nudges();
+    serve();
+    ::shutdown(thread_end_.get(), SHUT_WR);
+  });
+  supervisor.watch(main_end_.get(), [this, &supervisor] {
+    const auto message =
+        detail::receive_frame(main_end_.get(), longest_line, detail::deadline_in(detail::forever));
+    supervisor.fail({-1, message.value()});
+    return false;
+  });
+}
+
+std::optional<detail::JobFailure> Relay::finish(Seconds patience) {
+  if (!thread_.joinable()) return loss_;
+  detail::send_all(main_end_.get(), "x", detail::deadline_in(detail::forever));
+  detail::Stopwatch without_progress;
+  while (!detail::wait_for(main_end_.get(), POLLRDHUP, detail::deadline_in(nudge_period))) {
+    if (made_progress_.exchange(false)) without_progress = {};
+    if (without_progress.elapsed() >= patience) gives_up_ = true;
+    ::pthread_kill(thread_.native_handle(), nudge);
+  }
+  thread_.join();
+  return loss_;
 }
 
 Fd Relay::add_stream(int sink, int rank, Log* log) {
@@ -102,7 +125,7 @@ Fd Relay::add_stream(int sink, int rank, Log* log) {
 }
 
 void Relay::serve() {
-  std::vector<pollfd> entries(streams_.size() + 1, {stop_receiver_.get(), POLLIN, 0});
+  std::vector<pollfd> entries(streams_.size() + 1, {thread_end_.get(), POLLIN, 0});
   while (entries.back().revents == 0) {
     for (std::size_t i = 0; i < streams_.size(); ++i) entries[i].fd = streams_[i].source.get();
     if (::poll(entries.data(), entries.size(), -1) < 0) continue;
@@ -115,7 +138,7 @@ void Relay::serve() {
   for (Stream& stream : streams_) {
     int reads = 0;
     while (stream.source && reads < most_reads && pump(stream)) ++reads;
-    finish(stream);
+    close(stream);
   }
 }
 
@@ -124,7 +147,7 @@ bool Relay::pump(Stream& stream) {
   std::array<char, 1 << 16> block;
   const ssize_t got = ::read(stream.source.get(), block.data(), block.size());
   if (got <= 0) {
-    if (got == 0 || errno != EAGAIN) finish(stream);
+    if (got == 0 || (errno != EAGAIN && errno != EINTR)) close(stream);
     return false;
   }
   const std::string_view fresh(block.data(), got);
@@ -142,11 +165,7 @@ bool Relay::pump(Stream& stream) {
 // Passes on the first `size` pending bytes.
 void Relay::emit(Stream& stream, std::size_t size) {
   const std::string_view bytes(stream.pending.data(), size);
-  if (stream.log != nullptr && stream.log->file && !write_all(stream.log->file.get(), bytes)) {
-    detail::print_line(fmt::format("{} is cut short: {}", detail::quote(stream.log->path),
-                                   std::generic_category().message(errno)));
-    stream.log->file.reset();
-  }
+  write_log(stream, bytes);
   std::string lines;
   for (std::string_view rest = bytes; !rest.empty();) {
     const auto end = rest.find_first_of(line_ends(stream.on_terminal));
@@ -156,19 +175,66 @@ void Relay::emit(Stream& stream, std::size_t size) {
     rest.remove_prefix(line.size());
   }
   stream.pending.erase(0, size);
-  if (stream.sink < 0 || write_all(stream.sink, lines)) return;
-  if (errno != EPIPE) {
-    detail::print_line("cannot pass on a worker's output: " +
-                       std::generic_category().message(errno));
-  }
-  stream.sink = -1;
-  // Unless a log still wants its output, the worker meets the broken pipe as it would without us.
-  if (stream.log == nullptr) stream.source.reset();
+  write_sink(stream, lines);
 }
 
-void Relay::finish(Stream& stream) {
+void Relay::close(Stream& stream) {
   if (!stream.pending.empty()) emit(stream, stream.pending.size());
   stream.source.reset();
+}
+
+// False with errno set if it fails; ETIMEDOUT stands for a reader that was given up.
+bool Relay::write_all(int fd, std::string_view bytes) {
+  while (true) {
+    const ssize_t written = ::write(fd, bytes.data(), bytes.size());
+    if (written > 0) {
+      bytes.remove_prefix(written);
+      made_progress_ = true;
+    }
+    if (bytes.empty()) return true;
+    if (written < 0 && errno != EAGAIN && errno != EINTR) return false;
+    if (written < 0 && gives_up_) break;
+    if (written < 0 && errno == EAGAIN)
+      detail::wait_for(fd, POLLOUT, detail::deadline_in(nudge_period));
+  }
+  errno = ETIMEDOUT;
+  return false;
+}
+
+void Relay::write_log(Stream& stream, std::string_view bytes) {
+  if (stream.log == nullptr || !stream.log->file || write_all(stream.log->file.get(), bytes))
+    return;
+  const int error = errno;
+  stream.log->file.reset();
+  note_loss(stream, detail::quote(stream.log->path), error);
+}
+
+void Relay::write_sink(Stream& stream, std::string_view lines) {
+  if (stream.sink < 0 || write_all(stream.sink, lines)) return;
+  const int error = errno;
+  const int sink = std::exchange(stream.sink, -1);
+  // Each of the other streams would wait for the same reader in turn.
+  for (Stream& other : streams_) {
+    if (other.sink == sink && error == ETIMEDOUT) other.sink = -1;
+  }
+  note_loss(stream, sink == STDOUT_FILENO ? "standard output" : "standard error", error);
+  // Unless a log still wants its output, the worker meets the broken pipe as it would without us.
+  if (error == EPIPE && stream.log == nullptr) stream.source.reset();
+}
+
+void Relay::note_loss(const Stream& stream, const std::string& destination, int error) {
+  const std::string message = fmt::format(
+      "cannot write the workers' output to {}: {}", destination,
+      error == ETIMEDOUT ? "its reader has stalled" : std::generic_category().message(error));
+  const bool is_first = !loss_;
+  if (is_first) loss_ = {-1, message, error == EPIPE ? 128 + SIGPIPE : 1};
+  if (error == ETIMEDOUT || (error == EPIPE && stream.log == nullptr)) return;
+  if (stream.sink >= 0 || (stream.log != nullptr && stream.log->file)) {
+    if (is_first) detail::print_line("warning: " + message);
+  } else if (!std::exchange(has_ended_job_, true)) {
+    detail::send_all(thread_end_.get(), detail::make_frame(message),
+                     detail::deadline_in(detail::forever));
+  }
 }
 
 }  // namespace cohort::cli

@@ -1,12 +1,14 @@
 // Carries the workers' output to this process's, in whole lines.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "spawn/supervisor.hpp"
 #include "util/fd.hpp"
 
 namespace cohort::cli {
@@ -24,13 +26,17 @@ class Relay {
   Relay(bool prefix, std::optional<std::string> log_dir);
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
-
-  /// Passes on what the workers, which have ended, left unread.
   ~Relay();
 
   /// Only before `start`. Throws `Error` if the log cannot be opened.
   Ends add(int rank);
-  void start();
+
+  /// Starts passing on. Output that has nowhere left to go fails the supervisor's job.
+  void start(detail::Supervisor& supervisor);
+
+  /// Passes on what the workers, which have ended, left unread. A reader that takes nothing for as
+  /// long as `patience` is given up. Returns the first loss of output, if there was one.
+  std::optional<detail::JobFailure> finish(Seconds patience);
 
  private:
   struct Log {
@@ -49,16 +55,26 @@ class Relay {
 
   detail::Fd add_stream(int sink, int rank, Log* log);
   void serve();
-  static bool pump(Stream& stream);
-  static void emit(Stream& stream, std::size_t size);
-  static void finish(Stream& stream);
+  bool pump(Stream& stream);
+  void emit(Stream& stream, std::size_t size);
+  void close(Stream& stream);
+  bool write_all(int fd, std::string_view bytes);
+  void write_log(Stream& stream, std::string_view bytes);
+  void write_sink(Stream& stream, std::string_view lines);
+  void note_loss(const Stream& stream, const std::string& destination, int error);
 
   bool prefix_;
   std::optional<std::string> log_dir_;
   std::deque<Log> logs_;
   std::vector<Stream> streams_;
-  detail::Fd stop_sender_;
-  detail::Fd stop_receiver_;
+  /// A connected pair. The main thread sends a byte to make the relay's thread finish. That sends
+  /// the message of a loss which must end the job, and closes its end when it has finished.
+  detail::Fd main_end_;
+  detail::Fd thread_end_;
+  std::optional<detail::JobFailure> loss_;
+  bool has_ended_job_ = false;
+  std::atomic<bool> made_progress_ = false;
+  std::atomic<bool> gives_up_ = false;
   std::thread thread_;
 };
 

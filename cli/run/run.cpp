@@ -8,6 +8,7 @@
 #include "cohort/error.hpp"
 #include "launch/launch.hpp"
 #include "run/relay.hpp"
+#include "spawn/process.hpp"
 #include "spawn/supervisor.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
@@ -114,12 +115,14 @@ Environment common_variables(const Flags& flags, const NodePlan& plan, const Env
   return variables;
 }
 
-JobOutcome run_once(const Flags& flags, const Settings& settings, const NodePlan& plan,
-                    const Environment& outer) {
-  // The relay outlives the supervisor, so that Ctrl-C works while it waits for a slow reader.
-  std::optional<Relay> relay;
-  if (!flags.no_prefix || flags.log_dir) relay.emplace(!flags.no_prefix, flags.log_dir);
-  Supervisor supervisor(settings.grace, settings.stop_grace);
+// Prints a line, unless the reader of standard error has gone or is still stalled after `patience`.
+void print_if_read(const std::string& message, Seconds patience) {
+  if (can_print(patience)) print_line(message);
+}
+
+JobOutcome supervise(const Flags& flags, const Settings& settings, const NodePlan& plan,
+                     const Environment& outer, std::optional<Relay>& relay) {
+  Supervisor supervisor(settings, plan.nnodes * plan.nproc_per_node);
   supervisor.forward(SIGUSR1);
   supervisor.forward(SIGUSR2);
   const Environment common = common_variables(flags, plan, outer);
@@ -134,12 +137,33 @@ JobOutcome run_once(const Flags& flags, const Settings& settings, const NodePlan
     child.errors = ends.errors.get();
     supervisor.start(child);
   }
-  if (relay) relay->start();
+  if (relay) relay->start(supervisor);
   return supervisor.wait();
 }
 
+// A job that has succeeded waits for a stalled reader, as any program does. One that has failed
+// must be able to restart, and one that was told to stop must do so.
+Seconds patience_with_readers(const JobOutcome& outcome, const Settings& settings) {
+  if (outcome.signal != 0) return settings.grace;
+  return outcome.failure ? std::chrono::seconds(10) : forever;
+}
+
+JobOutcome run_once(const Flags& flags, const Settings& settings, const NodePlan& plan,
+                    const Environment& outer) {
+  // The relay outlives the supervisor, so that Ctrl-C works while it waits for a slow reader.
+  std::optional<Relay> relay;
+  if (!flags.no_prefix || flags.log_dir) relay.emplace(!flags.no_prefix, flags.log_dir);
+  JobOutcome outcome = supervise(flags, settings, plan, outer, relay);
+  const auto loss = relay ? relay->finish(patience_with_readers(outcome, settings)) : std::nullopt;
+  if (!loss) return outcome;
+  if (!outcome.failure) outcome.failure = loss;
+  const bool is_given_as_cause = outcome.signal == 0 && outcome.failure->message == loss->message;
+  if (!is_given_as_cause) print_if_read(loss->message, Seconds(0));
+  return outcome;
+}
+
 int run(Flags flags) {
-  constexpr int cannot_execute = 127;
+  open_standard_descriptors();
   const Environment environment = current_environment();
   read_operator_variables(flags, environment);
   const int max_restarts = parse_bounded(
@@ -154,12 +178,13 @@ int run(Flags flags) {
     if (outcome.signal != 0) return 128 + outcome.signal;
     if (!outcome.failure) return 0;
     const JobFailure& failure = *outcome.failure;
-    if (plan.restart_count == max_restarts || failure.exit_status == cannot_execute) {
-      print_line(failure.message);
+    if (plan.restart_count == max_restarts || failure.cannot_execute) {
+      print_if_read(failure.message, settings.grace);
       return failure.exit_status;
     }
-    print_line(
-        fmt::format("{}; restart {} of {}", failure.message, plan.restart_count + 1, max_restarts));
+    print_if_read(
+        fmt::format("{}; restart {} of {}", failure.message, plan.restart_count + 1, max_restarts),
+        settings.grace);
   }
 }
 

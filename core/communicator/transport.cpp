@@ -59,6 +59,8 @@ Transport::Transport(Job& job, Backend backend, Topology topology, const Transpo
     host_.parent = parent->instance_;
     host_.parent_ranks = parent_ranks_.data();
   }
+  // A backend may need a socket for each peer, and a second one while it connects.
+  reserve_descriptors(2 * topology_.size());
   cohort_text error{};
   if (backend_.table.create(&host_, &instance_, &error) != COHORT_PLUGIN_OK) {
     throw BackendFailure(

@@ -7,6 +7,7 @@
 #include "cohort/parallel.hpp"
 #include "control/report.hpp"
 #include "launch/launch.hpp"
+#include "util/stopwatch.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -156,10 +157,11 @@ void Job::leave(Close close) {
   watchdog_->send_status();
   client_->send(std::move(close));
 
-  const Deadline start = Clock::now();
+  Stopwatch waited;
   const auto is_over = [&](Seconds after) {
-    return client_->await_reply(request, start + to_nanoseconds(after)) || has_failed() ||
-           client_->is_retired();
+    return waited.wait(after, [&](Deadline deadline) {
+      return client_->await_reply(request, deadline) || has_failed() || client_->is_retired();
+    });
   };
   Wait wait{Wait::Kind::leave, std::string(world_id)};
   if (settings.stall_warning < settings.timeout) {
@@ -170,7 +172,7 @@ void Job::leave(Close close) {
   if (is_over(settings.timeout)) return;
   wait.seconds = settings.timeout.count();
   client_->send(Inquiry{Inquiry::Reason::timeout, request, wait});
-  if (is_over(Clock::now() - start + server_patience)) return;
+  if (is_over(waited.elapsed() + server_patience)) return;
   report(silent_server(wait, true));
   mark_unseen();
 }

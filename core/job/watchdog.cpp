@@ -125,6 +125,7 @@ void Watchdog::send_status(std::uint64_t poll) {
 
 void Watchdog::tick() {
   if (link_.is_orphaned()) ::kill(::getpid(), SIGKILL);
+  if (const auto failure = link_.receive_failure()) client_.send_fatal(Failed{*failure}, *failure);
 
   // Time in which this whole process was stopped is not time spent waiting.
   const Deadline now = Clock::now();

@@ -10,6 +10,7 @@
 #include "scope/scope.hpp"
 #include "tracing/session.hpp"
 #include "util/alarm.hpp"
+#include "util/stopwatch.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -60,7 +61,9 @@ class Joiner {
     job_->launcher = launch_.launcher;
     if (const Backend* backend = choice_.own_world()) start_own_world(*backend);
     job_->rank = launch_.rank;
+    const SupervisorLink::Joining joining(launch_.world_size, settings_);
     meet();
+    joining.note_admission();
 
     Recorder startup(Wait{Wait::Kind::start, std::string(world_id)});
     const Watchdog::Ticket ticket = job_->watch(startup);
@@ -190,7 +193,9 @@ class Joiner {
         return connection;
       }
       note_delay(reason);
-      std::this_thread::sleep_for(backoff);
+      const Deadline wake = deadline_in(backoff);
+      std::this_thread::sleep_until(wake);
+      discount_time_since(wake);
     }
   }
 
@@ -199,7 +204,7 @@ class Joiner {
   bool greet(const Fd& connection, const Endpoint& server, std::string& reason) {
     const Hello greeting = hello();
     send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
-    while (!wait_for(connection.get(), POLLIN, std::min(deadline_, deadline_in(1s)))) {
+    while (!await_answer(connection)) {
       reason = "something accepts connections there, but does not answer";
       note_delay(reason);
       if (rendezvous_->locate(deadline_).text() != server.text() ||
@@ -210,7 +215,23 @@ class Joiner {
     return is_admitted(connection, greeting, server.text(), deadline_in(attempt_time), reason);
   }
 
+  bool await_answer(const Fd& connection) {
+    const Deadline wake = std::min(deadline_, deadline_in(1s));
+    const bool answered = wait_for(connection.get(), POLLIN, wake);
+    discount_time_since(wake);
+    return answered;
+  }
+
+  // A wait that ends long after its time was stopped, as by Ctrl-Z, and that counts toward nothing.
+  void discount_time_since(Deadline wake) {
+    const auto late = Clock::now() - wake;
+    if (late < Stopwatch::period) return;
+    deadline_ += late;
+    if (warning_at_ != Deadline::max()) warning_at_ += late;
+  }
+
   void note_delay(const std::string& reason) {
+    if (const auto failure = SupervisorLink::find().receive_failure()) failure->raise();
     const auto text = [&](const char* state, Seconds time) {
       return fmt::format("start-up {} {}, waiting for rank 0 {}: {}", state, name_duration(time),
                          rendezvous_->describe(), reason);

@@ -23,6 +23,7 @@ void refuse_nesting() {
 
 std::pair<Settings, Launch> prepare_scope(const Options& options) {
   refuse_nesting();
+  open_standard_descriptors();
   const Environment environment = current_environment();
   Settings settings = resolve_settings(options, environment);
   warn_of_misspelt_variables(environment, settings.log);

@@ -70,6 +70,7 @@ void at_exit(int status, void* /*unused*/) {
     close_scope(*world);
     print_unseen_failure(job);
   }
+  if (status == 0) SupervisorLink::find().report_lost_output();
   if (status == 0) run_exit_hooks();
 }
 
@@ -86,6 +87,7 @@ void at_exit(int status, void* /*unused*/) {
 // use or close the scope either.
 void after_fork_in_child() {
   process().exit_hooks.clear();
+  SupervisorLink::close_in_child();
   Group* world = open_world.exchange(nullptr);
   if (world == nullptr) return;
   current_handle = nullptr;
@@ -121,6 +123,7 @@ std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& se
   const std::lock_guard lock(state.mutex);
   refuse_nested_scope();
   install_process_hooks();
+  reserve_descriptors(0);
   state.world = join_job(backend, settings, launch, std::move(rendezvous));
   if (state.world->job().device.load() != Device{}) {
     // Handlers run in reverse, and the scope must close before the one that CUDA has just added.

@@ -1,4 +1,5 @@
-target_sources(cohort_internal PRIVATE link.cpp process.cpp signals.cpp supervisor.cpp)
+target_sources(cohort_internal PRIVATE
+  descendants.cpp link.cpp process.cpp signals.cpp supervisor.cpp worker_process.cpp)
 target_sources(cohort_core PRIVATE external_launcher.cpp spawn.cpp worker.cpp)
 
 # It lies beside the library, which looks for it there.

@@ -11,6 +11,7 @@
 
 #include "cohort/codec.hpp"
 #include "spawn/process.hpp"
+#include "util/stopwatch.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -96,10 +97,15 @@ void ExternalLauncher::start(Supervisor& supervisor) {
   });
 }
 
-void adopt_stub_environment(const Fd& listener, Deadline deadline) {
+void adopt_stub_environment(const Fd& listener, Seconds timeout) {
   constexpr std::size_t environment_limit = 16 << 20;
-  const Fd stub = accept_from(listener.get(), deadline);
-  const auto frame = stub ? receive_frame(stub.get(), environment_limit, deadline) : std::nullopt;
+  Fd stub;
+  Stopwatch().wait(timeout, [&](Deadline until) {
+    stub = accept_from(listener.get(), until);
+    return stub.get() >= 0;
+  });
+  const auto frame =
+      stub ? receive_frame(stub.get(), environment_limit, deadline_in(timeout)) : std::nullopt;
   if (!frame)
     throw TimeoutError("start-up timed out, waiting for the MPI launcher to start its ranks");
   for (const auto& [name, value] : decode<Environment>(*frame)) {

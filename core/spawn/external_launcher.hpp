@@ -42,6 +42,6 @@ class ExternalLauncher {
 };
 
 /// In a worker: waits for its stub, and takes on its variables.
-void adopt_stub_environment(const Fd& listener, Deadline deadline);
+void adopt_stub_environment(const Fd& listener, Seconds timeout);
 
 }  // namespace cohort::detail

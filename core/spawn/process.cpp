@@ -1,10 +1,16 @@
 #include "spawn/process.hpp"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdio>
 #include <iostream>
+#include <system_error>
 
+#include "util/deadline.hpp"
+#include "util/fd.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
@@ -18,6 +24,18 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return pointers;
 }
 
+// The state of a C++ stream says nothing, since programs set it to silence all ranks but one. Such
+// a stream either writes through the C stream, or keeps what it could not write and tries again.
+std::optional<std::string> find_loss(const char* name, std::ostream& stream, std::FILE* file,
+                                     int fd) {
+  // What a program has closed, it does not want written.
+  if (::fcntl(fd, F_GETFD) < 0) return std::nullopt;
+  errno = 0;
+  const bool is_stuck = stream.rdbuf() != nullptr && stream.rdbuf()->pubsync() != 0 && errno != 0;
+  if (!is_stuck && std::fflush(file) == 0 && std::ferror(file) == 0) return std::nullopt;
+  return errno != 0 ? name + (": " + std::generic_category().message(errno)) : name;
+}
+
 }  // namespace
 
 ProcessImage::ProcessImage(std::vector<std::string> command, const Environment& environment)
@@ -27,16 +45,58 @@ ProcessImage::ProcessImage(std::vector<std::string> command, const Environment& 
   if (!command_.empty()) complaint_ = "cohort: cannot run " + quote(command_[0]);
 }
 
-void ProcessImage::exec() const noexcept {
+void ProcessImage::try_exec() const noexcept {
   ::execvpe(arguments_[0], arguments_.data(), environment_.data());
   std::perror(complaint_.c_str());
-  ::_exit(127);
+}
+
+void ProcessImage::exec() const noexcept {
+  try_exec();
+  ::_exit(cannot_execute);
+}
+
+pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)()) noexcept {
+  sigset_t all;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &mask);
+  const pid_t pid = fork();
+  const int error = errno;
+  if (pid != 0) ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  errno = error;
+  return pid;
+}
+
+ProcessState state_of(pid_t pid) noexcept {
+  std::array<char, 128> text{};
+  std::snprintf(text.data(), text.size(), "/proc/%d/stat", pid);
+  const Fd file(::open(text.data(), O_RDONLY | O_CLOEXEC));
+  const ssize_t size = ::read(file.get(), text.data(), text.size());
+  // The file starts "PID (NAME) STATE", and the name may hold any character.
+  const std::string_view start(text.data(), std::max<ssize_t>(size, 0));
+  const auto name_end = start.rfind(')');
+  const char state =
+      name_end != start.npos && name_end + 2 < start.size() ? start[name_end + 2] : 'X';
+  if (state == 'Z' || state == 'X') return ProcessState::ended;
+  return state == 'T' ? ProcessState::stopped : ProcessState::running;
+}
+
+bool can_print(Seconds patience) {
+  pollfd entry{STDERR_FILENO, POLLOUT, 0};
+  const Deadline deadline = deadline_in(patience);
+  while (::poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
+  }
+  return entry.revents == POLLOUT;
 }
 
 void flush_output() {
   std::cout.flush();
   std::clog.flush();
   std::fflush(nullptr);
+}
+
+std::optional<std::string> find_lost_output() {
+  if (auto loss = find_loss("standard output", std::cout, stdout, STDOUT_FILENO)) return loss;
+  return find_loss("standard error", std::clog, stderr, STDERR_FILENO);
 }
 
 }  // namespace cohort::detail

@@ -1,8 +1,15 @@
+// Making processes, and looking at them.
 #pragma once
 
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "cohort/types.hpp"
 #include "util/environment.hpp"
 
 namespace cohort::detail {
@@ -14,8 +21,14 @@ class ProcessImage {
   ProcessImage(const ProcessImage&) = delete;
   ProcessImage& operator=(const ProcessImage&) = delete;
 
-  /// Replaces this process. If that fails it says why, and exits with status 127.
+  /// Replaces this process. If that fails it says why, and returns.
+  void try_exec() const noexcept;
+
+  /// The same, but it exits with `cannot_execute` instead of returning.
   [[noreturn]] void exec() const noexcept;
+
+  /// The status that a shell gives for a program that it cannot run.
+  static constexpr int cannot_execute = 127;
 
  private:
   std::vector<std::string> command_;
@@ -25,7 +38,23 @@ class ProcessImage {
   std::string complaint_;
 };
 
+/// Calls `fork`, or a function like it. The child starts with all signals blocked, so that none
+/// finds the parent's handlers there. `mask` is set to the caller's signal mask.
+pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)() = ::fork) noexcept;
+
+/// A zombie has ended. A process that a debugger holds counts as running.
+enum class ProcessState { running, stopped, ended };
+
+ProcessState state_of(pid_t pid) noexcept;
+
+/// Whether standard error takes a line within `patience`: its reader has neither stalled nor gone.
+bool can_print(Seconds patience);
+
 /// Flushes the C and C++ streams, which a fork would double and `_exit` would lose.
 void flush_output();
+
+/// Flushes standard output and standard error. If a write to one has ever failed, returns which
+/// and, if that is still known, why: "standard output: No space left on device".
+std::optional<std::string> find_lost_output();
 
 }  // namespace cohort::detail

@@ -8,9 +8,20 @@ namespace cohort::detail {
 
 void SignalHandlers::install(int signal, void (*handler)(int)) {
   struct sigaction action{};
-  struct sigaction previous{};
   action.sa_handler = handler;
   action.sa_flags = SA_RESTART;
+  install(signal, action);
+}
+
+void SignalHandlers::install(int signal, void (*handler)(int, siginfo_t*, void*)) {
+  struct sigaction action{};
+  action.sa_sigaction = handler;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  install(signal, action);
+}
+
+void SignalHandlers::install(int signal, const struct sigaction& action) {
+  struct sigaction previous{};
   if (::sigaction(signal, &action, &previous) != 0)
     throw_errno("cannot handle " + name_signal(signal));
   previous_.emplace(signal, previous);
@@ -23,6 +34,26 @@ void SignalHandlers::restore() const noexcept {
 bool SignalHandlers::is_ignored(int signal) noexcept {
   struct sigaction action{};
   return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+bool SignalHandlers::has_default_action(int signal) noexcept {
+  struct sigaction action{};
+  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+}
+
+void stop_this_process(int signal) noexcept {
+  struct sigaction stop{};
+  struct sigaction previous{};
+  stop.sa_handler = SIG_DFL;
+  const bool is_catchable = ::sigaction(signal, &stop, &previous) == 0;
+  sigset_t only;
+  sigset_t mask;
+  sigemptyset(&only);
+  sigaddset(&only, signal);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, &mask);
+  std::raise(signal);
+  ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  if (is_catchable) ::sigaction(signal, &previous, nullptr);
 }
 
 std::string name_signal(int signal) {

@@ -16,15 +16,23 @@ class SignalHandlers {
 
   /// Throws `Error` for a signal that cannot be caught.
   void install(int signal, void (*handler)(int));
+  void install(int signal, void (*handler)(int, siginfo_t*, void*));
 
   /// Puts the previous handlers back. A forked child may call it.
   void restore() const noexcept;
 
   static bool is_ignored(int signal) noexcept;
+  static bool has_default_action(int signal) noexcept;
 
  private:
+  void install(int signal, const struct sigaction& action);
+
   std::map<int, struct sigaction> previous_;
 };
+
+/// Takes the default action of a stop signal, whatever its handler, and returns once the process
+/// has been continued. The kernel ignores all but SIGSTOP where no shell could continue it.
+void stop_this_process(int signal) noexcept;
 
 /// "SIGKILL"
 std::string name_signal(int signal);

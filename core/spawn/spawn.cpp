@@ -158,6 +158,7 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
   } else {
     check_worker_can_start(worker);
   }
+  reserve_descriptors(plan_.nproc_per_node);
   NodePlan plan = plan_;
   WorkerTask task{backend_, settings_.given, -1, -1, has_result && plan.nnodes > 1,
                   worker,   arguments};
@@ -175,8 +176,7 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
 
   JobOutcome outcome;
   {
-    Supervisor supervisor(settings_.grace, settings_.stop_grace);
-    supervisor.limit_stops(settings_.stall_warning, settings_.timeout, settings_.log);
+    Supervisor supervisor(settings_, plan.nnodes * plan.nproc_per_node);
     const Environment environment = current_environment();
     for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
       // Each descriptor is closed here once its worker has it, so no later worker inherits it.

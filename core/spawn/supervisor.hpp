@@ -10,9 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "cohort/types.hpp"
+#include "settings/settings.hpp"
 #include "util/environment.hpp"
-#include "util/log.hpp"
 
 namespace cohort::detail {
 
@@ -24,7 +23,8 @@ struct Child {
   Environment environment{};  ///< Set on top of this process's variables.
   int output = -1;            ///< Replaces standard output, if set.
   int errors = -1;            ///< Replaces standard error, if set.
-  /// Gives it a session of its own, so that signals reach its children too.
+  /// Gives it a session of its own, so that a signal which is passed on reaches its children too,
+  /// as a wrapper script needs. Without one it shares this process's terminal.
   bool own_session = false;
   /// Sent to it at the start; a re-executed worker reads its task from this.
   std::string task{};
@@ -36,9 +36,10 @@ struct Child {
 
 /// The first cause of a failed job.
 struct JobFailure {
-  int rank = -1;        ///< The rank at fault, which may be on another node; or -1.
-  std::string message;  ///< Such as "rank 1 was killed by SIGSEGV".
-  int exit_status = 1;  ///< Of the first worker here to fail, as a shell would give it.
+  int rank = -1;                ///< The rank at fault, which may be on another node; or -1.
+  std::string message;          ///< Such as "rank 1 was killed by SIGSEGV".
+  int exit_status = 1;          ///< Of the first worker here to fail, as a shell would give it.
+  bool cannot_execute = false;  ///< The command could not be started, so no restart can help.
 };
 
 struct JobOutcome {
@@ -49,13 +50,18 @@ struct JobOutcome {
   std::vector<std::optional<std::string>> results;
 };
 
-/// While it lives it handles SIGINT, SIGTERM, SIGHUP and SIGQUIT, and passes them on. No worker
-/// outlives it, or this process. It uses no thread.
+/// While it lives it handles SIGINT, SIGTERM, SIGHUP and SIGQUIT, and passes them on. The workers
+/// and their descendants stop and continue with this process, and none outlives this object or
+/// this process. It uses no thread.
+///
+/// The job fails if a worker ends badly, stays stopped for longer than its timeout, reports that it
+/// lost output, or exits while another is waiting for it to join.
 class Supervisor {
  public:
-  /// After a failure or SIGINT, workers have `grace` between SIGTERM and SIGKILL. After a SIGTERM
-  /// from outside, which they may take as a request to save and stop, they have `stop_grace`.
-  Supervisor(Seconds grace, Seconds stop_grace);
+  /// After a failure or SIGINT, workers have the setting `grace` between SIGTERM and SIGKILL. After
+  /// a SIGTERM from outside, which they may take as a request to save and stop, they have
+  /// `stop_grace`. `world_size` counts the ranks of all nodes. Throws `Error` at a resource limit.
+  Supervisor(const Settings& settings, int world_size);
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor();
@@ -70,10 +76,6 @@ class Supervisor {
   /// During `wait`, calls `on_readable` whenever `fd` is readable or closed, until it returns
   /// false.
   void watch(int fd, std::function<bool()> on_readable);
-
-  /// Fails the job if a worker stays stopped for longer than `timeout`. That covers the moments at
-  /// which no other rank is waiting for it; for those it also warns after `warn_after`.
-  void limit_stops(Seconds warn_after, Seconds timeout, Log log);
 
   /// Ends the job for a cause that no worker will report.
   void fail(JobFailure failure);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <set>
 
@@ -71,8 +72,9 @@ std::string work(const WorkerTask& task, const std::function<std::string(int)>& 
                  Launch launch) {
   const Settings settings = resolve_settings({.settings = task.settings}, {});
   const int local_rank = launch.local_rank.value();
+  open_standard_descriptors();
   if (const Fd stub = inherit(task.stub_listener)) {
-    adopt_stub_environment(stub, deadline_in(settings.startup_timeout));
+    adopt_stub_environment(stub, settings.startup_timeout);
     launch.starts_mpi = true;
   }
   std::unique_ptr<Rendezvous> rendezvous;
@@ -108,17 +110,26 @@ std::string encode_task(const WorkerTask& task) {
 
 int run_worker(const WorkerTask& task, const std::function<std::string(int)>& body) noexcept {
   const SupervisorLink link = SupervisorLink::find();
+  // A fork inherits the record of its parent's failed writes.
+  std::clearerr(stdout);
+  std::clearerr(stderr);
   int rank = -1;
   try {
     const Launch launch = detect_launch(current_environment());
     rank = launch.rank;
     link.send_result(work(task, body, launch));
+    link.report_lost_output();
     flush_output();
     run_exit_hooks();
     return 0;
   } catch (...) {
-    // A job's first cause has been sent already, and outranks this.
-    link.send_cause(explain_current_exception(rank));
+    if (link) {
+      // A job's first cause has been sent already, and outranks this.
+      link.send_cause(explain_current_exception(rank));
+    } else {
+      print_line(fmt::format("a child process of rank {} ended with an exception: {}", rank,
+                             text_of(std::current_exception())));
+    }
     flush_output();
     return 1;
   }

@@ -5,7 +5,7 @@
 #include <future>
 #include <thread>
 
-#include "util/deadline.hpp"
+#include "util/stopwatch.hpp"
 #include "util/system.hpp"
 
 namespace cohort::detail {
@@ -16,10 +16,13 @@ class Alarm {
  public:
   Alarm(Seconds delay, std::function<void()> ring) {
     if (delay >= forever) return;
-    thread_ = start_thread("cohort-alarm", [deadline = deadline_in(delay), ring = std::move(ring),
-                                            done = done_.get_future().share()] {
-      if (done.wait_until(deadline) == std::future_status::timeout) ring();
-    });
+    thread_ = start_thread("cohort-alarm",
+                           [delay, ring = std::move(ring), done = done_.get_future().share()] {
+                             const auto is_done = [&](Deadline until) {
+                               return done.wait_until(until) == std::future_status::ready;
+                             };
+                             if (!Stopwatch().wait(delay, is_done)) ring();
+                           });
   }
 
   ~Alarm() {

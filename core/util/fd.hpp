@@ -25,8 +25,12 @@ class Fd {
   int fd_ = -1;
 };
 
-/// Makes room for `count` more descriptors by raising the soft limit, as far as the hard one
-/// allows.
+/// Opens /dev/null in the place of standard input, output or error if one is closed. Otherwise the
+/// next socket would take its number, and receive whatever the program prints.
+void open_standard_descriptors() noexcept;
+
+/// Makes room for `count` more descriptors, and some hundreds for the application, by raising the
+/// soft limit as far as the hard one allows. None of them will be 0, 1 or 2.
 void reserve_descriptors(int count) noexcept;
 
 }  // namespace cohort::detail

@@ -10,6 +10,12 @@ target_compile_options(chaos_job PRIVATE -O2)
 cohort_add_test(faults_test chaos_test.cpp faults_test.cpp jobs.cpp)
 add_dependencies(faults_test fault_job chaos_job cohort_cli)
 
+add_executable(supervised_job supervised_job.cpp)
+target_link_libraries(supervised_job PRIVATE cohort::core)
+
+cohort_add_test(supervision_test descriptors_test.cpp jobs.cpp supervision_test.cpp terminal.cpp)
+add_dependencies(supervision_test supervised_job cohort_cli)
+
 cohort_add_test(soak_test soak_test.cpp)
 
 if(TARGET restart)

@@ -1,0 +1,123 @@
+#include "spawn/worker_process.hpp"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "cohort/codec.hpp"
+#include "net/socket.hpp"
+#include "spawn/link.hpp"
+#include "spawn/signals.hpp"
+
+namespace cohort::detail {
+namespace {
+
+void take_link_frame(WorkerProcess& worker, std::string_view frame) {
+  Decoder in(frame);
+  switch (in.get<LinkFrame>()) {
+    case LinkFrame::result:
+      worker.result = frame.substr(1);
+      break;
+    case LinkFrame::cause: {
+      const JobFailure told{in.get<int>(), in.get<std::string>()};
+      if (worker.cause.message.empty() || told.message.empty()) worker.cause = told;
+      break;
+    }
+    case LinkFrame::joining:
+      worker.rank_pid = in.get<pid_t>();
+      // A scope of another size is one that the worker has arranged for itself.
+      worker.joining =
+          in.get<int>() == worker.world_size ? std::optional(worker.admissions) : std::nullopt;
+      worker.stall_warning = Seconds(in.get<Seconds::rep>());
+      worker.timeout = Seconds(in.get<Seconds::rep>());
+      break;
+    case LinkFrame::admitted:
+      if (worker.joining) ++worker.admissions;
+      break;
+    case LinkFrame::joining_over:
+      worker.joining.reset();
+      break;
+    case LinkFrame::lost_output:
+      if (!worker.lost_output) worker.lost_output = in.get<std::string>();
+      break;
+    case LinkFrame::cannot_execute:
+      worker.cannot_execute = true;
+      break;
+  }
+}
+
+}  // namespace
+
+bool WorkerProcess::is_stopped() const {
+  siginfo_t info{};
+  return !status && ::waitid(P_PID, pid, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+         info.si_pid != 0;
+}
+
+bool WorkerProcess::has_failed() const {
+  return status && (*status != 0 || (owes_result && !result) || lost_output);
+}
+
+int WorkerProcess::exit_status() const {
+  return WIFSIGNALED(*status) ? 128 + WTERMSIG(*status) : std::max(WEXITSTATUS(*status), 1);
+}
+
+std::string WorkerProcess::describe_end() const {
+  if (WIFSIGNALED(*status)) {
+    return fmt::format("rank {} was killed by {}", rank, name_signal(WTERMSIG(*status)));
+  }
+  if (*status != 0) return fmt::format("rank {} exited with status {}", rank, WEXITSTATUS(*status));
+  if (owes_result && !result) {
+    return fmt::format("rank {} exited with status 0 before its function returned", rank);
+  }
+  if (lost_output) return fmt::format("rank {} could not write to {}", rank, *lost_output);
+  return fmt::format("rank {} exited with status 0 before joining the job", rank);
+}
+
+void WorkerProcess::send_signal(int signal) const {
+  if (status) return;
+  // Just after the fork it may not have its session yet.
+  if (!own_session || ::kill(-pid, signal) != 0) ::kill(pid, signal);
+}
+
+void WorkerProcess::send_failure(const JobFailure& failure) const {
+  Encoder out;
+  out.put(failure.rank, failure.message);
+  send_all(link.get(), make_frame(out.take()), Clock::now());
+}
+
+void WorkerProcess::read_link() {
+  std::array<char, 65536> chunk;
+  ssize_t got = 0;
+  while (link && (got = ::recv(link.get(), chunk.data(), chunk.size(), MSG_DONTWAIT)) > 0) {
+    input.append(chunk.data(), got);
+  }
+  if (got == 0 || (errno != EAGAIN && errno != EINTR)) link.reset();
+  std::uint32_t size = 0;
+  while (input.size() > sizeof size) {
+    std::memcpy(&size, input.data(), sizeof size);
+    if (input.size() < sizeof size + size) break;
+    take_link_frame(*this, std::string_view(input).substr(sizeof size, size));
+    input.erase(0, sizeof size + size);
+  }
+}
+
+bool WorkerProcess::reap(int options) {
+  siginfo_t info{};
+  if (status) return false;
+  const bool lost = ::waitid(P_PID, pid, &info, WEXITED | WNOWAIT | options) != 0;
+  if (lost ? errno == EINTR : info.si_pid == 0) return false;
+  // While it is a zombie its id cannot be reused, so this reaches only what it left behind.
+  if (own_session && !lost) ::kill(-pid, SIGKILL);
+  int found = 0;
+  ::waitpid(pid, &found, 0);
+  status = found;
+  read_link();
+  return true;
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,63 @@
+// One worker as its supervisor sees it: the process, and what it has said on its link.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+#include "spawn/supervisor.hpp"
+#include "util/fd.hpp"
+
+namespace cohort::detail {
+
+struct WorkerProcess {
+  int rank;
+  int world_size;
+  pid_t pid;
+  bool own_session;
+  bool owes_result;
+  Fd link;
+  /// The supervisor's settings, until the worker joins and tells its own.
+  Seconds stall_warning;
+  Seconds timeout;
+
+  std::string input{};  ///< What has arrived of the next frame.
+  JobFailure cause{};
+  std::optional<std::string> result{};
+  std::optional<std::string> lost_output{};
+  bool cannot_execute = false;
+
+  /// The process that last joined as this rank. Under a wrapper script it is not `pid`.
+  pid_t rank_pid = -1;
+  /// Set while it is joining a scope of the whole job: how many such scopes it was admitted to
+  /// before.
+  std::optional<int> joining{};
+  int admissions = 0;
+
+  std::optional<int> status{};  ///< As from waitpid, once it has ended.
+  bool was_told_to_end = false;
+  bool was_warned_of = false;
+  Seconds stopped_for{0};
+
+  /// Whether the process `pid` is stopped by a signal.
+  [[nodiscard]] bool is_stopped() const;
+  [[nodiscard]] bool has_failed() const;
+
+  /// For a worker that has ended: its status as a shell gives it, but never 0, and how it ended.
+  [[nodiscard]] int exit_status() const;
+  [[nodiscard]] std::string describe_end() const;
+
+  void send_signal(int signal) const;
+
+  /// Sends what `SupervisorLink::receive_failure` returns.
+  void send_failure(const JobFailure& failure) const;
+
+  /// Takes in all that has arrived, without waiting.
+  void read_link();
+
+  /// Collects the status, with options as for waitid. Returns true if the worker has just ended.
+  bool reap(int options);
+};
+
+}  // namespace cohort::detail
