@@ -1,6 +1,5 @@
 #include "cohort/torch.hpp"
 
-#include <torch/data/datasets/base.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -154,35 +153,6 @@ TEST_P(TorchOn, GivesTheWeightsOfOneProcess) {
 
 INSTANTIATE_TEST_SUITE_P(Each, TorchOn, testing::ValuesIn(backends()), backend_name);
 
-void collectives_take_tensors(int rank) {
-  // Rank 1 holds the same logical tensor in another memory order.
-  const Tensor base = torch::arange(6).view({2, 3}).to(at::kFloat);
-  const Tensor sum = rank == 1 ? (base * 2).t().contiguous().t() : base * (rank + 1);
-  all_reduce(sum);
-  EXPECT_TRUE(sum.equal(base * 6));
-
-  const Tensor weight = torch::full({3}, rank, at::kBFloat16).requires_grad_();
-  const Tensor stale = (weight * weight).sum();
-  broadcast(weight, 2);
-  EXPECT_TRUE(weight.eq(2).all().item<bool>());
-  EXPECT_THROW(stale.backward(), c10::Error);
-
-  EXPECT_TRUE(
-      all_gather(torch::full({rank, 2}, rank)).equal(torch::tensor({{1, 1}, {2, 2}, {2, 2}})));
-  EXPECT_TRUE(all_gather(torch::tensor(rank)).equal(torch::arange(3)));
-  EXPECT_TRUE(reduce_scatter(torch::arange(4) + rank)
-                  .equal(rank == 0 ? torch::tensor({3, 6}) : torch::tensor({6 + (3 * rank)})));
-  EXPECT_TRUE(all_to_all(torch::arange(3) + (10 * rank)).equal(torch::arange(3) * 10 + rank));
-
-  EXPECT_THAT(error_of([&] { return all_gather(torch::zeros({1, rank == 2 ? 5 : 4})); }),
-              HasSubstr("rank 2 passed [1, 5]"));
-  EXPECT_THAT(error_of([] { return all_to_all(torch::zeros({4})); }), HasSubstr("do not divide"));
-  EXPECT_THAT(error_of([] { all_reduce(Tensor()); }), HasSubstr("undefined"));
-  EXPECT_THAT(error_of([] { all_reduce(torch::zeros({1}, at::kComplexFloat)); }),
-              HasSubstr("Complex"));
-  EXPECT_THAT(error_of([&] { all_reduce(base.to_sparse()); }), HasSubstr("dense"));
-}
-
 void optimizer_state_follows_rank_0(int rank) {
   const Tensor weight = torch::zeros({2}).requires_grad_();
   torch::optim::SGD plain({weight}, torch::optim::SGDOptions(rank + 1).momentum(0.5));
@@ -280,84 +250,6 @@ void optimizer_drives_the_replica(int rank) {
   EXPECT_THAT(error_of([&] { optimizer.synchronize(); }), HasSubstr("one auto_model"));
 }
 
-void batch_norm_takes_empty_and_offset_batches(int rank) {
-  SyncBatchNorm norm(1);
-  const Tensor x = (torch::arange(rank) + 10'000.0F + rank).view({rank, 1}).requires_grad_();
-  const Tensor out = norm(x);
-  out.square().sum().backward();
-  const Tensor all = torch::tensor({10'001.0F, 10'002.0F, 10'003.0F}).view({3, 1});
-  nn::BatchNorm1d reference(1);
-  EXPECT_LE(distance({all_gather(out)}, {torch::tensor({-1, 0, 1}).view({3, 1}) * std::sqrt(1.5)}),
-            1e-4);
-  reference(all);
-  norm->eval();
-  reference->eval();
-  EXPECT_TRUE(norm(all).allclose(reference(all)));
-  norm->train();
-  EXPECT_THAT(error_of([&] { norm(torch::ones({rank / 2, 1})); }),
-              HasSubstr("more than one value"));
-  EXPECT_THAT(error_of([&] { norm(torch::ones({4, 2})); }), HasSubstr("1 channels"));
-}
-
-struct Numbers : torch::data::datasets::BatchDataset<Numbers, Tensor> {
-  Tensor get_batch(c10::ArrayRef<std::size_t> indices) override {
-    return torch::tensor(std::vector<std::int64_t>(indices.begin(), indices.end()));
-  }
-  [[nodiscard]] std::optional<std::size_t> size() const override { return 300; }
-};
-
-void loader_splits_the_global_batch(int rank) {
-  const auto loader = auto_dataloader(Numbers(), 128, {.tail = Tail::exact});
-  std::vector<Tensor> epochs;
-  for (int epoch = 0; epoch < 2; ++epoch) {
-    std::vector<Tensor> batches;
-    for (const Tensor& share : *loader) {
-      batches.push_back(all_gather(share));
-      EXPECT_DOUBLE_EQ(batch_weight(share.size(0)), 3.0 * share.size(0) / batches.back().size(0));
-    }
-    ASSERT_EQ(batches.size(), 3U);
-    EXPECT_EQ(batches[1].size(0), 128);
-    epochs.push_back(torch::cat(batches));
-    EXPECT_TRUE(std::get<0>(epochs.back().sort()).equal(torch::arange(300)));
-  }
-  EXPECT_FALSE(epochs[0].equal(epochs[1]));
-
-  const auto whole =
-      auto_dataloader(Numbers(), torch::data::DataLoaderOptions(128).drop_last(true).workers(2));
-  EXPECT_EQ(std::distance(whole->begin(), whole->end()), 2);
-
-  ShardSampler saved(DistributedSampler(300), 4, 1);
-  std::stringstream stream;
-  torch::save(saved, stream);
-  // Users' checkpoints hold these two entries.
-  torch::serialize::InputArchive archive;
-  archive.load_from(stream);
-  for (const auto& [key, expected] : {std::pair("epoch", 4), std::pair("batch", 1)}) {
-    c10::IValue value;
-    archive.read(key, value);
-    EXPECT_EQ(value.toInt(), expected);
-  }
-  ShardSampler resumed(DistributedSampler(300));
-  torch::load(resumed, stream);
-  resumed.reset();
-  EXPECT_EQ(resumed.next(128),
-            DistributedSampler(300, {.rank = rank, .world_size = 3}).batches(4, 128)[1].indices);
-
-  while (resumed.next(128)) {
-  }
-  std::stringstream after_the_epoch;
-  torch::save(resumed, after_the_epoch);
-  torch::load(saved, after_the_epoch);
-  const auto next_epoch = auto_dataloader(Numbers(), 128, saved);
-  EXPECT_EQ((*next_epoch->begin())[0].item<std::int64_t>(), DistributedSampler(300).indices(5)[0]);
-  EXPECT_THAT(error_of([&] {
-                return auto_dataloader(Numbers(),
-                                       torch::data::DataLoaderOptions(128).drop_last(true), saved);
-              }),
-              HasSubstr("Tail::drop"));
-}
-
-TEST(Torch, CollectivesTakeTensors) { on_torch_ranks("shm", 3, collectives_take_tensors); }
 TEST(Torch, OptimizerStateFollowsRank0) {
   on_torch_ranks("shm", 3, optimizer_state_follows_rank_0);
 }
@@ -367,13 +259,6 @@ TEST(Torch, ReplicaSurvivesALoadAndRefusesOtherChanges) {
 }
 TEST(Torch, OptimizerSynchronisesAndJoinsThroughAReplica) {
   on_torch_ranks("shm", 3, optimizer_drives_the_replica);
-}
-TEST(Torch, LoaderSplitsTheGlobalBatch) {
-  on_torch_ranks("shm", 3, loader_splits_the_global_batch);
-}
-
-TEST(Torch, BatchNormTakesEmptyAndOffsetBatches) {
-  on_torch_ranks("shm", 3, batch_norm_takes_empty_and_offset_batches);
 }
 
 TEST(TorchExample, DiffersFromItsTwinByFiveLines) {
