@@ -83,8 +83,7 @@ class Validator {
     } else {
       check_shape();
     }
-    if (request_.purpose == Purpose::value)
-      request_.signature.digest = add_to_digest<char>(0, request_.value_type);
+    request_.signature.digest = add_to_digest<char>(request_.signature.digest, request_.value_type);
     request_.signature.type = static_cast<std::uint8_t>(request_.in.type());
     if (is_reduction(request_.operation)) check_reduction();
   }
@@ -350,7 +349,11 @@ std::string describe_details(const Request& request) {
   std::vector<std::string> details;
   if (request.purpose == Purpose::new_group)
     details.push_back("ranks " + name_numbers(request.ranks));
-  if (request.purpose == Purpose::value) details.push_back(name_type(request.value_type));
+  if (request.purpose == Purpose::value) {
+    details.push_back(name_type(request.value_type));
+  } else if (!request.value_type.empty()) {
+    details.emplace_back(request.value_type);
+  }
   if (request.purpose == Purpose::list) {
     std::vector<std::size_t> counts;
     for (const Buffer& buffer : request.list) counts.push_back(buffer.count());

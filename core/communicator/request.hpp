@@ -26,7 +26,9 @@ struct Request {
   Purpose purpose = Purpose::plain;
   std::span<const Buffer> list{};  ///< For Purpose::list, in place of `in` and `out`.
   std::span<const int> ranks{};    ///< For Purpose::new_group.
-  std::string_view value_type{};   ///< For Purpose::value: the mangled name of its C++ type.
+  /// What the buffers hold, for the ranks to compare. For Purpose::value it is the mangled name of
+  /// a C++ type; otherwise it is empty or in words, such as a tensor's shape.
+  std::string_view value_type{};
   /// Runs after the operation as part of the same call, so in order and under its deadline.
   const std::function<void()>* then = nullptr;
 

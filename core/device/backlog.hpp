@@ -58,7 +58,7 @@ class Backlog {
     std::vector<std::size_t> in_counts, out_counts;
     std::vector<Buffer> list;
     std::vector<int> ranks;
-    std::string_view value_type;
+    std::string value_type;
     void* request = nullptr;
     bool launched = false;
     bool on_host = false;  ///< Its channel's own recorder has it in progress.

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 
+#include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
 #include "training/job.hpp"
 #include "util/text.hpp"
@@ -85,7 +86,14 @@ void broadcast_parameters(const std::vector<Buffer>& buffers, int root, const Co
                                 name_of(buffer.type()),
                                 buffer.device() == Device{} ? "" : " on a GPU"));
   }
-  detail::require_agreement(comm, "broadcast_parameters", items, options);
+  detail::broadcast_described(buffers, items, "broadcast_parameters", root, comm, options);
+}
+
+void detail::broadcast_described(const std::vector<Buffer>& buffers,
+                                 const std::vector<std::string>& descriptions,
+                                 std::string_view caller, int root, const Communicator& comm,
+                                 const CallOptions& options) {
+  require_agreement(comm, caller, descriptions, options);
 
   std::vector<Buffer> pack;
   std::size_t bytes = 0;

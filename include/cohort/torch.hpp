@@ -4,6 +4,7 @@
 
 #include "cohort/cohort.hpp"
 #include "cohort/torch/batch_norm.hpp"
+#include "cohort/torch/codec.hpp"
 #include "cohort/torch/data.hpp"
 #include "cohort/torch/model.hpp"
 #include "cohort/torch/optimizer.hpp"

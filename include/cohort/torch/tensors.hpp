@@ -1,133 +1,215 @@
-// Collectives on tensors. Autograd does not record them. A CUDA tensor's call is ordered on the
-// current stream unless `options.stream` names another.
+// Collectives on dense tensors of any type and memory layout. Autograd does not record them; those
+// of autograd.hpp are for use inside a loss. A CUDA tensor's call is ordered on the current stream
+// unless `options.stream` names another.
+//
+// They throw as `Communicator`'s methods do, and `MismatchError` also where the ranks' shapes
+// differ. The first one that gets a tensor that needs a gradient, in grad mode, prints a warning.
 #pragma once
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/types.h>
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
-
-// Older versions can only give a stream's handle through CUDA's own headers.
-#if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
-#include <c10/cuda/CUDAStream.h>
-#define COHORT_TORCH_CUDA_HEADERS
-#endif
+#include "cohort/torch/elements.hpp"
 
 namespace cohort {
 namespace detail {
 
-inline DataType data_type_of_scalar(at::ScalarType type) {
-  switch (type) {
-    case at::kBool:
-      return DataType::boolean;
-    case at::kChar:
-      return DataType::int8;
-    case at::kByte:
-      return DataType::uint8;
-    case at::kShort:
-      return DataType::int16;
-    case at::kUInt16:
-      return DataType::uint16;
-    case at::kInt:
-      return DataType::int32;
-    case at::kUInt32:
-      return DataType::uint32;
-    case at::kLong:
-      return DataType::int64;
-    case at::kUInt64:
-      return DataType::uint64;
-    case at::kHalf:
-      return DataType::float16;
-    case at::kBFloat16:
-      return DataType::bfloat16;
-    case at::kFloat:
-      return DataType::float32;
-    case at::kDouble:
-      return DataType::float64;
-    default:
-      throw Error(std::string("tensors of type ") + c10::toString(type) +
-                  " are not supported; pass a view such as view_as_real");
+// A number of rows for each rank.
+using Rows = std::vector<std::int64_t>;
+
+// As even as can be; the first ranks get the spare rows.
+inline Rows even_rows(std::int64_t total, int ranks) {
+  Rows rows(ranks, total / ranks);
+  for (std::int64_t rank = 0; rank < total % ranks; ++rank) ++rows[rank];
+  return rows;
+}
+
+// A flat form in which a scalar is one row.
+inline at::Tensor flat_rows(const at::Tensor& tensor) {
+  const at::Tensor flat = flat_form(tensor);
+  return flat.dim() == 0 ? flat.view({1}) : flat;
+}
+
+inline void require_reducible(const at::Tensor& tensor, Reduction reduction) {
+  if (tensor.is_complex() && reduction.op != Op::sum && reduction.op != Op::avg) {
+    throw Error(c10::str("cannot take the ", name_of(reduction.op), " of ", tensor.scalar_type(),
+                         ": complex tensors are reduced only by sum and avg"));
   }
 }
 
-inline void require_plain(const at::Tensor& tensor) {
-  if (!tensor.defined()) throw Error("the tensor is undefined");
-  if (tensor.layout() != at::kStrided || !(tensor.is_cpu() || tensor.is_cuda())) {
-    throw Error("a tensor must be dense, and on the CPU or a CUDA device, not " +
-                tensor.toString());
+// The collectives on flat forms, which the plain and the differentiable ones share.
+struct FlatCollectives {
+  const Communicator& comm;
+  const CallOptions& options;
+  std::string_view purpose{};  // Compared between the ranks, and shown when they differ.
+
+  void all_reduce(const at::Tensor& in, const at::Tensor& out, Reduction op) const {
+    require_reducible(in, op);
+    call({Operation::all_reduce, memory_of(in), memory_of(out), {}, op}, in, in.sizes());
+  }
+
+  // Only the root's `out` is written.
+  void reduce(const at::Tensor& in, const at::Tensor& out, int root) const {
+    call({Operation::reduce, memory_of(in), memory_of(out), {}, Op::sum, root}, in, in.sizes());
+  }
+
+  void broadcast(const at::Tensor& in, const at::Tensor& out, int root) const {
+    call({Operation::broadcast, memory_of(in), memory_of(out), {}, {}, root}, in, in.sizes());
+  }
+
+  // How many rows each rank has. Throws on every rank if another dimension differs.
+  [[nodiscard]] Rows rows_of_ranks(const at::Tensor& flat, std::string_view caller) const {
+    const auto shapes = comm.all_gather_value(flat.sizes().vec(), options);
+    const at::IntArrayRef first = shapes.front();
+    Rows rows;
+    for (const at::IntArrayRef shape : shapes) {
+      if (shape.slice(1) != first.slice(1)) {
+        const int rank = comm.to_world_rank(static_cast<int>(rows.size()));
+        throw Error(c10::str(caller, ": only the first dimension may differ, but rank ",
+                             comm.to_world_rank(0), " passed ", first, " and rank ", rank,
+                             " passed ", shape),
+                    rank);
+      }
+      rows.push_back(shape.front());
+    }
+    return rows;
+  }
+
+  [[nodiscard]] at::Tensor all_gather(const at::Tensor& flat, const Rows& rows) const {
+    at::Tensor out = new_rows(flat, c10::sum_integers(rows));
+    const std::vector<std::size_t> counts = counts_of(out, rows);
+    call({Operation::all_gather_v, memory_of(flat), memory_of(out), {}, {}, -1, {}, counts}, flat,
+         out.sizes());
+    return out;
+  }
+
+  [[nodiscard]] at::Tensor reduce_scatter(const at::Tensor& flat, const Rows& rows,
+                                          Reduction op) const {
+    require_reducible(flat, op);
+    at::Tensor out = new_rows(flat, rows[comm.get_rank()]);
+    const std::vector<std::size_t> counts = counts_of(flat, rows);
+    call({Operation::reduce_scatter_v, memory_of(flat), memory_of(out), {}, op, -1, counts}, flat,
+         flat.sizes());
+    return out;
+  }
+
+  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& flat) const {
+    at::Tensor out = new_rows(flat, flat.size(0));
+    call({Operation::all_to_all, memory_of(flat), memory_of(out), {}}, flat, flat.sizes());
+    return out;
+  }
+
+  // How many rows each rank sends to this one, given how many this one sends to each.
+  [[nodiscard]] Rows rows_to_receive(const at::Tensor& flat, const Rows& sent) const {
+    const auto fits = [&](std::int64_t rows) { return rows >= 0 && rows <= flat.size(0); };
+    if (std::ssize(sent) != comm.get_world_size() || !std::ranges::all_of(sent, fits) ||
+        c10::sum_integers(sent) != flat.size(0)) {
+      throw Error(c10::str("all_to_all: ", at::IntArrayRef(sent), " is no way to split ",
+                           flat.size(0), " rows among ", comm.get_world_size(), " ranks"));
+    }
+    Rows received(sent.size());
+    const std::string row = c10::str("the number of rows of shape ", flat.sizes().slice(1));
+    call_on_tensors({Operation::all_to_all, sent, received, row}, comm, options);
+    return received;
+  }
+
+  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& flat, const Rows& sent,
+                                      const Rows& received) const {
+    at::Tensor out = new_rows(flat, c10::sum_integers(received));
+    const std::vector<std::size_t> in_counts = counts_of(flat, sent);
+    const std::vector<std::size_t> out_counts = counts_of(out, received);
+    call({Operation::all_to_all_v,
+          memory_of(flat),
+          memory_of(out),
+          {},
+          {},
+          -1,
+          in_counts,
+          out_counts},
+         flat, flat.sizes().slice(1));
+    return out;
+  }
+
+ private:
+  static at::Tensor new_rows(const at::Tensor& like, std::int64_t rows) {
+    at::DimVector shape(like.sizes());
+    shape.front() = rows;
+    return at::empty(shape, like.options());
+  }
+
+  // The elements of `memory_of(flat)` in each block of rows.
+  static std::vector<std::size_t> counts_of(const at::Tensor& flat, const Rows& rows) {
+    const std::size_t per_row = flat.size(0) == 0 ? 0 : memory_of(flat).count() / flat.size(0);
+    std::vector<std::size_t> counts(rows.begin(), rows.end());
+    for (std::size_t& count : counts) count *= per_row;
+    return counts;
+  }
+
+  // `shape` is one that all ranks have in common.
+  void call(TensorCall request, const at::Tensor& flat, at::IntArrayRef shape) const {
+    std::string description = describe_elements(flat, shape);
+    if (!purpose.empty()) description.append(description.empty() ? "" : ", ").append(purpose);
+    request.description = description;
+    call_on_tensors(request, comm, on_stream_of(flat, options));
+  }
+};
+
+inline void warn_if_recording(const at::Tensor& tensor, std::string_view operation,
+                              const Communicator& comm, const CallOptions& options) {
+  if (tensor.requires_grad() && at::GradMode::is_enabled()) {
+    warn_of_lost_gradient(operation, comm, options);
   }
 }
 
-template <class Stream>
-void* handle_of(const Stream& stream) {
-  if constexpr (requires { stream.native_handle(); }) {
-    return stream.native_handle();
-  } else {
-#ifdef COHORT_TORCH_CUDA_HEADERS
-    return c10::cuda::CUDAStream(stream).stream();
-#else
-    throw Error("with this libtorch, CUDA tensors need CUDA's headers on the include path");
-#endif
+// `broadcast_tensors`, with a name such as "buffer norm.running_mean" for each tensor. The ranks
+// compare the names too, and errors show them.
+inline void broadcast_named(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
+                            int root, const Communicator& comm, const CallOptions& options) {
+  std::vector<at::Tensor> flats;
+  std::vector<Buffer> buffers;
+  std::vector<std::string> descriptions;
+  CallOptions call = options;
+  for (const auto& [name, tensor] : tensors) {
+    const at::Tensor& flat = flats.emplace_back(flat_form(tensor, name));
+    const Buffer memory = buffers.emplace_back(memory_of(flat));
+    std::string& text = descriptions.emplace_back(name);
+    text.append(" of ").append(std::to_string(memory.count())).append(" ");
+    text.append(name_of(memory.type())).append(flat.is_cuda() ? " on a GPU" : "");
+    const std::string elements = describe_elements(flat, flat.sizes());
+    if (!elements.empty()) text.append(" (").append(elements).append(")");
+    call = on_stream_of(flat, call);
   }
-}
-
-inline CallOptions on_current_stream(at::Device device, CallOptions options) {
-  if (device.is_cuda() && options.stream == nullptr) {
-    options.stream = handle_of(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
-  }
-  return options;
-}
-
-// A tensor's elements in their logical order, so that ranks may differ in memory format.
-inline at::Tensor flat_form(const at::Tensor& tensor) {
-  require_plain(tensor);
-  return tensor.detach().resolve_neg().contiguous();
-}
-
-// Ends an in-place call. Either way the version moves, so autograd notices a stale saved value.
-inline void write_back(const at::Tensor& tensor, const at::Tensor& flat) {
-  if (flat.data_ptr() != tensor.data_ptr()) {
-    tensor.detach().copy_(flat);
-  } else if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
+  broadcast_described(buffers, descriptions, "broadcast_tensors", root, comm, call);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    write_back(tensors[i].second, flats[i], tensors[i].first);
   }
 }
 
 }  // namespace detail
 
-/// A contiguous tensor's memory, for any call that takes a `Buffer`. The tensor must outlive the
-/// call. Throws `Error` for any other tensor.
-[[nodiscard]] inline Buffer as_buffer(const at::Tensor& tensor) {
-  detail::require_plain(tensor);
-  if (!tensor.is_contiguous()) throw Error("as_buffer needs a contiguous tensor");
-  return {tensor.data_ptr(), static_cast<std::size_t>(tensor.numel()),
-          detail::data_type_of_scalar(tensor.scalar_type()),
-          tensor.is_cuda() ? Device::cuda(tensor.get_device()) : Device{}};
-}
-
-/// Options that order a call on `as_buffer(tensor)` on the current stream of its device.
-[[nodiscard]] inline CallOptions on_stream_of(const at::Tensor& tensor,
-                                              const CallOptions& options = {}) {
-  return detail::on_current_stream(tensor.device(), options);
-}
-
-/// Collective. Reduces a tensor in place, contiguous or not.
+/// Collective. Reduces a tensor in place. Complex tensors take only `Op::sum` and `Op::avg`. An
+/// expanded tensor stays so, and its rank throws `Error` if it cannot hold the result.
 inline void all_reduce(const at::Tensor& tensor, Reduction op = Op::sum,
                        const Communicator& comm = world(), const CallOptions& options = {}) {
   const at::Tensor flat = detail::flat_form(tensor);
-  comm.all_reduce(as_buffer(flat), op, on_stream_of(flat, options));
+  detail::warn_if_recording(tensor, "all_reduce", comm, options);
+  detail::FlatCollectives{comm, options}.all_reduce(flat, flat, op);
   detail::write_back(tensor, flat);
 }
 
-/// Collective. Replaces a tensor's values by the root's.
+/// Collective. Replaces a tensor's values by the root's. A parameter gets no warning. An expanded
+/// tensor is treated as by `all_reduce`.
 inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator& comm = world(),
                       const CallOptions& options = {}) {
   const at::Tensor flat = detail::flat_form(tensor);
-  comm.broadcast(as_buffer(flat), root, on_stream_of(flat, options));
+  if (!tensor.is_leaf()) detail::warn_if_recording(tensor, "broadcast", comm, options);
+  detail::FlatCollectives{comm, options}.broadcast(flat, flat, root);
   detail::write_back(tensor, flat);
 }
 
@@ -136,25 +218,10 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_gather(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  const at::Tensor flat = at::atleast_1d(detail::flat_form(tensor));
-  const auto shapes = comm.all_gather_value(flat.sizes().vec(), options);
-  std::vector<std::int64_t> total = shapes.front();
-  total.front() = 0;
-  std::vector<std::size_t> counts;
-  for (const at::IntArrayRef shape : shapes) {
-    if (shape.slice(1) != at::IntArrayRef(total).slice(1)) {
-      const int rank = comm.to_world_rank(static_cast<int>(counts.size()));
-      throw Error(c10::str("all_gather: only the first dimension may differ, but rank ",
-                           comm.to_world_rank(0), " passed ", at::IntArrayRef(shapes.front()),
-                           " and rank ", rank, " passed ", shape),
-                  rank);
-    }
-    total.front() += shape.front();
-    counts.push_back(c10::multiply_integers(shape));
-  }
-  at::Tensor out = flat.new_empty(total);
-  comm.all_gather_v(as_buffer(flat), as_buffer(out), counts, on_stream_of(flat, options));
-  return out;
+  const at::Tensor flat = detail::flat_rows(tensor);
+  detail::warn_if_recording(tensor, "all_gather", comm, options);
+  const detail::FlatCollectives calls{comm, options};
+  return calls.all_gather(flat, calls.rows_of_ranks(flat, "all_gather"));
 }
 
 /// Collective. Reduces, and returns this rank's rows of the result. Where the ranks do not divide
@@ -162,14 +229,10 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::sum,
                                                const Communicator& comm = world(),
                                                const CallOptions& options = {}) {
-  const at::Tensor flat = at::atleast_1d(detail::flat_form(tensor));
-  const std::vector<at::Tensor> parts = flat.tensor_split(comm.get_world_size());
-  std::vector<std::size_t> counts;
-  counts.reserve(parts.size());
-  for (const at::Tensor& part : parts) counts.push_back(part.numel());
-  at::Tensor out = flat.new_empty(parts[comm.get_rank()].sizes());
-  comm.reduce_scatter_v(as_buffer(flat), as_buffer(out), counts, op, on_stream_of(flat, options));
-  return out;
+  const at::Tensor flat = detail::flat_rows(tensor);
+  detail::warn_if_recording(tensor, "reduce_scatter", comm, options);
+  const detail::Rows rows = detail::even_rows(flat.size(0), comm.get_world_size());
+  return detail::FlatCollectives{comm, options}.reduce_scatter(flat, rows, op);
 }
 
 /// Collective. Sends the r-th of equal blocks of rows to rank r, and returns the blocks received.
@@ -177,30 +240,37 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  const at::Tensor flat = at::atleast_1d(detail::flat_form(tensor));
+  const at::Tensor flat = detail::flat_rows(tensor);
   if (flat.size(0) % comm.get_world_size() != 0) {
     throw Error(c10::str("all_to_all: ", comm.get_world_size(), " ranks do not divide ",
                          flat.size(0), " rows"));
   }
-  at::Tensor out = at::empty_like(flat);
-  comm.all_to_all(as_buffer(flat), as_buffer(out), on_stream_of(flat, options));
-  return out;
+  detail::warn_if_recording(tensor, "all_to_all", comm, options);
+  return detail::FlatCollectives{comm, options}.all_to_all(flat);
 }
 
-/// Collective. Overwrites each tensor with the root's. CUDA tensors are on one device.
+/// Collective. Sends the next `rows[r]` rows to rank r, and returns the rows received, in rank
+/// order. Throws `Error` unless `rows` has a number for each rank, and they add up to all rows.
+[[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor, at::IntArrayRef rows,
+                                           const Communicator& comm = world(),
+                                           const CallOptions& options = {}) {
+  const at::Tensor flat = detail::flat_rows(tensor);
+  detail::warn_if_recording(tensor, "all_to_all", comm, options);
+  const detail::FlatCollectives calls{comm, options};
+  const detail::Rows sent = rows.vec();
+  return calls.all_to_all(flat, sent, calls.rows_to_receive(flat, sent));
+}
+
+/// Collective. Overwrites each tensor with the root's. CUDA tensors are on one device. Errors name
+/// a tensor by its place in the list. It is meant for parameters and state, and never warns.
 inline void broadcast_tensors(const std::vector<at::Tensor>& tensors, int root = 0,
                               const Communicator& comm = world(), const CallOptions& options = {}) {
-  std::vector<at::Tensor> flats;
-  std::vector<Buffer> buffers;
-  CallOptions call = options;
+  std::vector<std::pair<std::string, at::Tensor>> named;
+  named.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
-    buffers.push_back(as_buffer(flats.emplace_back(detail::flat_form(tensor))));
-    call = on_stream_of(tensor, call);
+    named.emplace_back("tensor " + std::to_string(named.size()), tensor);
   }
-  broadcast_parameters(buffers, root, comm, call);
-  for (std::size_t i = 0; i < tensors.size(); ++i) detail::write_back(tensors[i], flats[i]);
+  detail::broadcast_named(named, root, comm, options);
 }
 
 }  // namespace cohort
-
-#undef COHORT_TORCH_CUDA_HEADERS

@@ -1,0 +1,37 @@
+#include "cohort/detail/tensor_calls.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "communicator/access.hpp"
+
+namespace cohort::detail {
+
+void call_on_tensors(const TensorCall& call, const Communicator& comm, const CallOptions& options) {
+  Access::group(comm).call({.operation = call.operation,
+                            .options = options,
+                            .in = call.in,
+                            .out = call.out,
+                            .reduction = call.reduction,
+                            .root = call.root,
+                            .in_counts = call.in_counts,
+                            .out_counts = call.out_counts,
+                            .value_type = call.description});
+}
+
+void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
+                           const CallOptions& options) {
+  // A process id rather than a flag, so that a forked worker warns even if its parent has.
+  static std::atomic<pid_t> warned_in = 0;
+  if (const pid_t self = ::getpid(); warned_in.exchange(self) == self) return;
+  const Job& job = Access::group(comm).job();
+  job.settings.log.warning(fmt::format(
+      "{0} at {1} on rank {2} got a tensor that needs a gradient, but autograd does not record "
+      "this "
+      "call; inside a loss use cohort::autograd::{0}, and otherwise pass tensor.detach()",
+      operation, name_place(options.file, options.line), job.rank));
+}
+
+}  // namespace cohort::detail
