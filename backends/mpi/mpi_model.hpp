@@ -20,6 +20,7 @@ class MpiModel : public DistModel {
   static BackendFacts probe();
   static std::vector<std::string> launch_command(int nproc) { return mpi::launch_command(nproc); }
   static void at_exit() noexcept { stop(); }
+  static std::vector<int> missing_at_exit() { return mpi::missing_at_exit(); }
 
   [[nodiscard]] int get_rank() const override { return rank_; }
   [[nodiscard]] int get_local_rank() const override { return host_.local_rank(); }

@@ -9,8 +9,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <thread>
 #include <utility>
+
+#include "backends/mpi/roll_call.hpp"
 
 namespace cohort::mpi {
 namespace {
@@ -19,6 +20,7 @@ constexpr std::size_t op_count = COHORT_BIT_XOR + 1;
 constexpr std::size_t pair_count = (COHORT_FLOAT64 + 1) * op_count;
 
 bool started_here = false;
+MPI_Comm exit_comm = MPI_COMM_NULL;  // Of all processes, for the roll call.
 std::atomic<bool> takes_turns = false;
 std::atomic<bool> has_failed = false;
 std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
@@ -76,19 +78,10 @@ MPI_Datatype datatype_of(DataType type) {
   }
 }
 
-// MPI_Finalize waits for all ranks with no deadline, and Open MPI's mpirun can deadlock if a job is
-// aborted while some rank is in there.
-bool all_ranks_are_exiting() {
-  using namespace std::chrono_literals;
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  if (MPI_Ibarrier(MPI_COMM_WORLD, &barrier) != MPI_SUCCESS) return false;
-  const auto deadline = std::chrono::steady_clock::now() + 10s;
-  int done = 0;
-  while (MPI_Test(&barrier, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
-         std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(100us);
-  }
-  return done != 0;
+// Never destroyed: it is used while the process exits.
+RollCall& roll_call() {
+  static auto* const instance = new RollCall;
+  return *instance;
 }
 
 // Debian points mpiexec at whichever MPI is preferred today, and keeps each under a name of its
@@ -146,6 +139,8 @@ void start(const Host& host) {
     if (is_alone) ::unsetenv(isolated);
     check(code, "MPI_Init_thread");
     started_here = true;
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &exit_comm), "MPI_Comm_dup");
+    MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
   }
   takes_turns = level != MPI_THREAD_MULTIPLE;
 }
@@ -154,12 +149,19 @@ void stop() noexcept {
   int finalized = 0;
   if (!started_here || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
   std::fflush(nullptr);
-  if (has_failed && !all_ranks_are_exiting()) {
+  // Open MPI's mpirun can deadlock if a job is aborted while some rank is in MPI_Finalize. Core
+  // enforces the deadline of a job that has not failed.
+  using Clock = std::chrono::steady_clock;
+  const auto deadline =
+      has_failed ? Clock::now() + std::chrono::seconds(10) : Clock::time_point::max();
+  if (!roll_call().run(exit_comm, deadline)) {
     std::fputs("cohort: the job has failed on other ranks, so MPI cannot be finalized\n", stderr);
     ::_exit(1);
   }
   MPI_Finalize();
 }
+
+std::vector<int> missing_at_exit() { return roll_call().missing(); }
 
 void note_failure() noexcept { has_failed = true; }
 

@@ -31,6 +31,9 @@ void start(const Host& host);
 /// Finalizes MPI, if `start` started it.
 void stop() noexcept;
 
+/// While `stop` waits: see `DistModel::missing_at_exit`.
+std::vector<int> missing_at_exit();
+
 /// A job has failed, so `stop` must not count on the other ranks.
 void note_failure() noexcept;
 

@@ -60,6 +60,15 @@ std::optional<int> Communicator::from_world_rank(int world_rank) const {
   return static_cast<int>(found - members.begin());
 }
 
+void Communicator::set_name(const std::string& name) const {
+  constexpr std::size_t longest = 200;
+  if (name.size() > longest) {
+    throw Error(
+        fmt::format("a group's name may have {} bytes at most, not {}", longest, name.size()));
+  }
+  group().name().set(name);
+}
+
 // Blocking operations.
 
 void Communicator::barrier(const CallOptions& options) const {

@@ -20,7 +20,7 @@ Wait identity_of(const Topology& topology, Wait::Kind kind, int peer) {
 }  // namespace
 
 Group::Channel::Channel(Group& group, Wait::Kind kind, int peer)
-    : recorder(identity_of(group.topology_, kind, peer)),
+    : recorder(identity_of(group.topology_, kind, peer), group.name_),
       ticket(group.job_->watch(recorder)),
       lane(*group.job_, [this, &group](Request& request) {
         if (group.job_->tracer != nullptr) [[unlikely]]
@@ -106,7 +106,7 @@ void Group::perform(Channel& channel, Request& request) {
   if (job_->has_failed()) job_->check();
   const Seconds timeout = request.options.timeout.value_or(job_->settings.timeout);
   const std::int64_t timeout_ns = to_nanoseconds(timeout).count();
-  channel.recorder.set_blocking(!request.is_queued);
+  channel.recorder.set_caller(request.is_queued ? 0 : this_thread_id());
   channel.recorder.enter(request.signature, request.options, timeout);
   const auto finish = [](Recorder* recorder) { recorder->finish(); };
   const std::unique_ptr<Recorder, decltype(finish)> in_progress(&channel.recorder, finish);
@@ -240,6 +240,7 @@ Close Group::finish_calls() noexcept {
     // After this no channel is added.
     const std::lock_guard lock(mutex_);
   }
+  const Activity::Waiting waiting(job_->activity);
   collectives_.lane.close();
   std::map<int, Traffic> traffic;
   for (const auto& [key, channel] : peers_) {
@@ -269,6 +270,7 @@ void Group::disown() noexcept {
 
 void Group::close() noexcept {
   if (closed_.exchange(true)) return;
+  const Job::Unseen unseen;
   Close close = finish_calls();
   const bool together = transport_->has(COHORT_CLOSES_TOGETHER);
   if (world_ != nullptr) {

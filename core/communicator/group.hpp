@@ -58,6 +58,7 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Engine& engine() const { return *engine_; }
   [[nodiscard]] Job& job() const { return *job_; }
+  [[nodiscard]] GroupName& name() const { return *name_; }
   [[nodiscard]] Recorder& recorder() { return collectives_.recorder; }
 
  private:
@@ -80,6 +81,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Job> job_;
   std::shared_ptr<Group> world_;
   Topology topology_;
+  std::shared_ptr<GroupName> name_ = std::make_shared<GroupName>();
   std::shared_ptr<Transport> transport_;
   std::unique_ptr<Engine> engine_;
   DeviceCalls devices_;

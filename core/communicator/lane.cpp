@@ -11,13 +11,13 @@ Work& Work::operator=(Work&& other) noexcept {
 
 Work::~Work() {
   if (completion_ == nullptr) return;
+  const detail::Job::Unseen unseen;
   try {
     const detail::Activity::Waiting waiting(completion_->job().activity);
     if (std::uncaught_exceptions() != 0)
       completion_->job().wait_while_unwinding([&] { return completion_->done(); });
     completion_->wait();
-  } catch (...) {
-    completion_->job().mark_unseen();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the job keeps its failure for the next call.
   }
   completion_->release();
 }
@@ -28,13 +28,15 @@ void Work::wait() {
       std::exchange(completion_, nullptr), release);
   if (completion == nullptr) return;
   const detail::Activity::Waiting waiting(completion->job().activity);
-  completion->wait();
+  completion->job().hand_over([&] { completion->wait(); });
 }
 
 bool Work::done() const { return completion_ == nullptr || completion_->done(); }
 
 void Work::order_stream(void* stream) {
-  if (completion_ != nullptr) completion_->order_stream(stream);
+  if (completion_ == nullptr) return;
+  const detail::Activity::Waiting waiting(completion_->job().activity);
+  completion_->job().hand_over([&] { completion_->order_stream(stream); });
 }
 
 namespace detail {
@@ -125,6 +127,7 @@ void Lane::run_next(Lock& lock) noexcept {
   busy_ = true;
   lock.unlock();
   try {
+    const Job::Unseen unseen;
     perform_(task.request_);
   } catch (...) {
     task.error_ = std::current_exception();

@@ -62,6 +62,7 @@ Transport::Transport(Job& job, Backend backend, Topology topology, const Transpo
   // A backend may need a socket for each peer, and a second one while it connects.
   reserve_descriptors(2 * topology_.size());
   cohort_text error{};
+  const BackendThreads adopting;
   if (backend_.table.create(&host_, &instance_, &error) != COHORT_PLUGIN_OK) {
     throw BackendFailure(
         fmt::format("the backend {} cannot start: {}", quote(backend_.name), error.text));

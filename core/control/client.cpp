@@ -5,9 +5,12 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
+#include "control/report.hpp"
 #include "util/system.hpp"
 
 namespace cohort::detail {
@@ -60,8 +63,11 @@ bool is_admitted(const Fd& connection, const Hello& hello, const std::string& se
   return false;
 }
 
-Client::Client(Fd connection, Log log)
+Client::Client(Fd connection, int rank, Seconds node_timeout, Log log)
     : connection_(std::move(connection)),
+      rank_(rank),
+      node_timeout_(node_timeout),
+      keepalive_(connection_.get(), node_timeout),
       log_(log),
       wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wake_) throw_errno("cannot make an eventfd");
@@ -146,20 +152,37 @@ void Client::serve() {
     ::poll(polled.data(), connected ? 2 : 1, milliseconds_until(next_tick));
     eventfd_t wakes = 0;
     if (polled[0].revents != 0) ::eventfd_read(wake_.get(), &wakes);
+    errno = 0;
     if (polled[1].revents != 0 && !read_messages()) {
       connected = false;
-      if (!retired_) {
-        set_failure({Failure::Kind::peer, 0, "rank 0 died or lost its connection"}, false);
-      }
+      lose_server(keepalive_.explains_end(errno));
     }
     if (Clock::now() < next_tick) continue;
     next_tick = Clock::now() + tick_period;
     observer_->tick();
-    std::unique_lock lock(mutex_);
-    if (fallback_ && Clock::now() >= fallback_->first) {
-      lock.unlock();
-      set_failure(fallback_->second, false);
-    }
+    if (connected) keepalive_.look();
+    look_at_server();
+  }
+}
+
+void Client::look_at_server() {
+  if (keepalive_.silence() >= node_timeout_) lose_server(true);
+  std::unique_lock lock(mutex_);
+  if (!fallback_ || Clock::now() < fallback_->first) return;
+  lock.unlock();
+  // A neighbour that has given up on the lost node a moment sooner breaks this rank's call.
+  const bool is_echo = fallback_->second.kind == Failure::Kind::other;
+  if (is_echo && keepalive_.silence() > 0s) lose_server(true);
+  set_failure(fallback_->second, rank_ == 1);
+}
+
+void Client::lose_server(bool is_unreachable) {
+  if (retired_) return;
+  if (is_unreachable) {
+    set_failure(explain_unreachable(ranks_with_server_, server_host_, node_timeout_),
+                is_first_on_node_);
+  } else {
+    set_failure({Failure::Kind::peer, 0, "rank 0 died or lost its connection"}, rank_ == 1);
   }
 }
 
@@ -182,11 +205,19 @@ bool Client::read_messages() {
 }
 
 void Client::handle(Message& message) {
-  if (const auto* failed = std::get_if<Failed>(&message)) return set_failure(failed->failure, true);
+  if (const auto* failed = std::get_if<Failed>(&message))
+    return set_failure(failed->failure, false);
   if (const auto* poll = std::get_if<Poll>(&message)) return observer_->polled(poll->number);
   if (const auto* warning = std::get_if<Warning>(&message)) return log_.warning(warning->text);
   const std::lock_guard lock(mutex_);
   if (auto* welcome = std::get_if<Welcome>(&message)) {
+    const std::vector<int>& nodes = welcome->nodes;
+    for (int rank = 1; std::cmp_less(rank, nodes.size()); ++rank) {
+      if (nodes[rank] == nodes[0]) ranks_with_server_.push_back(rank);
+    }
+    server_host_ = welcome->master_host;
+    is_first_on_node_ =
+        std::find(nodes.begin(), nodes.end(), nodes.at(rank_)) - nodes.begin() == rank_;
     welcome_ = std::move(*welcome);
   } else if (auto* reply = std::get_if<Reply>(&message)) {
     const auto wanted = replies_.find(reply->request);
@@ -197,10 +228,10 @@ void Client::handle(Message& message) {
   changed_.notify_all();
 }
 
-void Client::set_failure(const Failure& failure, bool from_server) {
+void Client::set_failure(const Failure& failure, bool speaks) {
   if (has_failed_) return;
   // The observer goes first: the cause is on record before any call can throw it.
-  observer_->failed(failure, from_server);
+  observer_->failed(failure, speaks);
   const std::lock_guard lock(mutex_);
   failure_ = failure;
   has_failed_.store(true, std::memory_order_release);

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "control/messages.hpp"
+#include "net/keepalive.hpp"
 #include "net/socket.hpp"
 #include "util/log.hpp"
 
@@ -35,12 +36,13 @@ class Client {
     virtual void tick() = 0;
     /// The server wants a `Status` with this poll number.
     virtual void polled(std::uint64_t poll) = 0;
-    /// The job has failed. `from_server` is false if this rank had to work that out alone.
-    virtual void failed(const Failure& failure, bool from_server) = 0;
+    /// The job has failed. `speaks` says that the server could not print the cause, and that this
+    /// is the rank to do so in its place.
+    virtual void failed(const Failure& failure, bool speaks) = 0;
   };
 
-  /// Takes an admitted connection.
-  Client(Fd connection, Log log);
+  /// Takes the admitted connection of this rank.
+  Client(Fd connection, int rank, Seconds node_timeout, Log log);
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
   ~Client();
@@ -82,12 +84,22 @@ class Client {
   void serve();
   bool read_messages();
   void handle(Message& message);
-  void set_failure(const Failure& failure, bool from_server);
+  void look_at_server();
+  void lose_server(bool is_unreachable);
+  void set_failure(const Failure& failure, bool speaks);
 
   Fd connection_;
+  int rank_;
+  Seconds node_timeout_;
+  Keepalive keepalive_;
   Log log_;
   Observer* observer_ = nullptr;
   std::string input_;
+  // For the day that rank 0's node is lost.
+  std::vector<int> ranks_with_server_{0};
+  std::string server_host_ = "of rank 0";
+  bool is_first_on_node_ = false;
+
   std::mutex sending_;
   std::string unsent_;
 

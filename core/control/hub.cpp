@@ -14,9 +14,11 @@ namespace {
 using namespace std::chrono_literals;
 using Reason = Inquiry::Reason;
 
+// Who asks, where the server asks by itself.
+constexpr int no_rank = -1;
+
 constexpr auto hello_patience = 10s;
 constexpr auto answer_patience = 500ms;
-constexpr std::size_t spare_strangers = 256;
 
 // Takes the same time wherever the first difference is.
 bool same_secret(std::string_view given, std::string_view expected) {
@@ -45,7 +47,14 @@ Hub::Hub(Admission admission, Output& output)
 void Hub::connected(Connection connection, std::string local_address, bool observer, Deadline now) {
   peers_[connection] = {-1, observer, std::move(local_address), now};
   strangers_.insert(connection);
-  if (strangers_.size() > members_.size() + spare_strangers) drop(*strangers_.begin());
+  limit_strangers();
+}
+
+// A rank whose connection is dropped before its hello has been read tries again.
+void Hub::limit_strangers() {
+  while (strangers_.size() > size() - arrived_ + admission_.spare_strangers) {
+    drop(*strangers_.begin());
+  }
 }
 
 std::size_t Hub::limit_for(Connection connection) const {
@@ -105,11 +114,49 @@ void Hub::tick(Deadline now) {
     inquiries_.erase(inquiries_.begin());
     conclude(open);
   }
+  if (!failure_ && inquiries_.empty() && deadlocks_.wants_poll(views_, now)) {
+    poll_for(0, no_rank, {Reason::deadlock}, now);
+  }
 }
 
-// Strangers are dropped in time, and give theirs back.
-void Hub::out_of_descriptors() {
-  if (arrived_ == size() || !strangers_.empty()) return;
+void Hub::unheard(std::map<Connection, Seconds> silences) {
+  silences_ = std::move(silences);
+  std::vector<Connection> overdue;
+  for (const auto& [connection, silence] : silences_) {
+    if (silence >= admission_.node_timeout) overdue.push_back(connection);
+  }
+  const auto is_needed = [&](Connection connection) {
+    const auto peer = peers_.find(connection);
+    return peer != peers_.end() && peer->second.rank >= 0 && !views_[peer->second.rank].left;
+  };
+  if (std::any_of(overdue.begin(), overdue.end(), is_needed)) fail_for_unreachable_nodes();
+  for (const Connection connection : overdue) drop(connection);
+}
+
+// The ranks behind one cut were last heard at different times, so all that are silent are named.
+void Hub::fail_for_unreachable_nodes() {
+  std::vector<int> lost;
+  Seconds longest{0};
+  for (const auto& [connection, silence] : silences_) {
+    const auto peer = peers_.find(connection);
+    if (peer == peers_.end() || peer->second.rank < 0 || views_[peer->second.rank].left) continue;
+    lost.push_back(peer->second.rank);
+    longest = std::max(longest, silence);
+  }
+  if (lost.empty()) return;
+  std::sort(lost.begin(), lost.end());
+  fail(explain_unreachable(lost, views_[lost.front()].host,
+                           std::min(longest, admission_.node_timeout)));
+}
+
+void Hub::out_of_descriptors(Deadline now) {
+  if (!strangers_.empty()) {
+    // One that has had time to say hello gives its descriptor back.
+    const Connection oldest = *strangers_.begin();
+    if (now > peers_.at(oldest).since + answer_patience) drop(oldest);
+    return;
+  }
+  if (arrived_ == size()) return;
   fail({Failure::Kind::other, 0,
         fmt::format("rank 0 has too many open files to admit more than {} of the {} ranks; raise "
                     "its limit with ulimit -n",
@@ -161,6 +208,7 @@ void Hub::greet(Connection connection, Hello hello) {
   ++connected_;
   ++poll_answers_;
   send(rank, Admitted{});
+  limit_strangers();
   if (arrived_ == size()) welcome();
 }
 
@@ -198,6 +246,7 @@ void Hub::welcome() {
   std::map<std::pair<std::string, int>, Node> nodes;
   Welcome welcome;
   welcome.backends = members_[0].hello.backends;
+  welcome.master_host = views_[0].host;
   for (Member& member : members_) {
     Hello& hello = member.hello;
     const Node fresh{static_cast<int>(nodes.size())};
@@ -260,7 +309,13 @@ bool Hub::handle(int rank, Status& status) {
   RankView& view = views_[rank];
   for (History& history : status.changed) view.histories[history.group] = std::move(history.calls);
   view.waits = std::move(status.waits);
-  if (status.poll != 0) view.stuck = status.stuck;
+  // What a poll has brought stays until its inquiry is concluded, or the rank has moved.
+  if (status.poll != 0 || status.blocked.seconds == 0 || view.blocked.seconds == 0) {
+    view.blocked = std::move(status.blocked);
+  }
+  for (const NamedWait& named : view.blocked.named) {
+    if (!is_valid(named.wait)) return false;
+  }
   if (status.poll == poll_ && std::exchange(members_[rank].answered_poll, poll_) != poll_) {
     ++poll_answers_;
   }
@@ -334,7 +389,8 @@ bool Hub::handle(int /*rank*/, const Failed& failed) {
 
 bool Hub::open_inquiry(Connection from, int rank, const Inquiry& inquiry, Deadline now) {
   const Wait& wait = inquiry.wait;
-  if (!is_valid(wait) || inquiry.reason > Reason::transport) return false;
+  if (!is_valid(wait) || inquiry.reason > Reason::transport || inquiry.reason == Reason::deadlock)
+    return false;
   if (inquiry.reason == Reason::mismatch) saw_mismatch_.insert(rank);
   if (inquiry.reason != Reason::report) fail_if_hopeless(rank, wait);
   if (failure_ && inquiry.reason != Reason::report) return true;
@@ -345,14 +401,19 @@ bool Hub::open_inquiry(Connection from, int rank, const Inquiry& inquiry, Deadli
                                  wait.call.number);
     if (!warned_.insert(key).second) return true;
   }
-  // One poll serves all the inquiries that arrive while it is open.
+  poll_for(from, rank, inquiry, now);
+  return true;
+}
+
+// One poll serves all the inquiries that arrive while it is open.
+void Hub::poll_for(Connection from, int rank, const Inquiry& inquiry, Deadline now) {
   if (inquiries_.empty()) {
     poll_answers_ = 0;
     send_to_all(Poll{++poll_});
   }
-  const Deadline due = inquiries_.empty() ? now + answer_patience : inquiries_.front().due;
+  const bool is_own_poll = inquiries_.empty() || inquiries_.back().rank == no_rank;
+  const Deadline due = is_own_poll ? now + answer_patience : inquiries_.back().due;
   inquiries_.push_back({from, rank, inquiry, poll_, due});
-  return true;
 }
 
 bool Hub::is_answered(const OpenInquiry& open) const {
@@ -379,11 +440,11 @@ void Hub::conclude(const OpenInquiry& open) {
     return;
   }
   if (failure_) return;
-  if (inquiry.reason == Reason::deadlock) {
-    return send(open.rank, Reply{inquiry.request, is_deadlocked(views_) ? "deadlock" : ""});
-  }
+  if (inquiry.reason == Reason::deadlock) return conclude_deadlock();
   if (inquiry.reason == Reason::mismatch) return fail(explain_mismatch(views_, inquiry.wait));
   if (inquiry.reason == Reason::transport) {
+    // A backend may give up on a lost node sooner than the control plane does.
+    fail_for_unreachable_nodes();
     return fail({Failure::Kind::other, open.rank,
                  fmt::format("{} failed on rank {}: {}", name_wait(inquiry.wait), open.rank,
                              inquiry.text)});
@@ -397,6 +458,15 @@ void Hub::conclude(const OpenInquiry& open) {
   } else {
     send(open.rank, Warning{found.message});
   }
+}
+
+void Hub::conclude_deadlock() {
+  const auto finding = deadlocks_.conclude(views_);
+  if (!finding) return;
+  if (finding->is_certain) return fail(finding->failure);
+  const auto speaker =
+      std::find_if(views_.begin(), views_.end(), [](const RankView& view) { return !view.left; });
+  send(static_cast<int>(speaker - views_.begin()), Warning{finding->failure.message});
 }
 
 // Output.

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "control/deadlock.hpp"
 #include "control/messages.hpp"
 #include "control/report.hpp"
 #include "control/store.hpp"
@@ -45,8 +46,13 @@ class Hub {
   /// Runs what has fallen due.
   void tick(Deadline now);
 
+  /// For each connection on which no packet has come for a while, how long that is. The kernel
+  /// answers for a process that is stopped, so this means that its node is down or cut off. It
+  /// replaces the last such list.
+  void unheard(std::map<Connection, Seconds> silences);
+
   /// A connection could not be accepted.
-  void out_of_descriptors();
+  void out_of_descriptors(Deadline now);
 
   /// Tells the remaining ranks that the server is going, though nothing has failed.
   void retire();
@@ -88,6 +94,8 @@ class Hub {
   void greet(Connection connection, Hello hello);
   [[nodiscard]] std::optional<Failure> objection_to(const Hello& hello) const;
   void welcome();
+  void limit_strangers();
+  void fail_for_unreachable_nodes();
 
   bool handle(int rank, const Set& set);
   bool handle(int rank, const Get& get);
@@ -99,8 +107,10 @@ class Hub {
   void release(const std::string& group);
   void fail_if_hopeless(int rank, const Wait& wait);
   bool open_inquiry(Connection from, int rank, const Inquiry& inquiry, Deadline now);
+  void poll_for(Connection from, int rank, const Inquiry& inquiry, Deadline now);
   [[nodiscard]] bool is_answered(const OpenInquiry& open) const;
   void conclude(const OpenInquiry& open);
+  void conclude_deadlock();
 
   void fail(const Failure& failure);
   void refuse(Connection connection, bool retry, const std::string& reason);
@@ -123,6 +133,8 @@ class Hub {
   int poll_answers_ = 0;
   std::set<std::string> warned_;
   std::set<int> saw_mismatch_;
+  DeadlockDetector deadlocks_;
+  std::map<Connection, Seconds> silences_;
   std::optional<Failure> failure_;
 };
 

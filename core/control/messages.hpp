@@ -11,12 +11,13 @@
 #include <vector>
 
 #include "cohort/plugin.h"
+#include "cohort/types.hpp"
 #include "control/failure.hpp"
 
 namespace cohort::detail {
 
 /// Raise it with any change below, or in what ranks send each other through a backend.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 /// The longest frame from a stranger, and from a rank.
 inline constexpr std::size_t hello_limit = 64 << 10;
@@ -34,6 +35,9 @@ struct Admission {
   std::string meeting{};  ///< Tells this server from an earlier one at the same address.
   std::string token{};
   std::string terms{};  ///< Rank 0's. Another rank's hello may arrive before its own.
+  Seconds node_timeout{60};
+  /// How many connections may be silent at once, beyond one for each rank that has yet to arrive.
+  std::size_t spare_strangers = 256;
 };
 
 /// One entry of a flight recorder.
@@ -55,7 +59,41 @@ struct Wait {
   int peer = -1;               ///< Of a send or recv.
   PastCall call{};
   double seconds = 0;
-  auto fields() { return std::tie(kind, group, members, peer, call, seconds); }
+  std::string group_name{};  ///< What the application calls the group, if anything.
+  auto fields() { return std::tie(kind, group, members, peer, call, seconds, group_name); }
+};
+
+/// How many calls a rank has begun in one queue: a communicator's collectives, or its messages in
+/// one direction with one peer.
+struct Position {
+  std::string group{};
+  Wait::Kind kind = Wait::Kind::collective;
+  int peer = -1;
+  std::uint64_t calls = 0;
+  auto fields() { return std::tie(group, kind, peer, calls); }
+};
+
+/// What a coordinator is waiting for.
+struct NamedWait {
+  Wait wait{};  ///< With its tensors as the name of the call, whose number is 0.
+  /// The lowest hashes of its tensors' names, ascending. Empty if it waits in `join`.
+  std::vector<std::uint64_t> names{};
+  auto fields() { return std::tie(wait, names); }
+};
+
+/// A rank is blocked while a thread of the application waits in cohort and no call begins or ends.
+/// Only the answer to a `Poll` has more than `seconds`.
+struct Blocked {
+  double seconds = 0;          ///< 0 if it is not blocked, or not for long yet.
+  std::uint64_t progress = 0;  ///< Changes when a call begins or ends.
+  std::uint64_t sleeps = 0;    ///< Changes when one of the application's sleeping threads runs.
+  int free_threads = 0;        ///< The application's other threads that may yet make a call.
+  bool unwinding = false;      ///< It waits in a destructor that an exception runs.
+  std::vector<Position> positions{};
+  std::vector<NamedWait> named{};
+  auto fields() {
+    return std::tie(seconds, progress, sleeps, free_threads, unwinding, positions, named);
+  }
 };
 
 /// A rank's last collectives on one communicator, oldest first.
@@ -105,13 +143,14 @@ struct Erase {
   auto fields() { return std::tie(key); }
 };
 
-/// Sent when a call starts to wait, about once a second while calls are made, and for a `Poll`.
+/// Sent when a call starts to wait or the rank is blocked, about once a second while calls are
+/// made, and for a `Poll`.
 struct Status {
   std::uint64_t poll = 0;
   std::vector<History> changed{};
   std::vector<Wait> waits{};
-  bool stuck = false;  ///< For a `Poll`: the application has been waiting, and no call has moved.
-  auto fields() { return std::tie(poll, changed, waits, stuck); }
+  Blocked blocked{};
+  auto fields() { return std::tie(poll, changed, waits, blocked); }
 };
 
 struct Traffic {
@@ -136,7 +175,7 @@ struct Close {
 struct Inquiry {
   enum class Reason : std::uint8_t {
     report,    ///< Answered with a `Reply`.
-    deadlock,  ///< Answered with a `Reply`, which is empty unless `is_deadlocked`.
+    deadlock,  ///< The server's own, when all ranks are blocked.
     stall,     ///< Answered with a `Warning`, unless another rank has had the same one.
     timeout,   ///< These three end in `Failed`.
     mismatch,
@@ -176,7 +215,8 @@ struct Welcome {
   std::vector<int> crowded_nodes{};     ///< Those with more ranks than CPUs.
   std::vector<std::string> backends{};  ///< What all ranks can run.
   std::string master_address{};         ///< Where another node reached rank 0.
-  auto fields() { return std::tie(nodes, crowded_nodes, backends, master_address); }
+  std::string master_host{};
+  auto fields() { return std::tie(nodes, crowded_nodes, backends, master_address, master_host); }
 };
 
 struct Reply {

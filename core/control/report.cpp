@@ -7,54 +7,11 @@
 #include <set>
 #include <utility>
 
+#include "control/tally.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {
-
-// Ranks with the same text, in the order of each text's first rank.
-class Tally {
- public:
-  struct Entry {
-    std::string text;
-    std::vector<int> ranks;
-  };
-
-  void add(const std::string& text, int rank) {
-    const auto [place, is_new] = places_.emplace(text, entries_.size());
-    if (is_new) entries_.push_back({text, {}});
-    entries_[place->second].ranks.push_back(rank);
-  }
-
-  [[nodiscard]] std::size_t size() const { return entries_.size(); }
-
-  /// The first rank of the smallest party.
-  [[nodiscard]] int odd_one_out() const {
-    const auto smaller = [](const Entry& a, const Entry& b) {
-      return a.ranks.size() < b.ranks.size();
-    };
-    return std::min_element(entries_.rbegin(), entries_.rend(), smaller)->ranks.front();
-  }
-
-  /// "<ranks><link><text>" for each party, as far as a message has room.
-  [[nodiscard]] std::vector<std::string> lines(std::string_view link) const {
-    constexpr std::size_t most = 16;
-    std::vector<std::string> lines;
-    for (std::size_t i = 0; i < std::min(size(), most); ++i) {
-      lines.push_back(fmt::format("{}{}{}", name_ranks(entries_[i].ranks), link, entries_[i].text));
-    }
-    if (size() > most) lines.push_back(fmt::format("and {} more", size() - most));
-    return lines;
-  }
-
- private:
-  std::map<std::string, std::size_t> places_;
-  std::vector<Entry> entries_;
-};
-
-std::string indented(const std::vector<std::string>& lines) {
-  return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
-}
 
 std::string name_call(const PastCall& call) {
   return fmt::format("{} #{}{}{}", call.name, call.number, call.arguments.empty() ? "" : " of ",
@@ -62,7 +19,9 @@ std::string name_call(const PastCall& call) {
 }
 
 std::string name_group(const Wait& wait) {
-  return wait.members.empty() ? "" : " in the group of " + name_ranks(wait.members);
+  const std::string name = wait.group_name.empty() ? "" : ' ' + quote(wait.group_name);
+  if (wait.members.empty()) return name.empty() ? "" : " in the group" + name;
+  return fmt::format(" in the group{} of {}", name, name_ranks(wait.members));
 }
 
 const std::vector<PastCall>& history_of(const RankView& rank, const std::string& group) {
@@ -138,19 +97,6 @@ bool holds_up(const RankView& rank, const Wait& wait) {
   }
 }
 
-// Whether the other end of a message, or every member of a collective, has made its call.
-bool is_matched(const RankViews& ranks, int rank, const Wait& wait) {
-  if (wait.peer >= 0) {
-    const auto is_other_end = [&](const Wait& other) {
-      return other.group == wait.group && other.peer == rank && other.kind != wait.kind;
-    };
-    return std::any_of(ranks[wait.peer].waits.begin(), ranks[wait.peer].waits.end(), is_other_end);
-  }
-  const std::vector<int> members = members_of(wait, static_cast<int>(ranks.size()));
-  return std::none_of(members.begin(), members.end(),
-                      [&](int member) { return holds_up(ranks[member], wait); });
-}
-
 // A rank that is itself waiting is seldom the cause, so a silent or busy one comes first.
 int choose_culprit(const RankViews& ranks, const std::vector<int>& awaited) {
   const auto guilt = [&](int rank) {
@@ -166,7 +112,8 @@ int choose_culprit(const RankViews& ranks, const std::vector<int>& awaited) {
 std::string name_wait(const Wait& wait) {
   if (wait.kind == Wait::Kind::start) return "start-up";
   if (wait.kind == Wait::Kind::leave) return "the end of the scope";
-  std::string text = fmt::format("{} #{}", wait.call.name, wait.call.number);
+  std::string text = wait.call.name;
+  if (wait.call.number != 0) text += fmt::format(" #{}", wait.call.number);
   if (wait.kind != Wait::Kind::collective) {
     text += fmt::format(" {} rank {}", wait.kind == Wait::Kind::send ? "to" : "from", wait.peer);
   }
@@ -247,21 +194,12 @@ Failure explain_mismatch(const RankViews& ranks, const Wait& wait) {
   return {Failure::Kind::mismatch, parties.size() > 1 ? parties.odd_one_out() : -1, text};
 }
 
-bool is_deadlocked(const RankViews& ranks) {
-  const auto is_still = [](const RankView& rank) {
-    return rank.left || (rank.stuck && !rank.silent);
-  };
-  if (!std::all_of(ranks.begin(), ranks.end(), is_still)) return false;
-  std::set<std::pair<std::string, std::uint64_t>> seen;
-  for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
-    for (const Wait& wait : ranks[rank].waits) {
-      // A coordinator's rounds are short, and prove nothing.
-      if (wait.seconds == 0) continue;
-      if (wait.peer < 0 && !seen.emplace(wait.group, wait.call.number).second) continue;
-      if (is_matched(ranks, rank, wait)) return false;
-    }
-  }
-  return true;
+Failure explain_unreachable(const std::vector<int>& lost, const std::string& host, Seconds time) {
+  return {
+      Failure::Kind::peer, lost.front(),
+      fmt::format("{} {} been unreachable for {} [host {}]: the node or the network to it is "
+                  "down; node_timeout sets how long to wait",
+                  name_ranks(lost), lost.size() == 1 ? "has" : "have", name_duration(time), host)};
 }
 
 std::string describe_job(const RankViews& ranks) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cohort/types.hpp"
 #include "control/messages.hpp"
 
 namespace cohort::detail {
@@ -14,7 +15,7 @@ struct RankView {
   bool arrived = false;
   bool left = false;
   bool silent = false;  ///< It did not answer the last poll.
-  bool stuck = false;   ///< See `Status`.
+  Blocked blocked;
   std::string host;
   std::map<std::string, std::vector<PastCall>> histories;  ///< By communicator.
   std::vector<Wait> waits;
@@ -37,8 +38,8 @@ Failure explain_wait(const RankViews& ranks, const Wait& wait, bool timed_out);
 /// What each rank passed to the call on which they differ.
 Failure explain_mismatch(const RankViews& ranks, const Wait& wait);
 
-/// Whether every rank is stuck or has left, and no long call is simply under way.
-bool is_deadlocked(const RankViews& ranks);
+/// That no packet has come from these ranks for so long. `host` is that of the first.
+Failure explain_unreachable(const std::vector<int>& lost, const std::string& host, Seconds time);
 
 /// What every rank is doing.
 std::string describe_job(const RankViews& ranks);

@@ -1,6 +1,7 @@
 #include "control/server.hpp"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@
 #include <thread>
 
 #include "control/hub.hpp"
+#include "net/keepalive.hpp"
 #include "util/system.hpp"
 
 namespace cohort::detail {
@@ -30,15 +32,25 @@ constexpr int spare_descriptors = 16384;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
+// Strangers get a small share of the descriptors, which the job's backends and groups need.
+Admission within_descriptor_limit(Admission admission) {
+  reserve_descriptors(2 * admission.world_size);
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    admission.spare_strangers =
+        std::clamp<std::size_t>(limit.rlim_cur / 32, 2, admission.spare_strangers);
+  }
+  return admission;
+}
+
 }  // namespace
 
 class Server::Loop final : Hub::Output {
  public:
   Loop(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure)
       : is_open_(std::max(listener.get(), 0) + (2 * admission.world_size) + spare_descriptors),
-        hub_(admission, *this),
+        hub_(within_descriptor_limit(admission), *this),
+        node_timeout_(admission.node_timeout),
         on_failure_(std::move(on_failure)) {
-    reserve_descriptors(2 * admission.world_size);
     if (listener) accept_on(ranks_, std::move(listener), false);
     try {
       accept_on(observers_, listen_on(report_endpoint(::getpid())), true);
@@ -78,6 +90,7 @@ class Server::Loop final : Hub::Output {
   struct Link {
     Hub::Connection id;
     Descriptor socket;
+    Keepalive keepalive;
     std::string input{};
     std::deque<std::shared_ptr<const std::string>> output{};
     std::size_t sent = 0;  ///< Of the first frame in `output`.
@@ -102,7 +115,7 @@ class Server::Loop final : Hub::Output {
       constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
       Fd fd(::accept4(listener.native_handle(), nullptr, nullptr, flags));
       if (!fd && (errno == EMFILE || errno == ENFILE)) {
-        hub_.out_of_descriptors();
+        hub_.out_of_descriptors(Clock::now());
         std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
       }
       if (fd && peer_is_same_user(fd.get())) adopt(std::move(fd), observer);
@@ -112,7 +125,9 @@ class Server::Loop final : Hub::Output {
 
   void adopt(Fd fd, bool observer) {
     const Endpoint local = local_endpoint(fd.get());
-    const auto link = std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release())});
+    const Keepalive keepalive(fd.get(), node_timeout_);
+    const auto link =
+        std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release()), keepalive});
     links_[link->id] = link;
     note(link->socket, true);
     hub_.connected(link->id, local.is_private ? "" : local.host, observer, Clock::now());
@@ -138,7 +153,11 @@ class Server::Loop final : Hub::Output {
   bool read_frames(Link& link) {
     const ssize_t got =
         ::recv(link.socket.native_handle(), chunk_.data(), chunk_.size(), MSG_DONTWAIT);
-    if (got <= 0) return got < 0 && would_block();
+    if (got < 0 && would_block()) return true;
+    if (got <= 0) {
+      if (link.keepalive.explains_end(got < 0 ? errno : 0)) report_silences(&link);
+      return false;
+    }
     link.input.append(chunk_.data(), got);
     std::string_view rest = link.input;
     std::uint32_t size = 0;
@@ -173,9 +192,22 @@ class Server::Loop final : Hub::Output {
     }
   }
 
+  // `lost` is a connection that the kernel has given up, or null.
+  void report_silences(const Link* lost) {
+    std::map<Hub::Connection, Seconds> silences;
+    for (const auto& [id, link] : links_) {
+      link->keepalive.look();
+      const Seconds silence = link.get() == lost ? node_timeout_ : link->keepalive.silence();
+      if (silence > 0s) silences[id] = silence;
+    }
+    next_look_ = deadline_in(Keepalive::look_period(node_timeout_));
+    hub_.unheard(std::move(silences));
+  }
+
   void tick() {
     timer_.expires_after(hub_period);
     timer_.async_wait([this](std::error_code /*error*/) {
+      if (Clock::now() >= next_look_) report_silences(nullptr);
       hub_.tick(Clock::now());
       stop_if_done();
       tick();
@@ -228,6 +260,8 @@ class Server::Loop final : Hub::Output {
   Descriptor observers_{io_};
   asio::steady_timer timer_{io_};
   Hub hub_;
+  Seconds node_timeout_;
+  Deadline next_look_{};
   std::function<void(const Failure&)> on_failure_;
   std::map<Hub::Connection, LinkPtr> links_;
   Hub::Connection last_id_ = 0;

@@ -17,7 +17,7 @@ constexpr std::chrono::milliseconds period(10);
 }  // namespace
 
 Backlog::Queue::Queue(Job& job, const Recorder& channel)
-    : oldest(channel.identity(), Recorder::Role::backlog), ticket(job.watch(oldest)) {}
+    : oldest(channel, Recorder::Role::backlog), ticket(job.watch(oldest)) {}
 
 Backlog::Backlog(const Transport& transport)
     : transport_(transport),

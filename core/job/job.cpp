@@ -8,6 +8,7 @@
 #include "control/report.hpp"
 #include "launch/launch.hpp"
 #include "util/stopwatch.hpp"
+#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -16,7 +17,6 @@ using namespace std::chrono_literals;
 
 // Ranks mostly drop a group together. This long a wait frees its sockets at once when they do.
 constexpr auto group_patience = 50ms;
-constexpr auto question_period = 200ms;
 
 }  // namespace
 
@@ -26,9 +26,17 @@ void Job::attach(Fd connection, std::unique_ptr<Server> server) {
   const SupervisorLink link = SupervisorLink::find();
   link.send_cause({});
   server_ = std::move(server);
-  client_ = std::make_unique<Client>(std::move(connection), settings.log);
+  client_ =
+      std::make_unique<Client>(std::move(connection), rank, settings.node_timeout, settings.log);
   watchdog_ = std::make_unique<Watchdog>(*client_, settings, rank, link, activity);
-  client_->start(*watchdog_);
+  try {
+    client_->start(*watchdog_);
+  } catch (const Error&) {
+    // The other ranks would otherwise learn only that this one has gone.
+    client_->send(Failed{{Failure::Kind::other, rank,
+                          fmt::format("rank {} {}", rank, text_of(std::current_exception()))}});
+    throw;
+  }
 }
 
 void Job::check_environment() {
@@ -45,8 +53,12 @@ void Job::check_environment() {
                   launch.rank, launch.world_size, launch.reason));
 }
 
+void Job::mark_seen() const noexcept {
+  if (Unseen::depth_ == 0 && !is_cohort_thread()) seen_ = true;
+}
+
 void Job::raise(const Failure& failure) const {
-  seen_ = true;
+  mark_seen();
   failure.raise();
 }
 
@@ -66,28 +78,20 @@ void Job::report(const Failure& failure) {
   watchdog_->send_status();
   client_->send_fatal(Failed{failure}, failure);
   client_->await_failure();
-  seen_ = true;
+  mark_seen();
 }
 
 void Job::wait_while_unwinding(const std::function<bool()>& done) {
   if (client_ == nullptr) return;
-  // One verdict can be chance: the ranks answer at slightly different times.
-  for (int verdicts = 0; verdicts < 2;) {
-    for (const Deadline ask_at = deadline_in(question_period); Clock::now() < ask_at;) {
-      if (done() || has_failed()) return;
-      std::this_thread::sleep_for(200us);
-    }
-    const std::uint64_t request = client_->new_request();
-    client_->send(Inquiry{Inquiry::Reason::deadlock, request});
-    const auto verdict = client_->await_reply(request, deadline_in(server_patience));
-    client_->forget(request);
-    verdicts = verdict.value_or("").empty() ? 0 : verdicts + 1;
+  const bool had_failed = has_failed();
+  ++activity.unwinding;
+  while (!done() && !has_failed()) std::this_thread::sleep_for(200us);
+  --activity.unwinding;
+  const Failure* failure = client_->failure();
+  if (!had_failed && failure != nullptr && failure->kind == Failure::Kind::peer &&
+      failure->rank == rank) {
+    failed_while_unwinding_ = true;
   }
-  if (done()) return;
-  failed_while_unwinding_ = true;
-  report(
-      {Failure::Kind::peer, rank,
-       fmt::format("rank {} threw an exception while an async call of its own was pending", rank)});
 }
 
 void Job::fail(const Failure& failure) {
@@ -174,7 +178,6 @@ void Job::leave(Close close) {
   client_->send(Inquiry{Inquiry::Reason::timeout, request, wait});
   if (is_over(waited.elapsed() + server_patience)) return;
   report(silent_server(wait, true));
-  mark_unseen();
 }
 
 void Job::drop_lingering() {

@@ -73,8 +73,8 @@ class Job {
 
   /// For a destructor that an exception runs, and that counts as `Activity::Waiting`: returns once
   /// `done()` or the job has failed. The application may yet catch that exception, so slow ranks
-  /// are waited for. But if all ranks are stuck, they must be waiting for a call that it has
-  /// skipped, and this fails the job.
+  /// are waited for. But if the ranks are deadlocked, they must be waiting for a call that it has
+  /// skipped, and the server blames this rank.
   void wait_while_unwinding(const std::function<bool()>& done);
 
   /// Whether that happened, so that the cause still lacks the exception's text.
@@ -86,8 +86,33 @@ class Job {
   /// Throws the job's failure if no call has yet, or else that error.
   void raise_if_unseen() const;
 
-  /// Makes the next call, or the end of the scope, throw a failure that a destructor had to drop.
-  void mark_unseen() noexcept { seen_ = false; }
+  /// While it lives, what this thread throws is dropped or stored, so the application has not seen
+  /// it. That is always so on cohort's own threads.
+  class Unseen {
+   public:
+    Unseen() noexcept { ++depth_; }
+    Unseen(const Unseen&) = delete;
+    Unseen& operator=(const Unseen&) = delete;
+    ~Unseen() { --depth_; }
+
+   private:
+    friend Job;
+    static inline thread_local int depth_ = 0;
+  };
+
+  /// Runs `action`, which may throw a stored failure on to the application.
+  template <class Action>
+  decltype(auto) hand_over(const Action& action) const {
+    try {
+      return action();
+    } catch (...) {
+      if (has_failed()) mark_seen();
+      throw;
+    }
+  }
+
+  /// The application is getting the job's failure, unless an `Unseen` says otherwise.
+  void mark_seen() const noexcept;
 
   /// Throws `Error` outside a scope.
   [[nodiscard]] Client& control() const;

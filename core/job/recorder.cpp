@@ -59,9 +59,32 @@ void Recorder::annotate(std::string details) {
   annotation_ = {entered(), std::move(details)};
 }
 
-void Recorder::set_subject(std::function<std::string()> subject) {
+void Recorder::set_idling(PendingNames names) {
+  const std::lock_guard lock(annotating_);
+  idling_ = true;
+  pending_names_ = std::move(names);
+}
+
+std::optional<NamedWait> Recorder::named_wait() const {
+  std::unique_lock lock(annotating_);
+  auto names = pending_names_ ? pending_names_() : std::nullopt;
+  lock.unlock();
+  if (!names) return std::nullopt;
+  // The rounds and their numbers mean nothing to the application.
+  Wait wait = wait_in(0, Seconds(0));
+  const std::vector<PastCall> rounds = history();
+  wait.call = {0, subject(0), "", rounds.empty() ? "?" : rounds.back().where};
+  return NamedWait{std::move(wait), std::move(*names)};
+}
+
+void Recorder::set_subject(Subject subject) {
   const std::lock_guard lock(annotating_);
   subject_ = std::move(subject);
+}
+
+std::string Recorder::subject(std::uint64_t number) const {
+  const std::lock_guard lock(annotating_);
+  return subject_ ? subject_(number) : "";
 }
 
 void Recorder::pin(PastCall call) {
@@ -121,9 +144,9 @@ Wait Recorder::wait_in(std::uint64_t number, Seconds waited) const {
   for (PastCall& call : history()) {
     if (call.number == number) wait.call = std::move(call);
   }
-  const std::lock_guard lock(annotating_);
-  if (const std::string subject = subject_ ? subject_() : ""; !subject.empty()) {
-    wait.call.where += " for " + subject;
+  if (name_ != nullptr) wait.group_name = name_->get();
+  if (const std::string text = channel_->subject(number); !text.empty()) {
+    wait.call.where += " for " + text;
   }
   return wait;
 }

@@ -1,10 +1,13 @@
 // The flight recorder of one queue of calls.
 #pragma once
 
+#include <sys/types.h>
+
 #include <array>
 #include <atomic>
 #include <bit>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -26,6 +29,23 @@ PastCall describe_call(const cohort_signature& signature);
 /// "train.cpp:40"
 std::string name_place(const char* file, int line);
 
+/// What the application calls a group. Any thread may use it.
+class GroupName {
+ public:
+  void set(std::string name) {
+    const std::lock_guard lock(mutex_);
+    name_ = std::move(name);
+  }
+  [[nodiscard]] std::string get() const {
+    const std::lock_guard lock(mutex_);
+    return name_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::string name_;
+};
+
 /// One thread at a time writes it, without a lock or a clock; the watchdog reads it.
 class Recorder {
  public:
@@ -34,8 +54,12 @@ class Recorder {
   enum class Role : std::uint8_t { channel, backlog };
 
   /// `identity` says whose calls these are; its `call` and `seconds` are unused.
-  explicit Recorder(Wait identity, Role role = Role::channel)
-      : identity_(std::move(identity)), role_(role) {}
+  explicit Recorder(Wait identity, std::shared_ptr<const GroupName> name = nullptr)
+      : identity_(std::move(identity)), name_(std::move(name)) {}
+
+  /// For the same calls as `channel`, which must outlive the calls that this one shows.
+  Recorder(const Recorder& channel, Role role)
+      : identity_(channel.identity_), name_(channel.name_), role_(role), channel_(&channel) {}
 
   /// Notes that the next call has begun, and gives its signature that call's number.
   void enter(cohort_signature& signature, const CallOptions& options, Seconds timeout) noexcept {
@@ -56,15 +80,18 @@ class Recorder {
     finished_.store(entered_.load(std::memory_order_relaxed), std::memory_order_release);
   }
 
-  /// Whether the next calls hold up the thread that makes them, unlike queued ones.
-  void set_blocking(bool blocking) noexcept {
-    blocking_.store(blocking, std::memory_order_relaxed);
-  }
-  [[nodiscard]] bool is_blocking() const noexcept { return blocking_; }
+  /// The thread that the next call holds up, or 0 for a queued call.
+  void set_caller(pid_t thread) noexcept { caller_.store(thread, std::memory_order_relaxed); }
+  [[nodiscard]] pid_t caller() const noexcept { return caller_; }
 
-  /// Says that these calls go on while the application gets nowhere, as a coordinator's rounds do.
-  void set_idling() noexcept { idling_ = true; }
+  /// The value of `NamedWait::names`, or none while the coordinator waits for nothing.
+  using PendingNames = std::function<std::optional<std::vector<std::uint64_t>>()>;
+
+  /// Says that these calls are a coordinator's rounds, which go on while the application gets
+  /// nowhere. Any thread may call `names` until it is replaced.
+  void set_idling(PendingNames names);
   [[nodiscard]] bool is_idling() const noexcept { return idling_; }
+  [[nodiscard]] std::optional<NamedWait> named_wait() const;
 
   /// Gives the next call this number.
   void skip_to(std::uint64_t number) noexcept {
@@ -79,9 +106,12 @@ class Recorder {
   /// Adds to the current call's arguments what its signature holds only as a digest.
   void annotate(std::string details);
 
-  /// For calls that cohort makes on a user's behalf: says what they are for, in warnings and
-  /// errors. Any thread may call `subject` until it is replaced.
-  void set_subject(std::function<std::string()> subject);
+  /// For calls that cohort makes on a user's behalf: says what the call with a number is for, in
+  /// warnings and errors. Any thread may call `subject` until it is replaced.
+  using Subject = std::function<std::string(std::uint64_t number)>;
+  void set_subject(Subject subject);
+  /// Its text, or nothing. The number 0 asks what all calls are for at present.
+  [[nodiscard]] std::string subject(std::uint64_t number) const;
 
   /// Replaces the scope's `stall_warning` for these calls.
   void set_stall_warning(Seconds after) noexcept { stall_warning_ = after.count(); }
@@ -121,16 +151,19 @@ class Recorder {
   };
 
   Wait identity_;
-  Role role_;
+  std::shared_ptr<const GroupName> name_;
+  Role role_ = Role::channel;
+  const Recorder* channel_ = this;
   std::array<Entry, 64> ring_;
   std::atomic<std::uint64_t> entered_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
   std::atomic<double> timeout_ = 0;
   std::atomic<double> stall_warning_ = -1;
-  std::atomic<bool> blocking_ = false;
+  std::atomic<pid_t> caller_ = 0;
   std::atomic<bool> idling_ = false;
   mutable std::mutex annotating_;
-  std::function<std::string()> subject_;
+  Subject subject_;
+  PendingNames pending_names_;
   std::pair<std::uint64_t, std::string> annotation_;
   std::optional<PastCall> pinned_;
 };

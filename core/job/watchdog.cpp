@@ -15,7 +15,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto status_period = 1s;
-constexpr auto stuck_after = 150ms;
+constexpr auto blocked_after = 300ms;
+constexpr std::size_t most_positions = 20'000;
 
 // How long a call may stay in the backend after a failure, before its cause is printed and before
 // the process is ended.
@@ -84,22 +85,52 @@ void Watchdog::polled(std::uint64_t poll) {
   send_status(poll);
 }
 
-// The application is waiting, and no call has begun or ended since an earlier poll a while ago.
-bool Watchdog::is_stuck() {
-  bool is_waiting = activity_.waiting != 0;
-  std::uint64_t progress = activity_.named_batches;
+std::set<pid_t> Watchdog::blocked_threads() const {
+  std::set<pid_t> threads = activity_.waiting_threads();
+  for (const auto& [recorder, watch] : watches_) {
+    if (recorder->is_idling() || recorder->in_progress() == 0) continue;
+    if (const pid_t caller = recorder->caller(); caller != 0) threads.insert(caller);
+  }
+  return threads;
+}
+
+void Watchdog::update_blocked_time(Seconds elapsed) {
+  const bool is_waiting = !activity_.is_working() && !blocked_threads().empty();
+  std::uint64_t progress = activity_.work_done();
   for (const auto& [recorder, watch] : watches_) {
     if (recorder->is_idling()) continue;
-    const bool in_call = recorder->in_progress() != 0;
-    progress += (2 * recorder->entered()) - (in_call ? 1 : 0);
-    is_waiting = is_waiting || (in_call && recorder->is_blocking());
+    progress += (2 * recorder->entered()) - (recorder->in_progress() != 0 ? 1 : 0);
   }
-  if (std::exchange(progress_, progress) != progress || !is_waiting) last_progress_ = Clock::now();
-  return Clock::now() - last_progress_ >= stuck_after;
+  const bool has_moved = std::exchange(progress_, progress) != progress;
+  blocked_for_ = is_waiting && !has_moved ? blocked_for_ + elapsed : 0s;
+}
+
+// With more queues than a message can list, a deadlock is left to the timeout.
+bool Watchdog::is_blocked() const {
+  return blocked_for_ >= blocked_after && watches_.size() <= most_positions;
+}
+
+Blocked Watchdog::describe_blocked(bool in_full) {
+  update_blocked_time(0s);
+  if (!is_blocked()) return {};
+  Blocked blocked{.seconds = blocked_for_.count(), .progress = progress_};
+  if (!in_full) return blocked;
+  const ThreadSurvey threads = survey_threads(blocked_threads());
+  blocked.sleeps = threads.stamp;
+  blocked.free_threads = threads.free;
+  blocked.unwinding = activity_.unwinding != 0;
+  for (const auto& [recorder, watch] : watches_) {
+    if (recorder->role() != Recorder::Role::channel) continue;
+    const Wait& identity = recorder->identity();
+    blocked.positions.push_back(
+        {identity.group, identity.kind, identity.peer, recorder->entered()});
+    if (auto named = recorder->named_wait()) blocked.named.push_back(std::move(*named));
+  }
+  return blocked;
 }
 
 void Watchdog::send_status(std::uint64_t poll) {
-  Status status{.poll = poll, .stuck = poll != 0 && is_stuck()};
+  Status status{.poll = poll, .blocked = describe_blocked(poll != 0)};
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
     const Wait& identity = recorder->identity();
@@ -118,7 +149,11 @@ void Watchdog::send_status(std::uint64_t poll) {
     }
   }
   const bool had_waits = std::exchange(waits_announced_, !status.waits.empty());
-  if (poll == 0 && status.changed.empty() && !had_waits && !waits_announced_) return;
+  const bool was_blocked = std::exchange(blocked_announced_, is_blocked());
+  if (poll == 0 && status.changed.empty() && !had_waits && !waits_announced_ &&
+      was_blocked == blocked_announced_) {
+    return;
+  }
   last_status_ = Clock::now();
   client_.send(std::move(status));
 }
@@ -132,7 +167,8 @@ void Watchdog::tick() {
   const Seconds elapsed = std::min<Seconds>(now - std::exchange(last_tick_, now), 500ms);
 
   const std::lock_guard lock(mutex_);
-  bool has_news = false;
+  update_blocked_time(elapsed);
+  bool has_news = is_blocked() != blocked_announced_;
   bool is_quiet = true;
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t call = recorder->in_progress();
@@ -199,10 +235,9 @@ void Watchdog::end_if_stuck(const Recorder& recorder, Watch& watch, Seconds elap
   if (watch.since_failure >= end_after) ::_exit(1);
 }
 
-void Watchdog::failed(const Failure& failure, bool from_server) {
+void Watchdog::failed(const Failure& failure, bool speaks) {
   link_.send_cause(failure);
-  // The server prints the causes that it knows.
-  if (!from_server && !link_ && rank_ == 1) print_line(failure.message);
+  if (speaks && !link_) print_line(failure.message);
   const std::lock_guard lock(mutex_);
   failure_ = failure;
   for (const auto& [key, abort] : aborts_) abort();

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "control/client.hpp"
+#include "job/activity.hpp"
 #include "job/recorder.hpp"
 #include "settings/settings.hpp"
 #include "spawn/link.hpp"
@@ -17,24 +18,6 @@ namespace cohort::detail {
 
 /// The verdict of a rank whose server does not answer about this wait.
 Failure silent_server(const Wait& wait, bool timed_out);
-
-/// What the recorders do not show of whether a rank is stuck.
-struct Activity {
-  /// While it lives, one of the application's threads waits for an async or named operation.
-  class Waiting {
-   public:
-    explicit Waiting(Activity& activity) noexcept : activity_(activity) { ++activity_.waiting; }
-    Waiting(const Waiting&) = delete;
-    Waiting& operator=(const Waiting&) = delete;
-    ~Waiting() { --activity_.waiting; }
-
-   private:
-    Activity& activity_;
-  };
-
-  std::atomic<int> waiting = 0;
-  std::atomic<std::uint64_t> named_batches = 0;  ///< How many the coordinators have finished.
-};
 
 class Watchdog final : public Client::Observer {
  public:
@@ -56,7 +39,7 @@ class Watchdog final : public Client::Observer {
 
   void tick() override;
   void polled(std::uint64_t poll) override;
-  void failed(const Failure& failure, bool from_server) override;
+  void failed(const Failure& failure, bool speaks) override;
 
  private:
   struct Watch {
@@ -72,7 +55,10 @@ class Watchdog final : public Client::Observer {
   };
 
   void send_status(std::uint64_t poll);
-  [[nodiscard]] bool is_stuck();
+  void update_blocked_time(Seconds elapsed);
+  [[nodiscard]] std::set<pid_t> blocked_threads() const;
+  [[nodiscard]] bool is_blocked() const;
+  [[nodiscard]] Blocked describe_blocked(bool in_full);
   void enforce_deadline(const Recorder& recorder, Watch& watch);
   void warn_of_stall(const Recorder& recorder, Watch& watch);
   void end_if_stuck(const Recorder& recorder, Watch& watch, Seconds elapsed);
@@ -87,7 +73,8 @@ class Watchdog final : public Client::Observer {
   std::uint64_t last_abort_ = 0;
   const Activity& activity_;
   std::uint64_t progress_ = 0;
-  Deadline last_progress_ = Clock::now();
+  Seconds blocked_for_{0};
+  bool blocked_announced_ = false;
   std::optional<Failure> failure_;
   bool waits_announced_ = false;
   Deadline last_tick_ = Clock::now();

@@ -1,2 +1,2 @@
 target_sources(cohort_core PRIVATE
-  choice.cpp info.cpp join.cpp parallel.cpp scope.cpp stop_request.cpp)
+  choice.cpp exit.cpp info.cpp join.cpp parallel.cpp scope.cpp stop_request.cpp)

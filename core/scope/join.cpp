@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cohort/detail/limits.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
 #include "tracing/session.hpp"
@@ -169,12 +170,13 @@ class Joiner {
     // Other launchers kill the survivors before they can speak, so the cause is printed here. A
     // supervisor of ours reports it itself, and a lone rank has its exception.
     const bool prints = !SupervisorLink::find() && launch_.world_size > 1;
-    auto server = std::make_unique<Server>(
-        std::move(listener),
-        Admission{launch_.world_size, greeting.meeting, greeting.token, greeting.terms},
-        [prints](const Failure& failure) {
-          if (prints) print_line(failure.message);
-        });
+    auto server =
+        std::make_unique<Server>(std::move(listener),
+                                 Admission{launch_.world_size, greeting.meeting, greeting.token,
+                                           greeting.terms, settings_.node_timeout},
+                                 [prints](const Failure& failure) {
+                                   if (prints) print_line(failure.message);
+                                 });
     Fd connection = server->connect();
     std::string reason;
     send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
@@ -290,9 +292,17 @@ class Joiner {
 
 std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
                                 std::unique_ptr<Rendezvous> rendezvous) {
-  auto world = Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
-  start_tracing(*world);
-  return world;
+  try {
+    auto world = Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
+    start_tracing(*world);
+    return world;
+  } catch (const std::system_error& error) {
+    const std::string limit = name_limit(error.code().value());
+    throw Error(
+        fmt::format("start-up failed: {}{}{}", error.what(), limit.empty() ? "" : "; ", limit));
+  } catch (const std::bad_alloc&) {
+    throw Error("start-up failed: " + describe_errno(ENOMEM));
+  }
 }
 
 std::shared_ptr<Group> make_lone_world() {

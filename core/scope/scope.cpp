@@ -6,25 +6,17 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <map>
 
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
 #include "communicator/access.hpp"
 #include "scope/join.hpp"
 #include "spawn/process.hpp"
-#include "util/alarm.hpp"
 #include "util/text.hpp"
 
 namespace cohort {
 namespace detail {
 namespace {
-
-struct ExitWarning {
-  Seconds after{};
-  Log log;
-  std::string text;
-};
 
 struct Process {
   std::mutex mutex;
@@ -32,7 +24,6 @@ struct Process {
   // Outlasts its scope, so that a thread that is late gets an error rather than a dangling handle.
   std::optional<Communicator> handle;
   std::terminate_handler previous_terminate = nullptr;
-  std::map<void (*)(), ExitWarning> exit_hooks;
 };
 
 // Never destroyed: the exit handler needs it.
@@ -49,6 +40,7 @@ void print_unseen_failure(const Job& job) {
     job.raise_if_unseen();
   } catch (const Error&) {
     print_line(text_of(std::current_exception()));
+    note_unseen_failure();
   }
 }
 
@@ -70,8 +62,16 @@ void at_exit(int status, void* /*unused*/) {
     close_scope(*world);
     print_unseen_failure(job);
   }
-  if (status == 0) SupervisorLink::find().report_lost_output();
-  if (status == 0) run_exit_hooks();
+  if (status != 0) return;
+  // glibc goes on with the remaining handlers and destructors, so the application loses no output.
+  if (has_unseen_failure()) std::exit(1);
+  SupervisorLink::find().report_lost_output();
+  run_exit_hooks();
+}
+
+// It cannot tell the status, so even one that is not 0 becomes 1.
+void at_quick_exit() {
+  if (has_unseen_failure()) ::_exit(1);
 }
 
 [[noreturn]] void on_terminate() {
@@ -86,8 +86,8 @@ void at_exit(int status, void* /*unused*/) {
 // A child that the application forks is no rank. It has none of the scope's threads, so it must not
 // use or close the scope either.
 void after_fork_in_child() {
-  process().exit_hooks.clear();
   SupervisorLink::close_in_child();
+  forget_exit_duties();
   Group* world = open_world.exchange(nullptr);
   if (world == nullptr) return;
   current_handle = nullptr;
@@ -98,6 +98,7 @@ void install_process_hooks() {
   static std::once_flag once;
   std::call_once(once, [] {
     ::on_exit(at_exit, nullptr);
+    std::at_quick_exit(at_quick_exit);
     ::pthread_atfork(nullptr, nullptr, after_fork_in_child);
   });
 }
@@ -181,28 +182,6 @@ Failure blame_exception(int rank, const std::exception_ptr& exception) {
   return {
       Failure::Kind::peer, rank,
       fmt::format("rank {} threw an exception: {}", rank, text_of(exception).substr(0, longest))};
-}
-
-void call_at_exit(const Backend& backend, const Settings& settings, int rank) {
-  if (backend.table.at_exit == nullptr) return;
-  // The control plane is gone by then. Two ranks speak, since one may be the rank that is awaited.
-  process().exit_hooks[backend.table.at_exit] = {
-      rank < 2 ? settings.stall_warning : forever, settings.log,
-      fmt::format("the exit of rank {} is stalled after {}, waiting for all ranks to end the "
-                  "backend {}",
-                  rank, name_duration(settings.stall_warning), quote(backend.name))};
-}
-
-void run_exit_hooks() {
-  for (const auto& [hook, warning] : std::exchange(process().exit_hooks, {})) {
-    std::optional<Alarm> alarm;
-    try {
-      alarm.emplace(warning.after, [&warning] { warning.log.warning(warning.text); });
-    } catch (const Error& error) {
-      warning.log.debug(fmt::format("no thread can watch the exit: {}", error.what()));
-    }
-    hook();
-  }
 }
 
 void close_scope_quietly(Group& world, bool unwinding) noexcept {

@@ -9,6 +9,7 @@
 
 #include "communicator/group.hpp"
 #include "launch/rendezvous.hpp"
+#include "scope/exit.hpp"
 
 namespace cohort::detail {
 
@@ -22,8 +23,8 @@ std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& se
 /// Leaves, unless that world has been closed already.
 void close_scope(Group& world) noexcept;
 
-/// The same for a destructor: it prints a failure that no call has thrown. While `unwinding`, it
-/// fails the job first.
+/// The same for a destructor: it prints a failure that no call has thrown, and keeps the process
+/// from ending with status 0. While `unwinding`, it fails the job first.
 void close_scope_quietly(Group& world, bool unwinding) noexcept;
 
 /// The open scope's world, or null.
@@ -37,12 +38,5 @@ std::vector<std::string> gather_results(Group& world, const std::string& result)
 
 /// A rank's exception as a job's failure.
 Failure blame_exception(int rank, const std::exception_ptr& exception);
-
-/// Has the backend's `at_exit` called when this process exits with status 0, with a warning if
-/// that stalls.
-void call_at_exit(const Backend& backend, const Settings& settings, int rank);
-
-/// Does that now, for a forked worker, which must not run its parent's exit handlers.
-void run_exit_hooks();
 
 }  // namespace cohort::detail

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "cohort/error.hpp"
+#include "net/keepalive.hpp"
 #include "util/deadline.hpp"
 #include "util/text.hpp"
 
@@ -38,6 +39,7 @@ constexpr std::array table{
     Entry{"init_method", &Settings::init_method},
     Entry{"timeout", &Settings::timeout},
     Entry{"startup_timeout", &Settings::startup_timeout},
+    Entry{"node_timeout", &Settings::node_timeout},
     Entry{"stall_warning", &Settings::stall_warning},
     Entry{"grace", &Settings::grace},
     Entry{"stop_grace", &Settings::stop_grace},
@@ -133,6 +135,12 @@ Settings resolve_settings(const Options& options, const Environment& environment
     std::visit(Assign{settings, source, settings.given[name]}, entry.field);
   }
   if (!settings.given.contains("startup_timeout")) settings.startup_timeout = settings.timeout;
+  if (settings.node_timeout < Keepalive::least_limit) {
+    throw Error(
+        fmt::format("node_timeout is {}, but must be at least {}, since nodes are probed "
+                    "once a second",
+                    name_duration(settings.node_timeout), name_duration(Keepalive::least_limit)));
+  }
   if (settings.node_rank.value_or(0) >= settings.nnodes.value_or(1)) {
     throw Error(fmt::format("node_rank is {}, but must be below nnodes, which is {}",
                             *settings.node_rank, settings.nnodes.value_or(1)));

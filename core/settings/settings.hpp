@@ -24,6 +24,7 @@ struct Settings {
   std::optional<std::string> init_method;
   Seconds timeout{1800};
   Seconds startup_timeout{1800};  ///< Follows `timeout` unless it is set.
+  Seconds node_timeout{60};
   Seconds stall_warning{60};
   Seconds grace{2};
   Seconds stop_grace{30};

@@ -9,6 +9,7 @@
 
 #include "cohort/coordinator.hpp"
 #include "training/adasum.hpp"
+#include "training/bucket_labels.hpp"
 #include "training/compression.hpp"
 #include "training/job.hpp"
 #include "util/text.hpp"
@@ -124,7 +125,7 @@ class GradientSync::State {
 
     // When a bucket starts depends on the rank, so its call cannot share a sequence with the
     // user's.
-    group_ = detail::private_group(comm, call);
+    group_ = detail::private_group(comm, "GradientSync", call);
     if (settings.negotiated && options_.combine != Combine::adasum) {
       coordinator_.emplace(group_, CoordinatorOptions{}, call);
     }
@@ -138,6 +139,9 @@ class GradientSync::State {
       }
     }
     usage_.resize((slots_.size() / 8) + 1);
+    const bool one_call_each = !coordinator_ && options_.combine != Combine::adasum;
+    labels_ = detail::BucketLabels::attach(group_, one_call_each ? buckets_.size() : 0,
+                                           options_.find_unused);
   }
 
   struct Slot {
@@ -297,7 +301,9 @@ class GradientSync::State {
       if (coordinator_ || bucket.data.device() != Device{}) {
         start(bucket, call);
       } else if (const Reduction op = pack(bucket); options_.combine == Combine::adasum) {
+        labels_->bucket = &bucket - buckets_.data();
         detail::adasum(group_, bucket.wire, bucket.starts, call);
+        labels_->bucket = -1;
       } else {
         group_.all_reduce(bucket.wire, op, call);
       }
@@ -314,7 +320,9 @@ class GradientSync::State {
     }
     next_ = 0;
     pass_ = 0;
-    return share_usage(active, call);
+    const bool any_active = share_usage(active, call);
+    ++labels_->step;
+    return any_active;
   }
 
   // One bit per parameter, and one more for being active.
@@ -339,6 +347,7 @@ class GradientSync::State {
   std::vector<Bucket> buckets_;
   std::vector<Slot> slots_;
   std::vector<std::uint8_t> usage_;
+  std::shared_ptr<detail::BucketLabels> labels_;
 
   std::mutex mutex_;
   int pass_ = 0;

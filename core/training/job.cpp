@@ -65,8 +65,12 @@ std::exception_ptr with_join_hint(const std::exception_ptr& error) {
   }
 }
 
-Communicator private_group(const Communicator& comm, const CallOptions& options) {
-  return comm.split(0, comm.get_rank(), options).value();
+Communicator private_group(const Communicator& comm, const std::string& owner,
+                           const CallOptions& options) {
+  Communicator group = comm.split(0, comm.get_rank(), options).value();
+  const std::string parent = Access::group(comm).name().get();
+  Access::group(group).name().set(parent.empty() ? owner : parent + '/' + owner);
+  return group;
 }
 
 std::exception_ptr fail_job(Job& job, const std::exception_ptr& error) noexcept {

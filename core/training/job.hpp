@@ -27,8 +27,9 @@ struct TrainingSettings {
 /// Throws an `Error` that names a variable with a bad value.
 TrainingSettings training_settings(const Communicator& comm);
 
-/// Collective. The same ranks, with a sequence of calls of their own.
-Communicator private_group(const Communicator& comm, const CallOptions& options);
+/// Collective. The same ranks, with a sequence of calls of their own. It is named after `owner`.
+Communicator private_group(const Communicator& comm, const std::string& owner,
+                           const CallOptions& options);
 
 /// Ends the scope on every rank with this error. Returns the job's first cause, which may be
 /// another.

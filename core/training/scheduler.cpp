@@ -104,14 +104,18 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
                      fmt::format("averages over {} ranks",
                                  average_over_ == AverageOver::all_ranks ? "all" : "the active")},
                     call);
-  group_ = private_group(comm, call);
+  group_ = private_group(comm, "Coordinator", call);
   // A rank that has submitted nothing holds up the round itself, which only core can see.
   inner_ = &Access::group(*group_);
-  inner_->recorder().set_subject([this] {
+  const Recorder& outer = Access::group(comm).recorder();
+  inner_->recorder().set_subject([this, &outer](std::uint64_t /*round*/) {
+    // A GradientSync that owns this coordinator knows the step.
+    const std::string step = outer.subject(0);
     const Lock lock(mutex_);
-    return name_pending();
+    const std::string names = pending_.empty() && joining_ ? "join" : name_pending();
+    return names.empty() || step.empty() ? names : names + " of " + step;
   });
-  inner_->recorder().set_idling();
+  inner_->recorder().set_idling([this] { return hash_pending(); });
   inner_->recorder().set_stall_warning(settings_.stall_warning);
   thread_ = start_thread("cohort-coord", [this] { work_in_background(); });
 }
@@ -120,7 +124,7 @@ Work Scheduler::submit(Submission submission) {
   auto task = std::make_unique<Task>(shared_from_this(), std::move(submission));
   const std::string& name = task->request.name;
   const Lock lock(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
+  if (failure_) job_.hand_over([&] { std::rethrow_exception(failure_); });
   if (joining_) throw Error(fmt::format("tensor {} was submitted during join()", quote(name)));
   if (!pending_.try_emplace(name, task.get()).second) {
     throw Error(fmt::format(
@@ -144,7 +148,7 @@ int Scheduler::join(const CallOptions& options) {
   drive_until(lock, [this] { return !driving_ && (failure_ || join_->last); });
   const std::optional<int> last = std::exchange(join_, std::nullopt)->last;
   joining_ = false;
-  if (!last) std::rethrow_exception(failure_);
+  if (!last) job_.hand_over([&] { std::rethrow_exception(failure_); });
   return *last;
 }
 
@@ -163,6 +167,7 @@ void Scheduler::close() noexcept {
   work_.notify_one();
   thread_.join();
   inner_->recorder().set_subject(nullptr);
+  inner_->recorder().set_idling(nullptr);
   group_.reset();
 }
 
@@ -200,6 +205,7 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
       // The driver is held in a round that began before this deadline was known.
       const std::string waiting = name_pending();
       lock.unlock();
+      const Job::Unseen unseen;
       job_.report(
           {Failure::Kind::timeout, -1,
            fmt::format("rank {} timed out waiting for {}\n{}", job_.rank, waiting, job_report())});
@@ -211,6 +217,7 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
 }
 
 void Scheduler::drive(Lock& lock) {
+  const Job::Unseen unseen;
   driving_ = true;
   due_ = Deadline::max();
   try {
@@ -258,8 +265,10 @@ void Scheduler::run_round(Lock& lock) {
                               : exchange_reports(options);
   by_slot_.assign(negotiator_.slot_count(), nullptr);
   for (Task* task : announced_) by_slot_[*task->slot] = task;
-  for (const auto& slots : batches) run(slots, options);
-  job_.activity.named_batches += batches.size();
+  for (const auto& slots : batches) {
+    const Activity::Working working(job_.activity);
+    run(slots, options);
+  }
   lock.lock();
 
   // A rank that waits goes straight into the next round, and blocks there, as long as some rank is
@@ -349,6 +358,18 @@ void Scheduler::fail_pending(const std::exception_ptr& error) {
     task->error = failure_;
     task->finished.store(true, std::memory_order_release);
   }
+}
+
+std::optional<std::vector<std::uint64_t>> Scheduler::hash_pending() {
+  constexpr std::size_t most = 256;
+  const Lock lock(mutex_);
+  if (pending_.empty() && !joining_) return std::nullopt;
+  std::vector<std::uint64_t> hashes;
+  hashes.reserve(pending_.size());
+  for (const auto& [name, task] : pending_) hashes.push_back(stable_hash(name));
+  std::ranges::sort(hashes);
+  hashes.resize(std::min(hashes.size(), most));
+  return hashes;
 }
 
 std::string Scheduler::name_pending() const {

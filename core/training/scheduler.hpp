@@ -51,6 +51,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   void work_in_background();
 
+  // For the watchdog: see `Recorder::PendingNames`.
+  [[nodiscard]] std::optional<std::vector<std::uint64_t>> hash_pending();
+
   Communicator parent_;
   Job& job_;  // It lives as long as `parent_`.
   TrainingSettings settings_;

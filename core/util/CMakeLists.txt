@@ -1,1 +1,1 @@
-target_sources(cohort_internal PRIVATE environment.cpp fd.cpp log.cpp system.cpp text.cpp)
+target_sources(cohort_internal PRIVATE environment.cpp fd.cpp log.cpp system.cpp text.cpp threads.cpp)

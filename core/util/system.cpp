@@ -1,13 +1,11 @@
 #include "util/system.hpp"
 
 #include <fmt/core.h>
-#include <pthread.h>
 #include <sched.h>
 #include <sys/random.h>
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <system_error>
@@ -79,29 +77,6 @@ int thread_count() {
   std::error_code ignored;
   const std::filesystem::directory_iterator tasks("/proc/self/task", ignored);
   return static_cast<int>(std::distance(begin(tasks), end(tasks)));
-}
-
-std::thread start_thread(const char* name, std::function<void()> body) {
-  struct BlockedSignals {
-    sigset_t previous{};
-    BlockedSignals() {
-      sigset_t all;
-      sigfillset(&all);
-      // A fault must still reach the handler of a sanitizer or crash reporter.
-      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-      ::pthread_sigmask(SIG_SETMASK, &all, &previous);
-    }
-    ~BlockedSignals() { ::pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
-  } const blocked;
-  try {
-    return std::thread([name, body = std::move(body)] {
-      ::pthread_setname_np(::pthread_self(), name);
-      body();
-    });
-  } catch (const std::system_error& error) {
-    throw Error(
-        fmt::format("cannot start the thread {}: {}", name, describe_errno(error.code().value())));
-  }
 }
 
 }  // namespace cohort::detail

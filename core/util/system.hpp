@@ -1,11 +1,11 @@
 // Facts about this process and machine, and helpers around system calls.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
+
+#include "util/threads.hpp"
 
 namespace cohort::detail {
 
@@ -25,9 +25,5 @@ std::vector<int> allowed_cpus();
 double cpu_quota();
 
 int thread_count();
-
-/// Starts a thread that blocks all signals, so that the application's threads keep getting them.
-/// Throws an `Error` that names the limit if there can be no more threads.
-std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace cohort::detail

@@ -65,6 +65,10 @@ class COHORT_API Communicator {
   /// Who carries out a reduction on this backend.
   [[nodiscard]] Support support(DataType type, Op op) const;
 
+  /// Names this group in warnings and errors about this rank's calls, through any of its handles.
+  /// Not collective. Throws `Error` for a name of more than 200 bytes.
+  void set_name(const std::string& name) const;
+
   // Blocking operations. On `nccl`, a call on device buffers only enqueues on `options.stream`.
 
   /// Returns once every rank has entered it.

@@ -102,6 +102,9 @@ class DistModel {
   static std::vector<std::string> launch_command(int /*nproc*/) { return {}; }
   /// Called once as the process exits with status 0.
   static void at_exit() noexcept {}
+  /// Where `at_exit` waits for all ranks: those that have not come, for the warning and the error
+  /// at the timeout. Another thread calls it. One waiting rank answers, and the others return none.
+  static std::vector<int> missing_at_exit() { return {}; }
 
  private:
   [[noreturn]] static void missing() { throw std::logic_error("the backend lacks this operation"); }

@@ -26,8 +26,9 @@ class COHORT_API Parallel {
   Parallel(const Parallel&) = delete;
   Parallel& operator=(const Parallel&) = delete;
 
-  /// Leaves as `finalize()` does, but prints what that would throw. During unwinding it fails the
-  /// job instead, so that no other rank waits for this one.
+  /// Leaves as `finalize()` does, but prints what that would throw, and then the process exits
+  /// with status 1 where it would with 0. During unwinding it fails the job instead, so that no
+  /// other rank waits for this one.
   ~Parallel();
 
   /// Calls `fn(local_rank, args...)` on every rank, and returns all ranks' results in rank order,

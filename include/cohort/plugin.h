@@ -234,6 +234,11 @@ typedef struct cohort_plugin {
   int (*request_test)(void* instance, void* request, cohort_text* error);
   int (*request_order)(void* instance, void* request, void* stream, cohort_text* error);
   void (*request_free)(void* instance, void* request);
+
+  /* Called from another thread while `at_exit` waits for other ranks, to name them in a warning
+   * and at the timeout. One waiting rank stores up to `capacity` of them and returns their number;
+   * the others, and a rank that does not know yet, return 0. */
+  size_t (*missing_at_exit)(int32_t* ranks, size_t capacity);
 } cohort_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the process. */

@@ -11,7 +11,7 @@ if(NOT COHORT_HAS_MPI)
 endif()
 
 set(from ${PROJECT_SOURCE_DIR}/backends/mpi)
-add_library(cohort_mpi_model OBJECT ${from}/mpi_model.cpp ${from}/runtime.cpp)
+add_library(cohort_mpi_model OBJECT ${from}/mpi_model.cpp ${from}/roll_call.cpp ${from}/runtime.cpp)
 target_link_libraries(cohort_mpi_model PUBLIC cohort::headers MPI::MPI_CXX ${CMAKE_DL_LIBS})
 target_compile_definitions(cohort_mpi_model PRIVATE COHORT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 

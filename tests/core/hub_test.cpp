@@ -144,26 +144,28 @@ TEST_F(HubTest, AGroupsKeysGoWhenItsLastMemberClosesIt) {
   EXPECT_EQ(sent_to<Reply>(2)[0].value, "kept");
 }
 
-TEST(Deadlock, NeedsEveryRankStuckAndNoCallUnderWay) {
-  const auto waiting_in = [](Wait::Kind kind, int peer, std::uint64_t number) {
-    RankView view;
-    view.arrived = view.stuck = true;
-    Wait wait{.kind = kind, .group = "g", .peer = peer};
-    wait.call.number = number;
-    wait.seconds = 1;
-    if (peer < 0) view.histories["g"] = {wait.call};
-    view.waits = {wait};
-    return view;
-  };
-  const RankView receiving = waiting_in(Wait::Kind::recv, 1, 1);
-  const RankView reducing = waiting_in(Wait::Kind::collective, -1, 3);
-  EXPECT_TRUE(is_deadlocked({receiving, reducing}));
-  EXPECT_TRUE(is_deadlocked({receiving, waiting_in(Wait::Kind::recv, 0, 1)}));
-  EXPECT_FALSE(is_deadlocked({receiving, waiting_in(Wait::Kind::send, 0, 1)}));
-  EXPECT_FALSE(is_deadlocked({reducing, reducing}));
-  RankView busy = reducing;
-  busy.stuck = false;
-  EXPECT_FALSE(is_deadlocked({receiving, busy}));
+TEST_F(HubTest, AllRanksBehindACutAreNamedThoughOneIsOverdueFirst) {
+  join_all();
+  hub.unheard({{1, 58s}, {2, 59s}});
+  EXPECT_TRUE(failures.empty());
+  hub.unheard({{1, 59s}, {2, 60s}});
+  EXPECT_THAT(failures.at(0).message,
+              HasSubstr("rank 1 and rank 2 have been unreachable for 60 s"));
+}
+
+TEST_F(HubTest, ARankThatHasLeftMayBecomeUnreachable) {
+  join_all();
+  tell(2, Close{1, std::string(world_id), 3, 0});
+  hub.unheard({{2, 60s}});
+  EXPECT_TRUE(failures.empty());
+}
+
+TEST_F(HubTest, ASilentNodeOutranksTheTransportErrorThatItCauses) {
+  join_all();
+  hub.unheard({{2, 40s}});
+  tell(0, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "connection timed out"});
+  hub.tick(now + 1s);
+  EXPECT_THAT(failures.at(0).message, HasSubstr("rank 2 has been unreachable for 40 s"));
 }
 
 }  // namespace

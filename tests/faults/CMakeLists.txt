@@ -16,6 +16,13 @@ target_link_libraries(supervised_job PRIVATE cohort::core)
 cohort_add_test(supervision_test descriptors_test.cpp jobs.cpp supervision_test.cpp terminal.cpp)
 add_dependencies(supervision_test supervised_job cohort_cli)
 
+foreach(name IN ITEMS deadlock status)
+  add_executable(${name}_job ${name}_job.cpp)
+  target_link_libraries(${name}_job PRIVATE cohort::core)
+  add_dependencies(faults_test ${name}_job)
+endforeach()
+target_sources(faults_test PRIVATE deadlock_test.cpp limits_test.cpp network_test.cpp status_test.cpp)
+
 cohort_add_test(soak_test soak_test.cpp)
 
 if(TARGET restart)

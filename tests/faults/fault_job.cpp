@@ -65,7 +65,7 @@ bool misbehave() {
   if (scenario == "terminate") std::thread([] { throw std::runtime_error("in a thread"); }).join();
   if (scenario == "exit") std::exit(3);
   if (scenario == "slow" || scenario == "linger") std::this_thread::sleep_for(2s);
-  if (scenario == "hang") std::this_thread::sleep_for(1h);
+  if (scenario == "hang" || scenario == "hang_at_end") std::this_thread::sleep_for(1h);
   return scenario != "return" && scenario != "return_recv" && scenario != "return_value";
 }
 
@@ -137,6 +137,11 @@ void work() {
   if (scenario.starts_with("pending_")) return throw_past_pending_work(data, is_victim);
   if (scenario == "unwaited")
     return void(cohort::all_reduce_async(std::span(data).first(is_victim ? 1 : 2)));
+  if (scenario == "splits") {
+    std::vector<cohort::Communicator> groups;
+    while (groups.size() < 10) groups.push_back(*cohort::world().split(0));
+    for (const cohort::Communicator& group : groups) group.barrier_async().wait();
+  }
   if (scenario == "crossed") {
     const auto first = cohort::new_group({0, 1});
     const auto second = cohort::new_group({1, 0});
@@ -147,7 +152,7 @@ void work() {
     if (scenario == kind) return expect_mismatches(data);
   }
   if (is_victim && !misbehave()) return;
-  if (scenario == "linger" || scenario == "stop_at_end") return;
+  if (scenario == "linger" || scenario.ends_with("_at_end")) return;
   if (scenario.ends_with("_recv")) return cohort::recv(data, victim);
   cohort::all_reduce(data);
 }

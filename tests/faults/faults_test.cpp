@@ -23,19 +23,6 @@ std::vector<std::string> command(const std::string& backend, const std::string& 
   return {program("fault_job"), backend, scenario, std::to_string(victim)};
 }
 
-Ended finish(RunningJob& job, int stopped = -1) {
-  Ended ended = job.wait(stopped);
-  EXPECT_FALSE(ended.timed_out) << ended.output;
-  EXPECT_EQ(ended.survivors, 0) << ended.output;
-  return ended;
-}
-
-std::vector<std::string> transports_and_nccl() {
-  std::vector<std::string> names = transports();
-  if (std::filesystem::exists(standin_folder() / "libnccl.so.2")) names.emplace_back("nccl");
-  return names;
-}
-
 class Faults : public testing::TestWithParam<std::tuple<std::string, Start>> {
  protected:
   static std::string backend() { return std::get<0>(GetParam()); }
@@ -44,7 +31,7 @@ class Faults : public testing::TestWithParam<std::tuple<std::string, Start>> {
 
   static Ended run(const std::string& scenario, int victim, const Environment& environment = {}) {
     RunningJob job(command(backend(), scenario, victim), start(), ranks, environment);
-    return finish(job, scenario.starts_with("stop") ? victim : -1);
+    return job.finish(scenario.starts_with("stop") ? victim : -1);
   }
 
   // The parent and every survivor name the victim. mpirun may kill survivors before they can, but
@@ -164,8 +151,8 @@ TEST_P(Faults, DifferentCollectivesAreShown) {
 TEST_P(Faults, TwoJobsAtOnceBothFinish) {
   RunningJob first(command(backend(), "none", 0), start(), ranks);
   RunningJob second(command(backend(), "none", 0), start(), 2);
-  EXPECT_EQ(occurrences(finish(first).output, "finished"), ranks);
-  EXPECT_EQ(occurrences(finish(second).output, "finished"), 2);
+  EXPECT_EQ(occurrences(first.finish().output, "finished"), ranks);
+  EXPECT_EQ(occurrences(second.finish().output, "finished"), 2);
 }
 
 std::string name_case(const testing::TestParamInfo<Faults::ParamType>& info) {
@@ -216,14 +203,14 @@ TEST_P(SpawnedFaults, NoWorkerSurvivesItsParent) {
   RunningJob job(command(backend(), "forever", 0), start(), ranks);
   ASSERT_TRUE(job.wait_for_output("is ready", ranks));
   ::kill(job.process().pid(), SIGKILL);
-  EXPECT_EQ(finish(job).status, 128 + SIGKILL);
+  EXPECT_EQ(job.finish().status, 128 + SIGKILL);
 }
 
 TEST_P(SpawnedFaults, CtrlCEndsTheJob) {
   RunningJob job(command(backend(), "hang", 1), start(), ranks);
   ASSERT_TRUE(job.wait_for_output("is ready", ranks));
   ::kill(job.process().pid(), SIGINT);
-  EXPECT_EQ(finish(job).status, 130);
+  EXPECT_EQ(job.finish().status, 130);
 }
 
 TEST_P(SpawnedFaults, AWorkerThatIgnoresSigtermIsKilled) {
@@ -241,7 +228,7 @@ TEST_P(SpawnedFaults, SigtermToOneRankOrTheParentStopsAllAtTheSameStep) {
     ASSERT_TRUE(
         std::regex_search(ready, found, std::regex("worker 2 is ready as process (\\d+)\\.")));
     ::kill(to_parent ? job.process().pid() : std::stoi(found[1]), SIGTERM);
-    const Ended ended = finish(job);
+    const Ended ended = job.finish();
     EXPECT_EQ(ended.status, 0) << ended.output;
     ASSERT_TRUE(std::regex_search(ended.output, found, std::regex("stopped at step \\d+\n")));
     EXPECT_EQ(occurrences(ended.output, found[0]), ranks) << ended.output;
@@ -323,14 +310,14 @@ TEST(Mistakes, TooLowALimitOfOpenFilesIsNamed) {
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   RunningJob job(command("shm+gloo", "kill_midway", 1), Start::launched, ranks);
-  const std::string output = finish(job).output;
+  const std::string output = job.finish().output;
   EXPECT_EQ(occurrences(output, "main caught PeerError blaming 1"), 2) << output;
 }
 
 TEST(Stalls, GroupsCalledInConflictingOrdersTimeOut) {
   RunningJob job(command("shm", "crossed", 0), Start::spawned, 2,
                  {{"COHORT_TIMEOUT", "1"}, {"COHORT_STARTUP_TIMEOUT", "60"}});
-  const std::string output = finish(job).output;
+  const std::string output = job.finish().output;
   EXPECT_EQ(occurrences(output, "caught TimeoutError"), 2) << output;
   EXPECT_THAT(output, HasSubstr("is waiting in barrier #1 at fault_job.cpp:"));
   EXPECT_THAT(output, HasSubstr("in the group of rank 1 and rank 0"));
@@ -339,7 +326,7 @@ TEST(Stalls, GroupsCalledInConflictingOrdersTimeOut) {
 TEST(Stalls, ARankStoppedAfterItsLastCallIsNamedAtTheEndOfTheScope) {
   RunningJob job(command("shm", "stop_at_end", 1), Start::spawned, 2,
                  {{"COHORT_TIMEOUT", "1"}, {"COHORT_STARTUP_TIMEOUT", "60"}});
-  const Ended ended = finish(job);
+  const Ended ended = job.finish();
   EXPECT_THAT(ended.output, HasSubstr("SpawnError blaming 1"));
   EXPECT_THAT(ended.output,
               HasSubstr("the end of the scope timed out after 1 s, waiting for rank 1"));
@@ -354,13 +341,35 @@ TEST(Stalls, AWaitInMpiFinalizeGetsAWarningAndMayStillEndWell) {
                    {{"COHORT_STALL_WARNING", "0.5"}, {"RELEASE_FILE", release}});
     EXPECT_TRUE(job.wait_for_output("the exit of rank " + std::to_string(1 - victim) +
                                         " is stalled after 0.5 s, waiting for all ranks to end "
-                                        "the backend \"mpi\"",
+                                        "the backend \"mpi\": rank " +
+                                        std::to_string(victim) + " has not begun to exit",
                                     1));
     std::ofstream(release).close();
-    const Ended ended = finish(job);
+    const Ended ended = job.finish();
     EXPECT_EQ(ended.status, 0) << ended.output;
     EXPECT_THAT(ended.output, Not(HasSubstr("the exit of rank 2")));
   }
+}
+
+TEST(Stalls, ARankThatNeverReachesMpiFinalizeIsNamedAtTheTimeout) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Environment environment{
+      {"COHORT_TIMEOUT", "1.5"}, {"COHORT_STARTUP_TIMEOUT", "60"}, {"RELEASE_FILE", "/never"}};
+  for (const int victim : {0, 2}) {
+    const Ended ended =
+        RunningJob(command("mpi", "outstay", victim), Start::launched, ranks, environment).finish();
+    EXPECT_NE(ended.status, 0);
+    EXPECT_EQ(occurrences(ended.output,
+                          "timed out after 1.5 s, waiting for all ranks to end the "
+                          "backend \"mpi\": rank " +
+                              std::to_string(victim) + " has not begun"),
+              1)
+        << ended.output;
+  }
+  const Ended spawned =
+      RunningJob(command("mpi", "hang_at_end", 1), Start::spawned, ranks, environment).finish();
+  EXPECT_THAT(spawned.output, HasSubstr("SpawnError blaming 1"));
+  EXPECT_THAT(spawned.output, HasSubstr("rank 1 has not begun to exit"));
 }
 
 TEST(Stalls, ARunningJobCanBeAskedForItsReport) {
@@ -378,7 +387,7 @@ TEST(Stalls, ARunningJobCanBeAskedForItsReport) {
               HasSubstr("rank 1: is busy outside cohort; its last known call was broadcast #2"));
   const std::string pid = std::to_string(job.process().pid());
   ::kill(job.process().pid(), SIGTERM);
-  EXPECT_EQ(finish(job).status, 128 + SIGTERM);
+  EXPECT_EQ(job.finish().status, 128 + SIGTERM);
   EXPECT_EQ(run_command({program("cohort"), "report", pid}).status, 1);
 }
 
@@ -392,7 +401,7 @@ TEST(Stalls, CtrlCDuringRendezvousExitsWith130) {
                   {"COHORT_STALL_WARNING", "0.5"}});
   ASSERT_TRUE(job.wait_for_output("start-up is stalled after 0.5 s, waiting for", 1));
   ::kill(job.process().pid(), SIGINT);
-  const Ended ended = finish(job);
+  const Ended ended = job.finish();
   EXPECT_EQ(ended.status, 130);
   EXPECT_THAT(ended.output, HasSubstr("rank 2 and rank 3: has not joined"));
 }
@@ -412,9 +421,7 @@ TEST(Stalls, RanksThatDisagreeOnChecksAreToldAtStartUp) {
 }
 
 TEST(Stalls, ACutLinkIsNamedOnBothSides) {
-  SKIP_UNLESS(
-      is_installed("ip") && run_command({"unshare", "--net", "--mount", "true"}).status == 0,
-      "root and iproute2, to make network namespaces");
+  SKIP_UNLESS(can_make_namespaces(), "root and iproute2, to make network namespaces");
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   const Ended ended = run_command({source_dir() / "tests/faults/cut-link", program("fault_job")});
   EXPECT_EQ(ended.status, 0) << ended.output;

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "support/ranks.hpp"
+
 namespace cohort::test {
 
 using namespace std::chrono_literals;
@@ -9,6 +11,16 @@ using namespace std::chrono_literals;
 bool uses_mpi(const std::string& backend) { return backend == "mpi" || backend == "horovod"; }
 
 std::filesystem::path standin_folder() { return build_dir() / "standin"; }
+
+std::vector<std::string> transports_and_nccl() {
+  std::vector<std::string> names = transports();
+  if (std::filesystem::exists(standin_folder() / "libnccl.so.2")) names.emplace_back("nccl");
+  return names;
+}
+
+bool can_make_namespaces() {
+  return is_installed("ip") && run_command({"unshare", "--net", "--mount", "true"}).status == 0;
+}
 
 RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int ranks,
                        Environment environment) {
@@ -68,6 +80,13 @@ Ended RunningJob::wait(int stopped) {
     all.output += "left behind: " + entry.path().string() + '\n';
   }
   return all;
+}
+
+Ended RunningJob::finish(int stopped) {
+  Ended ended = wait(stopped);
+  EXPECT_FALSE(ended.timed_out) << ended.output;
+  EXPECT_EQ(ended.survivors, 0) << ended.output;
+  return ended;
 }
 
 }  // namespace cohort::test

@@ -21,6 +21,11 @@ bool uses_mpi(const std::string& backend);
 /// The stand-in for CUDA and NCCL, on which a job with the backend `nccl` runs.
 std::filesystem::path standin_folder();
 
+/// `transports()`, and `nccl` if its stand-in has been built.
+std::vector<std::string> transports_and_nccl();
+
+bool can_make_namespaces();
+
 class RunningJob {
  public:
   /// `command[1]` is the backend.
@@ -36,6 +41,9 @@ class RunningJob {
   /// All processes' output, and their highest status. A `stopped` rank is killed once the others
   /// have ended. A file that the job leaves behind counts as a survivor.
   Ended wait(int stopped = -1);
+
+  /// The same, and a missed deadline or a survivor fails the test.
+  Ended finish(int stopped = -1);
 
  private:
   TempDir scratch_;

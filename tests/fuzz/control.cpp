@@ -121,6 +121,9 @@ void fuzz(std::string_view input) {
         checker.open.erase(connection);
         hub.disconnected(connection);
         break;
+      case 4:
+        hub.unheard({{connection, std::chrono::seconds(events.byte())}});
+        break;
       default:
         deliver(encode_message(events.message(event % std::variant_size_v<Message>)));
     }

@@ -126,7 +126,18 @@ void add_static_hooks(cohort_plugin& table) noexcept {
       copy_text(lines, *command);
     });
   };
-  table.at_exit = [] { Model::at_exit(); };
+  if (&Model::at_exit != &DistModel::at_exit) table.at_exit = [] { Model::at_exit(); };
+  if (&Model::missing_at_exit == &DistModel::missing_at_exit) return;
+  table.missing_at_exit = [](std::int32_t* ranks, std::size_t capacity) {
+    std::size_t count = 0;
+    cohort_text ignored;
+    guarded(&ignored, [&] {
+      for (const int rank : Model::missing_at_exit()) {
+        if (count < capacity) ranks[count++] = rank;
+      }
+    });
+    return count;
+  };
 }
 
 inline void add_allocation(cohort_plugin& table) noexcept {

@@ -1,0 +1,61 @@
+// Groups the ranks that have the same text, so that a message about a large job stays short.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "util/text.hpp"
+
+namespace cohort::detail {
+
+/// A party is the ranks with one text. Parties are in the order of their first ranks.
+class Tally {
+ public:
+  struct Entry {
+    std::string text;
+    std::vector<int> ranks;
+  };
+
+  void add(const std::string& text, int rank) {
+    const auto [place, is_new] = places_.emplace(text, entries_.size());
+    if (is_new) entries_.push_back({text, {}});
+    entries_[place->second].ranks.push_back(rank);
+  }
+
+  [[nodiscard]] std::size_t size() const { return entries_.size(); }
+
+  /// The first rank of the smallest party.
+  [[nodiscard]] int odd_one_out() const {
+    const auto smaller = [](const Entry& a, const Entry& b) {
+      return a.ranks.size() < b.ranks.size();
+    };
+    return std::min_element(entries_.rbegin(), entries_.rend(), smaller)->ranks.front();
+  }
+
+  /// "<ranks><link><text>" for each party, as far as a message has room.
+  [[nodiscard]] std::vector<std::string> lines(std::string_view link) const {
+    constexpr std::size_t most = 16;
+    std::vector<std::string> lines;
+    for (std::size_t i = 0; i < std::min(size(), most); ++i) {
+      lines.push_back(fmt::format("{}{}{}", name_ranks(entries_[i].ranks), link, entries_[i].text));
+    }
+    if (size() > most) lines.push_back(fmt::format("and {} more", size() - most));
+    return lines;
+  }
+
+ private:
+  std::map<std::string, std::size_t> places_;
+  std::vector<Entry> entries_;
+};
+
+/// Lines to follow the first line of a message.
+inline std::string indented(const std::vector<std::string>& lines) {
+  return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
+}
+
+}  // namespace cohort::detail

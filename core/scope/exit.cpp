@@ -1,0 +1,126 @@
+#include "scope/exit.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <utility>
+
+#include "spawn/link.hpp"
+#include "spawn/process.hpp"
+#include "util/alarm.hpp"
+#include "util/text.hpp"
+
+namespace cohort::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a backend may take to find out which ranks are missing.
+constexpr auto roll_call_time = 2s;
+
+// A backend's `at_exit`, which may wait for the other ranks after the control plane has gone.
+class ExitHook {
+ public:
+  ExitHook(const Backend& backend, const Settings& settings, int rank)
+      : table_(backend.table), name_(backend.name), settings_(settings), rank_(rank) {}
+
+  void run() const {
+    std::list<Alarm> alarms;
+    try {
+      if (settings_.stall_warning < settings_.timeout) {
+        alarms.emplace_back(settings_.stall_warning, [this] { warn(); });
+      }
+      alarms.emplace_back(settings_.timeout, [this] { time_out(); });
+    } catch (const Error& error) {
+      settings_.log.debug(fmt::format("no thread can watch the exit: {}", error.what()));
+    }
+    table_.at_exit();
+    is_over_ = true;
+  }
+
+ private:
+  // The ranks that have not begun to exit. One rank learns them, and speaks for all; the others get
+  // nothing, at the end of `patience`.
+  [[nodiscard]] std::vector<int> find_missing(Seconds patience) const {
+    std::vector<std::int32_t> ranks(table_.missing_at_exit != nullptr ? rank_limit : 0);
+    std::size_t count = 0;
+    const Deadline deadline = deadline_in(patience);
+    while (!ranks.empty() && !is_over_ && Clock::now() < deadline &&
+           (count = table_.missing_at_exit(ranks.data(), ranks.size())) == 0) {
+      std::this_thread::sleep_for(20ms);
+    }
+    ranks.resize(std::min(count, ranks.size()));
+    return ranks;
+  }
+
+  [[nodiscard]] std::string describe(const char* state, Seconds time,
+                                     const std::vector<int>& missing) const {
+    return fmt::format("the exit of rank {} {} {}, waiting for all ranks to end the backend {}{}",
+                       rank_, state, name_duration(time), quote(name_),
+                       missing.empty()
+                           ? ""
+                           : fmt::format(": {} {} not begun to exit", name_ranks(missing),
+                                         missing.size() == 1 ? "has" : "have"));
+  }
+
+  void warn() const {
+    const std::vector<int> missing = find_missing(roll_call_time);
+    // Where the backend cannot tell, two ranks speak, since one may be the rank that is awaited.
+    const bool speaks = table_.missing_at_exit != nullptr ? !missing.empty() : rank_ < 2;
+    if (speaks)
+      settings_.log.warning(describe("is stalled after", settings_.stall_warning, missing));
+  }
+
+  void time_out() const {
+    // The rank that speaks may have begun to wait nearly a whole timeout later than this one.
+    const std::vector<int> missing = find_missing(settings_.timeout + roll_call_time);
+    if (is_over_) return;
+    const std::string message = describe("timed out after", settings_.timeout, missing);
+    const SupervisorLink link = SupervisorLink::find();
+    link.send_cause({Failure::Kind::timeout, missing.empty() ? -1 : missing.front(), message});
+    if (!link) print_line(message);
+    ::_exit(1);
+  }
+
+  cohort_plugin table_;
+  std::string name_;
+  Settings settings_;
+  int rank_;
+  mutable std::atomic<bool> is_over_ = false;
+};
+
+// Never destroyed: the exit handler needs it.
+std::map<void (*)(), ExitHook>& exit_hooks() {
+  static auto* const hooks = new std::map<void (*)(), ExitHook>;
+  return *hooks;
+}
+
+std::atomic<bool> failure_was_unseen = false;
+
+}  // namespace
+
+void note_unseen_failure() noexcept { failure_was_unseen = true; }
+
+bool has_unseen_failure() noexcept { return failure_was_unseen; }
+
+void call_at_exit(const Backend& backend, const Settings& settings, int rank) {
+  if (backend.table.at_exit == nullptr) return;
+  exit_hooks().erase(backend.table.at_exit);
+  exit_hooks().try_emplace(backend.table.at_exit, backend, settings, rank);
+}
+
+void run_exit_hooks() {
+  // The process may be ended from inside a hook.
+  flush_output();
+  for (const auto& [function, hook] : std::exchange(exit_hooks(), {})) hook.run();
+}
+
+void forget_exit_duties() noexcept {
+  failure_was_unseen = false;
+  exit_hooks().clear();
+}
+
+}  // namespace cohort::detail

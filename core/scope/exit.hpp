@@ -1,0 +1,24 @@
+// What happens as a process that has been a rank ends: its status, and the backends' `at_exit`.
+#pragma once
+
+#include "loader/loader.hpp"
+#include "settings/settings.hpp"
+
+namespace cohort::detail {
+
+/// Notes that a job failed and that no call told the application, so that the process does not end
+/// with status 0.
+void note_unseen_failure() noexcept;
+[[nodiscard]] bool has_unseen_failure() noexcept;
+
+/// Has the backend's `at_exit` called when this process exits with status 0. If that stalls there
+/// is a warning, and at the timeout the process ends with status 1.
+void call_at_exit(const Backend& backend, const Settings& settings, int rank);
+
+/// Does that now. A forked worker must, since it does not run its parent's exit handlers.
+void run_exit_hooks();
+
+/// In a forked child, which is no rank: forgets the failure and the hooks.
+void forget_exit_duties() noexcept;
+
+}  // namespace cohort::detail

@@ -1,0 +1,48 @@
+// Starts cohort's threads, and tells them and the backends' from the application's. Only the
+// application's threads make calls, so a rank whose every such thread is blocked cannot go on.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <thread>
+
+namespace cohort::detail {
+
+/// The kernel's id of the calling thread, without a system call.
+pid_t this_thread_id() noexcept;
+
+/// Starts a thread that blocks all signals, so that the application's threads keep getting them.
+/// Throws an `Error` that names the limit if there can be no more threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+/// Whether the calling thread came from `start_thread`.
+bool is_cohort_thread() noexcept;
+
+/// The threads that the calling thread starts while this lives are a backend's.
+class BackendThreads {
+ public:
+  BackendThreads();
+  BackendThreads(const BackendThreads&) = delete;
+  BackendThreads& operator=(const BackendThreads&) = delete;
+  ~BackendThreads();
+
+ private:
+  std::set<pid_t> earlier_;
+  bool was_marked_ = false;
+};
+
+struct ThreadSurvey {
+  /// The application's threads that run, or that a timer, a file or another process may wake.
+  int free = 0;
+  /// The same in two surveys only if none of the application's sleeping threads ran in between.
+  std::uint64_t stamp = 0;
+};
+
+/// Looks at the application's threads, of which those in `blocked` are known to wait in cohort.
+ThreadSurvey survey_threads(const std::set<pid_t>& blocked);
+
+}  // namespace cohort::detail

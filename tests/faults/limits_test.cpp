@@ -1,0 +1,53 @@
+// Limits on threads and on address space, wherever in a job's life they strike.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "faults/jobs.hpp"
+#include "support/ranks.hpp"
+
+namespace cohort::test {
+namespace {
+
+using testing::HasSubstr;
+
+// The limit on threads counts by user, and does not bind root.
+void allow_no_more_threads() {
+  const rlimit one{1, 1};
+  ASSERT_EQ(::setrlimit(RLIMIT_NPROC, &one), 0);
+  if (::geteuid() == 0) {
+    ASSERT_EQ(::setuid(65534), 0);
+  }
+}
+
+TEST(ThreadLimits, AnAsyncCallNamesTheLimitAndTheScopeStaysUsable) {
+  on_ranks("shm", 2, [](int rank) {
+    allow_no_more_threads();
+    float value = 1;
+    EXPECT_THAT(error_of([&] { all_reduce_async({&value, 1}).wait(); }),
+                HasSubstr("the limit on processes and threads is 1 (ulimit -u); raise it"));
+    EXPECT_THAT(error_of([] { const Coordinator coordinator; }), HasSubstr("ulimit -u"));
+    EXPECT_EQ(all_reduce_value(rank + 1), 3);
+  });
+}
+
+TEST(ThreadLimits, EveryLimitOnAddressSpaceIsNamedOrEnough) {
+  int failures = 0;
+  for (int mib = 16;; mib += 6) {
+    ASSERT_LT(mib, 1024);
+    const Ended ended =
+        run_command({"bash", "-c", R"(ulimit -s 8192 -v "$0"; exec "$@")",
+                     std::to_string(mib * 1024), program("fault_job"), "shm", "splits", "0"},
+                    {{"COHORT_NPROC_PER_NODE", "2"}});
+    if (ended.status == 0) break;
+    ++failures;
+    EXPECT_EQ(ended.status, 1) << ended.output;
+    EXPECT_THAT(ended.output, HasSubstr("the limit on address space is " +
+                                        std::to_string(mib * 1024) + " KiB (ulimit -v)"));
+  }
+  EXPECT_GT(failures, 0);
+}
+
+}  // namespace
+}  // namespace cohort::test

@@ -1,0 +1,66 @@
+// status_job BACKEND SCENARIO: a job that fails outside Parallel::run, and whose main returns 0.
+#include <cstdlib>
+#include <thread>
+
+#include "cohort/cohort.hpp"
+#include "faults/outcome.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using cohort::test::say;
+
+// It is destroyed after cohort's exit handler has run.
+const struct Farewell {
+  ~Farewell() { say("destructors ran"); }
+} farewell;
+
+std::array<float, 2> data{};
+
+// Rank 1 passes one element less.
+cohort::Buffer uneven() { return {data.data(), cohort::get_rank() == 1 ? 1U : 2U}; }
+
+void fail(const std::string& scenario) {
+  if (scenario == "unreceived") {
+    if (cohort::get_rank() == 0) cohort::send(data, 1);
+  } else if (scenario == "never_waited" || scenario == "exit") {
+    static const cohort::Work work = cohort::all_reduce_async(uneven());
+    while (!work.done()) std::this_thread::sleep_for(1ms);
+    if (scenario == "exit") std::exit(0);
+  } else if (scenario == "named") {
+    cohort::Coordinator coordinator;
+    const cohort::Work dropped = coordinator.all_reduce("weight", uneven());
+  } else if (scenario == "caught") {
+    try {
+      cohort::Work first = cohort::all_reduce_async(uneven());
+      const cohort::Work dropped = cohort::world().barrier_async();
+      first.wait();
+    } catch (const cohort::MismatchError& error) {
+      cohort::test::say_caught("worker", error);
+    }
+  } else {
+    const cohort::Work dropped = cohort::all_reduce_async(uneven());
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 3) return 2;
+  const std::string scenario = argv[2];
+  if (scenario == "no_finalize") {
+    cohort::initialize(argv[1]);
+    fail(scenario);
+    return 0;
+  }
+  {
+    const cohort::Parallel parallel(argv[1]);
+    fail(scenario);
+  }
+  if (scenario == "second_scope") {
+    const cohort::Parallel again(argv[1]);
+    cohort::barrier();
+  }
+  if (scenario == "quick_exit") std::quick_exit(0);
+  return scenario == "own_status" ? 7 : 0;
+}
