@@ -192,7 +192,7 @@ void joins_and_lets_go(int rank) {
     EXPECT_EQ(calls.item<int>(), 12);
     replica.check();
     model->weight.detach().add_(rank / 2);
-    EXPECT_THAT(error_of([&] { replica.check(); }), HasSubstr("buffer 0 on rank 2"));
+    EXPECT_THAT(error_of([&] { replica.check(); }), HasSubstr("parameter weight on rank 2"));
   }
   EXPECT_TRUE(kept.isfinite().item<bool>());
   model(torch::full({1}, rank, at::kFloat)).backward();

@@ -3,10 +3,9 @@
 
 #include <torch/nn/module.h>
 
-#include <algorithm>
 #include <functional>
 #include <memory>
-#include <unordered_set>
+#include <string>
 #include <vector>
 
 #include "cohort/torch/reducer.hpp"
@@ -14,8 +13,12 @@
 namespace cohort {
 
 /// Keeps one module's replicas in step while it lives; the module itself is used as before. Each
-/// `backward()` is collective, and leaves the ranks' combined gradients in `grad()`, which then
-/// views a bucket that the next step overwrites. It also copies rank 0's buffers to the others.
+/// outermost `backward()` is collective, and leaves the ranks' combined gradients in `grad()`. It
+/// also copies the buffers of the first rank that has data to the others.
+///
+/// If `backward()` throws on one rank, it throws on all that combine gradients in that step: the
+/// others get an `Error` that names the rank. The scope stays usable, and the next step begins once
+/// the gradients are zeroed.
 ///
 /// Move the module to its device and type first. Parameters that are frozen at this point stay out.
 /// If either changes later, `backward()` throws `Error`.
@@ -37,36 +40,33 @@ class [[nodiscard]] Replica {
   };
 
   /// Collective. Copies rank 0's parameters and buffers to all ranks. Throws `MismatchError` if the
-  /// ranks' modules differ, and `Error` if this one already has a replica or an `auto_optim`.
+  /// ranks' modules differ, and `Error` if this one already has a replica or an `auto_optim`, or
+  /// holds a tensor that cannot be copied. The ranks' memory formats may differ.
   explicit Replica(const std::shared_ptr<torch::nn::Module>& module,
                    const ReducerOptions& options = {}, const Communicator& comm = world(),
                    const CallOptions& call = {})
-      : comm_(comm) {
-    detail::NamedTensors named;
-    std::unordered_set<const void*> seen;  // Tied weights appear under several names.
-    for (const auto& item : module->named_parameters()) {
-      const at::Tensor& parameter = item.value();
-      if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
-      parameters_.push_back(parameter);
+      : comm_(comm), module_(module) {
+    const detail::Replicated tensors("auto_model", module->named_parameters().pairs(),
+                                     module->named_buffers().pairs(), options, comm, call);
+    for (const auto& [name, parameter] : tensors.parameters) {
       if (detail::Reducer::of(parameter) != nullptr) {
-        throw Error("the gradient of " + item.key() +
+        throw Error("the gradient of " + name +
                     " is combined already; call auto_model once, and before auto_optim");
       }
-      named.emplace_back(item.key(), parameter);
     }
-
-    std::function<void()> share_buffers;
-    if (!module->buffers().empty()) {
-      // Through variable_data, so that a graph that has saved a buffer can still run backward.
-      share_buffers = [module, comm, call] {
-        std::vector<at::Tensor> buffers = module->buffers();
-        for (at::Tensor& buffer : buffers) buffer = buffer.variable_data();
-        broadcast_tensors(buffers, 0, comm, call);
+    detail::Reducer::AfterExchange share_buffers;
+    if (!tensors.buffers.empty()) {
+      share_buffers = [module, ignored = tensors.ignored, call](int source,
+                                                                const Communicator& group) {
+        detail::NamedTensors buffers = ignored.others(module->named_buffers().pairs());
+        // Through variable_data, so that a graph that has saved a buffer can still run backward.
+        for (auto& [name, buffer] : buffers) buffer = buffer.variable_data();
+        detail::broadcast_named(buffers, source, group, call);
       };
     }
-    reducer_ = std::make_shared<detail::Reducer>(named, options, comm, call, share_buffers);
-    broadcast_tensors(parameters_, 0, comm, call);
-    broadcast_tensors(module->buffers(), 0, comm, call);
+    reducer_ = detail::Reducer::make(tensors, options, comm, call, share_buffers);
+    detail::broadcast_named(tensors.parameters, 0, comm, call);
+    detail::broadcast_named(tensors.buffers, 0, comm, call);
   }
 
   /// For gradient accumulation: the first backward pass after it combines the sum. Not collective.
@@ -81,20 +81,36 @@ class [[nodiscard]] Replica {
   /// collectives in their loop, such as those of `SyncBatchNorm`. Needs `find_unused`.
   void join(const std::function<void()>& update) { reducer_->join(update); }
 
-  /// Collective. Throws `Error` on every rank unless all hold the same parameters, bit for bit.
+  /// Collective. Throws an `Error` that names the parameter, on every rank, unless all hold the
+  /// same parameters bit for bit and each gradient is combined, which that of a layer added later
+  /// is not.
   void check(const CallOptions& options = {}) const {
     std::vector<at::Tensor> copies;
     std::vector<ConstBuffer> buffers;
-    buffers.reserve(parameters_.size());
-    for (const at::Tensor& parameter : parameters_) {
-      buffers.push_back(as_buffer(copies.emplace_back(detail::flat_form(parameter).cpu())));
+    std::vector<std::string> names;
+    std::string uncombined;
+    for (const auto& [name, parameter] :
+         reducer_->ignored().others(module_->named_parameters().pairs())) {
+      buffers.push_back(
+          detail::memory_of(copies.emplace_back(detail::flat_form(parameter, name).cpu())));
+      names.push_back("parameter " + name);
+      if (parameter.requires_grad() && detail::Reducer::of(parameter) == nullptr &&
+          uncombined.empty()) {
+        uncombined = name;
+      }
     }
-    check_replicas(buffers, comm_, options);
+    for (const std::string& name : comm_.all_gather_value(uncombined, options)) {
+      if (name.empty()) continue;
+      throw Error("nothing combines the gradient of parameter " + name +
+                  ", which was added or unfrozen after auto_model; drop the Replica, and call "
+                  "that again");
+    }
+    detail::check_named_replicas(buffers, names, comm_, options);
   }
 
  private:
   Communicator comm_;
-  std::vector<at::Tensor> parameters_;
+  std::shared_ptr<torch::nn::Module> module_;
   std::shared_ptr<detail::Reducer> reducer_;
 };
 

@@ -1,6 +1,7 @@
 // Data parallelism for an optimiser, in the manner of Horovod's DistributedOptimizer.
 #pragma once
 
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/optimizer.h>
 #include <torch/serialize.h>
 
@@ -14,20 +15,81 @@
 
 namespace cohort {
 
+namespace detail {
+
+// While it lives, an optimiser holds only what can be copied to other ranks.
+class SharedOptimizerState {
+ public:
+  SharedOptimizerState(torch::optim::Optimizer& optimizer, const Communicator& comm)
+      : optimizer_(optimizer) {
+    const auto is_ignored = [&](const at::Tensor& each) { return Reducer::is_ignored(each, comm); };
+    for (auto& group : optimizer.param_groups()) {
+      parameters_.push_back(group.params());
+      std::erase_if(group.params(), is_ignored);
+      for (const at::Tensor& parameter : parameters_.back()) {
+        const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
+        if (state == optimizer.state().end()) continue;
+        if (is_ignored(parameter)) {
+          own_state_.emplace(state->first, std::move(state->second));
+          optimizer.state().erase(state);
+        } else if (auto* lbfgs =
+                       dynamic_cast<torch::optim::LBFGSParamState*>(state->second.get())) {
+          // This scratch list has undefined tensors, which libtorch cannot save. It makes another.
+          lbfgs->al(std::nullopt);
+        }
+      }
+    }
+  }
+  SharedOptimizerState(const SharedOptimizerState&) = delete;
+  SharedOptimizerState& operator=(const SharedOptimizerState&) = delete;
+  ~SharedOptimizerState() {
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      optimizer_.param_groups()[i].params() = std::move(parameters_[i]);
+    }
+    for (auto& [key, state] : own_state_) optimizer_.state()[key] = std::move(state);
+  }
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+  std::vector<std::vector<at::Tensor>> parameters_;
+  std::remove_reference_t<decltype(optimizer_.state())> own_state_;
+};
+
+}  // namespace detail
+
 /// Collective. Gives every rank's optimiser the root's state, such as momentum, and its options.
+/// Parameters that `ReducerOptions::ignore` names keep their own. If saving or loading the state
+/// fails on any rank, all of them throw `Error`, and the scope stays usable.
 inline void broadcast_optimizer_state(torch::optim::Optimizer& optimizer, int root = 0,
                                       const Communicator& comm = world(),
                                       const CallOptions& options = {}) {
+  const auto run_on = [&](bool is_this_rank, const char* verb, const auto& action) {
+    std::string cause;
+    try {
+      if (is_this_rank) action();
+    } catch (...) {
+      cause = detail::cause_of(std::current_exception());
+    }
+    const std::vector<std::string> causes = comm.all_gather_value(cause, options);
+    for (int rank = 0; rank < comm.get_world_size(); ++rank) {
+      if (causes[rank].empty()) continue;
+      throw Error(c10::str("rank ", comm.to_world_rank(rank), " cannot ", verb,
+                           " the optimiser's state: ", causes[rank]),
+                  comm.to_world_rank(rank));
+    }
+  };
+  const detail::SharedOptimizerState shared(optimizer, comm);
   std::stringstream stream;
-  if (comm.get_rank() == root) torch::save(optimizer, stream);
+  run_on(comm.get_rank() == root, "save", [&] { torch::save(optimizer, stream); });
   stream.str(comm.broadcast_value(stream.str(), root, options));
-  if (comm.get_rank() == root) return;
-  std::optional<at::Device> device;
-  for (const auto& group : optimizer.param_groups()) {
-    if (!group.params().empty()) device = group.params().front().device();
-  }
-  optimizer.state().clear();
-  torch::load(optimizer, stream, device);
+  run_on(comm.get_rank() != root, "load", [&] {
+    std::optional<at::Device> device;
+    for (const auto& group : optimizer.param_groups()) {
+      if (!group.params().empty()) device = group.params().front().device();
+    }
+    optimizer.state().clear();
+    torch::load(optimizer, stream, device);
+  });
 }
 
 /// Steps an optimiser with the ranks' combined gradients, which travel during `backward()`. It
@@ -39,48 +101,88 @@ class [[nodiscard]] DistributedOptimizer {
   explicit DistributedOptimizer(torch::optim::Optimizer& optimizer,
                                 const ReducerOptions& options = {},
                                 const Communicator& comm = world(), const CallOptions& call = {})
-      : optimizer_(&optimizer) {
-    std::vector<at::Tensor> all;
-    detail::NamedTensors named;
-    for (const auto& group : optimizer.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) {
-        all.push_back(parameter);
-        const detail::Reducer* other = detail::Reducer::of(parameter);
-        if (other == nullptr) {
-          named.emplace_back("#" + std::to_string(all.size() - 1), parameter);
-        } else if (other->belongs_to_optimizer) {
-          throw Error("an earlier auto_optim combines these gradients; destroy its result first");
-        } else if (options != ReducerOptions{}) {
-          throw Error("auto_model combines these gradients already; pass the options to it");
-        }
+      : optimizer_(&optimizer), comm_(comm), call_(call) {
+    detail::NamedTensors all;
+    detail::NamedTensors own;
+    for (const at::Tensor& parameter : parameters()) {
+      const std::string name = "#" + std::to_string(all.size());
+      all.emplace_back(name, parameter);
+      const detail::Reducer* other = detail::Reducer::of(parameter);
+      if (other == nullptr) {
+        if (!detail::Reducer::is_ignored(parameter, comm_)) own.emplace_back(name, parameter);
+      } else if (other->belongs_to_optimizer) {
+        throw Error("an earlier auto_optim combines these gradients; destroy its result first");
+      } else if (options != ReducerOptions{}) {
+        throw Error("auto_model combines these gradients already; pass the options to it");
       }
     }
     // With only frozen ones left over, a `Replica` is watching them.
     const auto is_trained = [](const auto& entry) { return entry.second.requires_grad(); };
-    if (named.size() == all.size() || std::any_of(named.begin(), named.end(), is_trained)) {
-      reducer_ = std::make_unique<detail::Reducer>(named, options, comm, call);
+    if (own.size() == all.size() || std::ranges::any_of(own, is_trained)) {
+      const detail::Replicated tensors("auto_optim", own, {}, options, comm, call);
+      reducer_ = detail::Reducer::make(tensors, options, comm, call);
       reducer_->belongs_to_optimizer = true;
     }
-    broadcast_tensors(all, 0, comm, call);
+    std::erase_if(
+        all, [&](const auto& entry) { return detail::Reducer::is_ignored(entry.second, comm); });
+    detail::broadcast_named(all, 0, comm, call);
     broadcast_optimizer_state(optimizer, 0, comm, call);
   }
+
+  /// The result takes over. There are no copies.
+  DistributedOptimizer(DistributedOptimizer&&) = default;
+  DistributedOptimizer& operator=(DistributedOptimizer&&) = default;
 
   /// Collective. Combines the gradients as they are. `backward()` does so by itself in the last
   /// pass of a step; call this in its place on a rank whose batch is empty. Throws
   /// `Error` unless one `Replica`, or none, has all the parameters.
   void synchronize() { only_reducer().synchronize(); }
 
-  /// Updates the parameters. After fewer than `passes_per_step` passes it synchronises first.
-  /// Throws `Error` for a parameter that nothing combines, such as one that was added later.
+  /// Collective. Updates the parameters. It first combines what no exchange has covered: fewer than
+  /// `passes_per_step` passes, or gradients that some rank has set by hand. Throws `Error` for a
+  /// parameter that nothing combines, such as one that was added later.
   void step() {
-    for (detail::Reducer* reducer : reducers()) {
-      if (reducer->is_behind()) reducer->synchronize();
-    }
+    prepare_step();
     optimizer_->step();
   }
 
+  /// Collective. The same for an optimiser that evaluates the loss itself, such as LBFGS. `closure`
+  /// computes this rank's gradients and returns its loss. The optimiser sees the ranks' mean loss,
+  /// or their sum under `Combine::sum`, so all ranks take the same decisions. Returns the
+  /// optimiser's result. Throws `Error` unless the loss is one number, and while a rank has joined.
+  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure) {
+    if (!closure) throw Error("step() got an empty closure");
+    const auto is_own = [&](const at::Tensor& parameter) {
+      return parameter.requires_grad() && detail::Reducer::is_ignored(parameter, comm_);
+    };
+    if (dynamic_cast<torch::optim::LBFGS*>(optimizer_) != nullptr &&
+        std::ranges::any_of(parameters(), is_own)) {
+      throw Error("LBFGS cannot train ignored parameters: the ranks would take different steps");
+    }
+    return optimizer_->step([&] {
+      const at::Tensor loss = closure();
+      if (!loss.defined() || loss.numel() != 1) {
+        throw Error("the closure of step() must return a loss of one element");
+      }
+      prepare_step();
+      bool sums = false;
+      for (const Share& share : shares()) {
+        if (share.reducer->has_joined_ranks()) {
+          throw Error("join() cannot stand in for step() with a closure");
+        }
+        sums |= share.reducer->options().combine == Combine::sum;
+      }
+      const double total =
+          comm_.all_reduce_value(loss.item<double>(), sums ? Op::sum : Op::avg, call_);
+      return at::full_like(loss.detach(), total);
+    });
+  }
+
   /// The optimiser's own. Not collective.
-  void zero_grad(bool set_to_none = true) { optimizer_->zero_grad(set_to_none); }
+  void zero_grad(bool set_to_none = true) {
+    optimizer_->zero_grad(set_to_none);
+    for (const at::Tensor& parameter : parameters()) detail::Reducer::note_cleared(parameter);
+  }
 
   /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until
   /// all have joined. Throws as `synchronize()` does.
@@ -89,33 +191,61 @@ class [[nodiscard]] DistributedOptimizer {
   }
 
  private:
-  // With several, the other ranks finish them in the order of their backward pass, unknown here.
-  [[nodiscard]] detail::Reducer& only_reducer() const {
-    const std::vector<detail::Reducer*> all = reducers();
-    if (all.size() == 1) return *all.front();
-    throw Error("synchronize() and join() need one auto_model for all parameters, or none");
+  // The optimiser's parameters whose gradients one reducer combines.
+  struct Share {
+    detail::Reducer* reducer;
+    std::vector<at::Tensor> parameters;
+  };
+
+  [[nodiscard]] std::vector<at::Tensor> parameters() const {
+    std::vector<at::Tensor> all;
+    for (const auto& group : optimizer_->param_groups()) {
+      all.insert(all.end(), group.params().begin(), group.params().end());
+    }
+    return all;
   }
 
-  // Its own and those of replicas, in the same order on all ranks.
-  [[nodiscard]] std::vector<detail::Reducer*> reducers() const {
-    std::vector<detail::Reducer*> found;
-    for (const auto& group : optimizer_->param_groups()) {
-      for (const at::Tensor& parameter : group.params()) {
-        detail::Reducer* reducer = detail::Reducer::of(parameter);
-        if (reducer == nullptr && parameter.requires_grad()) {
-          throw Error(
-              "nothing combines one of this optimiser's gradients; keep the Replica alive, "
-              "and after adding parameters destroy this object and call auto_optim again");
-        }
-        if (reducer != nullptr && std::count(found.begin(), found.end(), reducer) == 0)
-          found.push_back(reducer);
+  // For its own reducer and those of replicas, in the same order on all ranks.
+  [[nodiscard]] std::vector<Share> shares() const {
+    std::vector<Share> found;
+    std::size_t index = 0;
+    for (const at::Tensor& parameter : parameters()) {
+      if (detail::Reducer* reducer = detail::Reducer::of(parameter)) {
+        auto share = std::ranges::find(found, reducer, &Share::reducer);
+        if (share == found.end()) share = found.insert(share, {reducer, {}});
+        share->parameters.push_back(parameter);
+      } else if (parameter.requires_grad() && !detail::Reducer::is_ignored(parameter, comm_)) {
+        throw Error(c10::str("nothing combines the gradient of this optimiser's parameter #", index,
+                             "; keep the Replica alive, and after adding parameters destroy this "
+                             "object and call auto_optim again"));
       }
+      ++index;
     }
     return found;
   }
 
+  // With several, it is unknown here which of them the other ranks' backward passes reach.
+  [[nodiscard]] detail::Reducer& only_reducer() const {
+    const std::vector<Share> all = shares();
+    if (all.size() == 1) return *all.front().reducer;
+    throw Error("synchronize() and join() need one auto_model for all parameters, or none");
+  }
+
+  // All exchanges come first, as on a rank whose backward pass has made them.
+  void prepare_step() const {
+    const std::vector<Share> all = shares();
+    for (const auto& member : detail::PassMember::all()) {
+      for (const Share& share : all) {
+        if (share.reducer == member.get()) share.reducer->catch_up(share.parameters);
+      }
+    }
+    for (const Share& share : all) share.reducer->confirm_step(share.parameters);
+  }
+
   torch::optim::Optimizer* optimizer_;
-  std::unique_ptr<detail::Reducer> reducer_;
+  Communicator comm_;
+  CallOptions call_;
+  std::shared_ptr<detail::Reducer> reducer_;
 };
 
 /// `DistributedOptimizer(optimizer, ...)`.

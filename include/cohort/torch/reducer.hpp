@@ -1,10 +1,10 @@
-// Ties a GradientSync to autograd, for `auto_model` and `auto_optim`. Only its options are public.
+// Combines gradients as autograd produces them, for `auto_model` and `auto_optim`. Not public.
 #pragma once
 
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -12,56 +12,35 @@
 #include <utility>
 #include <vector>
 
-#include "cohort/gradient_sync.hpp"
-#include "cohort/torch/tensors.hpp"
+#include "cohort/torch/backward_pass.hpp"
+#include "cohort/torch/exchange.hpp"
+#include "cohort/torch/gradient.hpp"
+#include "cohort/torch/gradient_changes.hpp"
+#include "cohort/torch/reducer_options.hpp"
 
-namespace cohort {
+namespace cohort::detail {
 
-/// How `auto_model` and `auto_optim` combine gradients. The same on every rank.
-struct ReducerOptions {
-  Combine combine = Combine::average;  ///< `adasum` needs CPU tensors.
-  Compression compression = Compression::none;
-  int passes_per_step = 1;  ///< Only the last of so many backward passes communicates.
-
-  /// Lets ranks skip parameters. Turning it off saves one small call per step, which on a GPU also
-  /// blocks the host.
-  bool find_unused = true;
-  std::optional<std::size_t> bucket_bytes{};
-
-  friend bool operator==(const ReducerOptions&, const ReducerOptions&) = default;
-};
-
-namespace detail {
-
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-
-// After a step, each parameter's gradient is the combination of what the ranks' `grad()` held. An
-// undefined one counts as zero, and stays undefined if it is so everywhere.
-class Reducer {
+// A step is `passes_per_step` backward passes, and its last pass makes one exchange. After that,
+// each parameter's gradient is the combination of what the ranks' `grad()` held. An undefined one
+// counts as zero, and stays undefined if it is so everywhere. A pass that fails ends the step at
+// once, with an exchange that tells the other ranks.
+class Reducer final : public PassMember, public std::enable_shared_from_this<Reducer> {
  public:
-  // `after_step` runs at the end of each exchange, and may communicate.
-  Reducer(const NamedTensors& parameters, const ReducerOptions& options, const Communicator& comm,
-          const CallOptions& call, std::function<void()> after_step = nullptr)
-      : options_(options),
-        call_(call),
-        after_step_(std::move(after_step)),
-        sync_(make_sync(parameters, comm)) {
-    for (std::size_t index = 0; index < entries_.size(); ++index) {
-      entries_[index].view = view_of(sync_.buffer(index), entries_[index].parameter);
-    }
-    std::size_t index = 0;
-    for (const auto& [name, parameter] : parameters) {
-      if (!parameter.requires_grad() && hook_of(parameter) != nullptr) continue;  // It is watched.
-      const auto place = parameter.requires_grad() ? std::optional(index++) : std::nullopt;
-      // On the tensor itself: a hook on its accumulator would be lost to torch::load.
-      torch::autograd::impl::set_post_acc_grad_hooks(parameter,
-                                                     std::make_unique<Hook>(*this, name, place));
-      hooked_.push_back(parameter);
-    }
+  // Runs after each exchange, and may communicate in `group`. `source` is a rank there with data.
+  using AfterExchange = std::function<void(int source, const Communicator& group)>;
+
+  // Collective.
+  static std::shared_ptr<Reducer> make(const Replicated& tensors, const ReducerOptions& options,
+                                       const Communicator& comm, const CallOptions& call,
+                                       AfterExchange after_exchange = nullptr) {
+    const std::shared_ptr<Reducer> reducer(
+        new Reducer(tensors, options, comm, call, std::move(after_exchange)));
+    BackwardPass::watch_engine();
+    add(reducer);
+    return reducer;
   }
-  Reducer(const Reducer&) = delete;
-  Reducer& operator=(const Reducer&) = delete;
-  ~Reducer() {
+
+  ~Reducer() override {
     for (const at::Tensor& parameter : hooked_) {
       const Hook* hook = hook_of(parameter);
       if (hook != nullptr && &hook->reducer == this)
@@ -75,81 +54,127 @@ class Reducer {
     return hook != nullptr && hook->index ? &hook->reducer : nullptr;
   }
 
+  // Whether the option `ignore` of some reducer on these ranks names this tensor.
+  static bool is_ignored(const at::Tensor& tensor, const Communicator& comm) {
+    return std::ranges::any_of(all(), [&](const auto& member) {
+      const auto* reducer = dynamic_cast<const Reducer*>(member.get());
+      return reducer != nullptr && reducer->ignored_.contains(tensor) &&
+             reducer->has_ranks_of(comm);
+    });
+  }
+
+  // Notes that the optimiser has zeroed this parameter's gradient.
+  static void note_cleared(const at::Tensor& parameter) {
+    if (Gradient* gradient = gradient_of(parameter)) gradient->is_cleared = true;
+  }
+
   bool belongs_to_optimizer = false;
+
+  [[nodiscard]] const ReducerOptions& options() const { return options_; }
+  [[nodiscard]] const NamedSet& ignored() const { return ignored_; }
+
+  // Whether some rank was in `join` at the last exchange.
+  [[nodiscard]] bool has_joined_ranks() const { return has_joined_ranks_; }
 
   void pause(int change) {
     const std::lock_guard lock(mutex_);
     pauses_ += change;
   }
 
-  // Whether there are local gradients that no exchange has covered.
-  [[nodiscard]] bool is_behind() {
-    const std::lock_guard lock(mutex_);
-    return behind_;
-  }
-
   // Collective. Ends the step with the gradients as they are.
   void synchronize() {
-    const std::lock_guard lock(mutex_);
-    const at::NoGradGuard no_grad;
-    in_pass_ = false;
-    for (std::size_t index = 0; index < entries_.size(); ++index) {
-      Entry& entry = entries_[index];
-      if (entry.handed_over) continue;
-      if (entry.parameter.grad().defined()) {
-        hand_over(index);
-      } else if (entry.view.is_cuda()) {
-        entry.view.zero_();
-      }
-    }
-    sync_.finish(on_current_stream(device_, call_));
-    take_results();
+    const Access access(*this);
+    exchange(options_.find_unused);
   }
 
+  // Before the optimiser steps these parameters: makes the exchange that they still lack, if any.
+  void catch_up(const std::vector<at::Tensor>& parameters) {
+    const Access access(*this);
+    if (is_joining_) return;
+    settle();
+    const auto is_stale = [](const at::Tensor& each) { return !gradient_of(each)->awaits_step; };
+    if (is_behind_ || std::ranges::any_of(parameters, is_stale)) {
+      exchange(options_.find_unused || !is_behind_);
+    }
+  }
+
+  // Collective. After `catch_up`: sees to it that the ranks step with the same gradients.
+  void confirm_step(const std::vector<at::Tensor>& parameters) {
+    const Access access(*this);
+    // A rank in `join` takes part in exchanges only.
+    if (!is_joining_ && !has_joined_ranks_ &&
+        changes_need_exchange(gradients_, options_.combine == Combine::sum, group(), call_)) {
+      exchange(true);
+    }
+    for (const at::Tensor& parameter : parameters) gradient_of(parameter)->awaits_step = false;
+  }
+
+  // Collective. Adds zeros to the other ranks' exchanges until all of them have joined.
   void join(const std::function<void()>& update) {
-    if (is_behind()) throw Error("join() in the middle of a step would lose gradients");
-    const auto clear = [this] {
-      for (const Entry& entry : entries_) entry.parameter.mutable_grad().reset();
-      if (!device_.is_cuda()) return;
-      for (const at::Tensor& bucket : buckets_) bucket.zero_();
-    };
-    const auto keep_up = [&] {
-      take_results();
-      update();
-      clear();
-    };
-    clear();
-    sync_.join(keep_up, on_current_stream(device_, call_));
+    if (!options_.find_unused) throw Error("join() needs the option find_unused");
+    const auto leave = [](Reducer* reducer) { reducer->is_joining_ = false; };
+    const std::unique_ptr<Reducer, decltype(leave)> joining(this, leave);
+    for (bool is_first = true; is_first || has_joined_ranks_; is_first = false) {
+      if (shadow_one_exchange() && update) update();
+    }
   }
 
  private:
   struct Hook final : torch::autograd::PostAccumulateGradHook {
     Hook(Reducer& owner, std::string parameter, std::optional<std::size_t> place)
         : reducer(owner), name(std::move(parameter)), index(place) {}
-    void operator()(const at::Tensor& parameter) override {
-      if (!index || !reducer.entries_[*index].describes(parameter)) {
-        throw Error("parameter " + name +
-                    (index ? " has changed its type, device or shape" : " is no longer frozen") +
-                    "; drop the result of auto_model or auto_optim, and call that again");
-      }
-      reducer.on_gradient(*index);
-    }
+    void operator()(const at::Tensor& /*parameter*/) override { reducer.on_gradient(*this); }
     Reducer& reducer;
     std::string name;
     std::optional<std::size_t> index;  // None for a frozen parameter.
   };
 
-  struct Entry {
-    at::Tensor parameter;
-    at::ScalarType type = parameter.scalar_type();
-    at::Tensor view{};  // Its place in a bucket.
-    bool handed_over = false;
-
-    [[nodiscard]] bool describes(const at::Tensor& now) const {
-      return now.scalar_type() == type && now.device() == view.device() &&
-             now.sizes() == view.sizes();
-    }
+  // Every entry point holds one of these, since hooks run on autograd's threads.
+  struct Access {
+    explicit Access(Reducer& reducer) : lock(reducer.mutex_) {}
+    std::lock_guard<std::mutex> lock;
+    at::NoGradGuard no_grad;
   };
+
+  Reducer(const Replicated& tensors, const ReducerOptions& options, const Communicator& comm,
+          const CallOptions& call, AfterExchange after_exchange)
+      : PassMember(comm),
+        options_(options),
+        call_(call),
+        ignored_(tensors.ignored),
+        after_exchange_(std::move(after_exchange)),
+        gradients_(gradients_of(tensors, options)),
+        exchange_(gradients_, tensors.sparse, options, comm, call) {
+    std::size_t index = 0;
+    for (const auto& [name, parameter] : tensors.parameters) {
+      if (!parameter.requires_grad() && hook_of(parameter) != nullptr) continue;  // It is watched.
+      const auto place = parameter.requires_grad() ? std::optional(index++) : std::nullopt;
+      // On the tensor itself: a hook on its accumulator would be lost to torch::load.
+      torch::autograd::impl::set_post_acc_grad_hooks(parameter,
+                                                     std::make_unique<Hook>(*this, name, place));
+      hooked_.push_back(parameter);
+    }
+  }
+
+  static std::vector<Gradient> gradients_of(const Replicated& tensors,
+                                            const ReducerOptions& options) {
+    if (options.passes_per_step < 1) throw Error("passes_per_step must be at least 1");
+    std::vector<Gradient> gradients;
+    for (const auto& [name, tensor] : tensors.parameters) {
+      if (hook_of(tensor) == nullptr && torch::autograd::impl::post_acc_grad_hooks(tensor))
+        throw Error("parameter " + name + " has a post-accumulate hook already");
+      if (!tensor.requires_grad()) continue;
+      if (!gradients.empty() && tensor.device() != gradients[0].parameter.device()) {
+        throw Error("all parameters must be on one device, but " + name + " is not");
+      }
+      if (tensors.sparse.contains(tensor) &&
+          (options.combine == Combine::adasum || tensor.dim() == 0)) {
+        throw Error("the option sparse names " + name + ", but takes neither adasum nor a scalar");
+      }
+      gradients.emplace_back(name, tensor);
+    }
+    return gradients;
+  }
 
   static const Hook* hook_of(const at::Tensor& parameter) {
     // Asking a tensor that autograd has never seen would crash.
@@ -157,137 +182,283 @@ class Reducer {
     return dynamic_cast<const Hook*>(torch::autograd::impl::post_acc_grad_hooks(parameter).get());
   }
 
-  GradientSync make_sync(const NamedTensors& parameters, const Communicator& comm) {
-    if (options_.passes_per_step < 1) throw Error("passes_per_step must be at least 1");
-    std::vector<Parameter> list;
-    for (const auto& [name, tensor] : parameters) {
-      if (hook_of(tensor) == nullptr && torch::autograd::impl::post_acc_grad_hooks(tensor))
-        throw Error("parameter " + name + " has a post-accumulate hook already");
-      if (!tensor.requires_grad()) continue;
-      require_plain(tensor);
-      if (!entries_.empty() && tensor.device() != device_) {
-        throw Error("all parameters must be on one device, but " + name + " is not");
-      }
-      device_ = tensor.device();
-      entries_.push_back({tensor});
-      // libcohort converts only host memory, so on a GPU the buckets themselves are narrow.
-      const bool narrows = device_.is_cuda() && options_.compression != Compression::none &&
-                           tensor.element_size() > 2;
-      const bool half = options_.compression == Compression::float16;
-      // The ranks compare these names, and so the shapes.
-      list.push_back({c10::str(name, ' ', tensor.sizes()), static_cast<std::size_t>(tensor.numel()),
-                      !narrows ? data_type_of_scalar(tensor.scalar_type())
-                      : half   ? DataType::float16
-                               : DataType::bfloat16});
+  static Gradient* gradient_of(const at::Tensor& parameter) {
+    const Hook* hook = hook_of(parameter);
+    return hook != nullptr && hook->index ? &hook->reducer.gradients_[*hook->index] : nullptr;
+  }
+
+  [[nodiscard]] bool trains(const at::Tensor& parameter) const override {
+    const Hook* hook = hook_of(parameter);
+    return hook != nullptr && &hook->reducer == this;
+  }
+
+  [[nodiscard]] const Communicator& group() const { return exchange_.group(); }
+  [[nodiscard]] Status blank_status() const {
+    return {group().get_world_size(), gradients_.size()};
+  }
+
+  // All ranks hold the last exchange's sum. If the pass adds to it, each may keep only its share,
+  // or the next exchange would count that sum once per rank.
+  void pass_begins() override {
+    if (options_.combine != Combine::sum) return;
+    const Access access(*this);
+    if (pass_ != nullptr) return;
+    saw_pass_begin_ = true;
+    for (Gradient& gradient : gradients_) {
+      if (gradient.is_result()) gradient.set_aside();
     }
-    const auto allocator = [this](const Communicator& group, std::size_t count, DataType type) {
-      return as_buffer(buckets_.emplace_back(make_bucket(group, count, type)));
-    };
-    return GradientSync(std::move(list),
-                        {.combine = options_.combine,
-                         .compression = options_.compression,
-                         .find_unused = options_.find_unused,
-                         .bucket_bytes = options_.bucket_bytes,
-                         .allocator = allocator},
-                        comm, call_);
   }
 
-  // The tensor owns the memory, since a gradient that views it may outlive this reducer.
-  [[nodiscard]] at::Tensor make_bucket(const Communicator& group, std::size_t count,
-                                       DataType type) const {
-    const at::ScalarType scalar = type == DataType::float16    ? at::kHalf
-                                  : type == DataType::bfloat16 ? at::kBFloat16
-                                  : type == DataType::float32  ? at::kFloat
-                                                               : at::kDouble;
-    const auto length = static_cast<std::int64_t>(count);
-    if (device_.is_cuda()) return at::zeros({length}, at::dtype(scalar).device(device_));
-    const auto memory = std::make_shared<Allocation<std::byte>>(
-        group.allocate<std::byte>(count * size_of(type), call_));
-    return at::from_blob(memory->data(), {length}, [memory](void*) {}, at::dtype(scalar));
-  }
-
-  // It has the parameter's own strides where they leave no gaps, as autograd prefers.
-  [[nodiscard]] at::Tensor view_of(Buffer place, const at::Tensor& parameter) const {
-    const auto address = reinterpret_cast<std::uintptr_t>(place.data());
-    for (const at::Tensor& bucket : buckets_) {
-      const std::uintptr_t offset = address - reinterpret_cast<std::uintptr_t>(bucket.data_ptr());
-      if (offset >= bucket.nbytes() || place.count() == 0) continue;
-      const at::Tensor flat = bucket.narrow(
-          0, static_cast<std::int64_t>(offset / size_of(place.type())), parameter.numel());
-      // variable_data gives each view a version counter of its own.
-      return (parameter.is_non_overlapping_and_dense()
-                  ? flat.as_strided(parameter.sizes(), parameter.strides())
-                  : flat.view(parameter.sizes()))
-          .variable_data();
+  // The same for a pass on another thread than the last, or of another engine, which shows only
+  // once autograd has added to the gradient `first`.
+  void share_sums(const Gradient& first) {
+    if (first.is_marked_tensor(1)) {
+      throw Error("the gradient of " + first.name +
+                  " still holds the last sum, to which only a backward from C++ on the same "
+                  "thread can add; zero the gradients, or accumulate under no_sync()");
     }
-    return at::empty_like(parameter.detach());
+    for (const Gradient& gradient : gradients_) keep_share_of_sum(gradient);
   }
 
-  void on_gradient(std::size_t index) {
-    const std::lock_guard lock(mutex_);
-    behind_ = true;
+  void keep_share_of_sum(const Gradient& gradient) const {
+    if (options_.combine == Combine::sum && gradient.value().defined() && gradient.is_result()) {
+      gradient.value().div_(group().get_world_size());
+    }
+  }
+
+  void on_gradient(const Hook& hook) {
+    const Access access(*this);
+    const bool is_first = pass_ == nullptr;
+    if (is_first) enter_pass();
+    if (!hook.index) {
+      throw Error("parameter " + hook.name +
+                  " is no longer frozen; drop the result of auto_model or auto_optim, and call "
+                  "that again");
+    }
+    Gradient& gradient = gradients_[*hook.index];
+    gradient.require_same_parameter();
+    if (is_first && options_.combine == Combine::sum && !saw_pass_begin_) share_sums(gradient);
+    ++gradient.arrivals;
+    if (gradient.is_sent && !gradient.is_set_aside()) {
+      throw Error("parameter " + hook.name +
+                  " got a second gradient after its first was sent; a nested backward needs an "
+                  "outermost one that is called from C++, and one pass runs at a time");
+    }
     if (pauses_ != 0) return;
-    if (!std::exchange(in_pass_, true)) {
+    if (!std::exchange(pass_counts_, true)) {
+      settle();
       ++passes_;
-      torch::autograd::Engine::get_default_engine().queue_callback([this] { end_pass(); });
     }
-    if (passes_ >= options_.passes_per_step && entries_[index].parameter.grad().defined()) {
-      const at::NoGradGuard no_grad;
-      hand_over(index);
+
+    // Nothing says whether a later nested backward will add to this gradient, so earlier passes
+    // serve as the guide. A wrong guess costs time, and is made good in `take_results`.
+    const bool looks_complete = gradient.most_arrivals == 0
+                                    ? !pass_->has_nested()
+                                    : gradient.arrivals >= gradient.most_arrivals;
+    if (passes_ >= options_.passes_per_step && looks_complete && !gradient.is_sent &&
+        options_.combine != Combine::adasum && gradient.value().defined()) {
+      send(gradient);
+      if (gradient.is_sent && pass_->has_nested()) gradient.set_aside();
     }
   }
 
-  void end_pass() {
-    in_pass_ = false;
-    if (passes_ >= options_.passes_per_step) synchronize();
+  void enter_pass() {
+    pass_ = BackwardPass::current();
+    if (pass_ == nullptr) pass_ = BackwardPass::adopt_running_backward().get();
+    pass_->enter(shared_from_this());
+    is_behind_ = true;
+    const int ranks = group().get_world_size();
+    for (Gradient& gradient : gradients_) gradient.put_back(ranks);
   }
 
-  void hand_over(std::size_t index) {
-    Entry& entry = entries_[index];
-    if (entry.handed_over) {
-      throw Error(
-          "a parameter got a second gradient in one backward pass; wrap nested backward "
-          "calls in no_sync(), and do not go on after a backward pass has thrown");
+  // Autograd must not add to a bucket that is on its way.
+  void pass_nests() override {
+    const Access access(*this);
+    for (Gradient& gradient : gradients_) {
+      if (gradient.is_sent) gradient.set_aside();
     }
-    const at::Tensor& gradient = entry.parameter.grad();
-    if (gradient.requires_grad()) {
-      throw Error("a backward pass with create_graph cannot be combined; use autograd::grad");
-    }
-    if (!gradient.is_same(entry.view)) {
-      entry.view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-    }
-    entry.handed_over = true;
-    sync_.ready(index, on_current_stream(device_, call_));
   }
 
-  void take_results() {
-    for (std::size_t index = 0; index < entries_.size(); ++index) {
-      Entry& entry = entries_[index];
-      entry.handed_over = false;
-      if (sync_.used(index)) {
-        entry.parameter.mutable_grad() = entry.view.to(entry.parameter.scalar_type());
+  void pass_ends() override {
+    const Access access(*this);
+    if (pass_ != nullptr && pass_counts_ && passes_ >= options_.passes_per_step) {
+      exchange(options_.find_unused);
+    } else if (pass_ != nullptr || options_.combine == Combine::sum) {
+      for (Gradient& gradient : gradients_) gradient.put_back();
+      leave_pass();
+    }
+  }
+
+  void leave_pass() {
+    for (Gradient& gradient : gradients_) {
+      gradient.most_arrivals =
+          std::max(gradient.most_arrivals, std::exchange(gradient.arrivals, 0));
+    }
+    pass_ = nullptr;
+    pass_counts_ = saw_pass_begin_ = false;
+  }
+
+  void end_step(bool is_combined, bool stays_behind = false) {
+    for (Gradient& gradient : gradients_) gradient.awaits_step = is_combined;
+    passes_ = 0;
+    is_behind_ = stays_behind;
+  }
+
+  void send(Gradient& gradient) {
+    if (gradient.value().defined()) gradient.require_usable();
+    if (!gradient.view.defined()) return;
+    gradient.pack();
+    exchange_.send(gradient.slot);
+  }
+
+  // Sends what autograd has not, and returns what this rank has to report.
+  Status send_the_rest(bool may_skip) {
+    Status status = blank_status();
+    status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
+    if (!is_behind_) status.set(Status::idle, group().get_rank());
+    for (std::size_t index = gradients_.size(); index-- != 0;) {
+      Gradient& gradient = gradients_[index];
+      const at::Tensor& value = gradient.value();
+      if (gradient.is_sent || value.defined()) {
+        status.set(Status::used, index);
+      } else if (!may_skip && gradient.parameter.requires_grad()) {
+        throw Error("parameter " + gradient.name +
+                    " got no gradient in this step; if the model can skip parameters, set "
+                    "find_unused");
+      }
+      if (gradient.late_part().defined()) status.set(Status::late, index);
+      if (gradient.is_sent) continue;
+      if (value.defined() && !value.is_sparse() && !gradient.view.defined()) {
+        status.set(Status::dense, index);
+      }
+      keep_share_of_sum(gradient);
+      send(gradient);
+    }
+    return status;
+  }
+
+  // Collective. Returns the merged status, which says `gave_up` only on a rank that is joining.
+  Status exchange(bool may_skip) {
+    Status status = blank_status();
+    try {
+      settle();
+      status = send_the_rest(may_skip);
+    } catch (...) {
+      const std::string cause = cause_of(std::current_exception());
+      abandon(cause, true);
+      give_up_others(cause);
+      throw;
+    }
+    std::optional<Error> failure;
+    try {
+      failure = exchange_.finish(status);
+      if (!failure) take_results(status);
+    } catch (...) {
+      discard_step();
+      throw;
+    }
+    if (failure) {
+      discard_step();
+      give_up_others("");
+      if (!is_joining_) throw Error(*failure);
+    }
+    return status;
+  }
+
+  void take_results(const Status& status) {
+    for (std::size_t index = 0; index < gradients_.size(); ++index) {
+      Gradient& gradient = gradients_[index];
+      if (status.has(Status::late, index)) {
+        exchange_.add_late_parts(gradient.view, gradient.late_part());
+      } else if (status.has(Status::used, index) && !gradient.view.defined()) {
+        const at::Tensor total = exchange_.combine_rows(gradient);
+        gradient.value() = status.has(Status::dense, index) ? total.to_dense() : total;
       }
     }
-    passes_ = 0;
-    behind_ = false;
-    if (after_step_) after_step_();
+    const std::optional<int> active = status.first_without(Status::joined);
+    has_joined_ranks_ = active && status.any(Status::joined);
+    if (active && after_exchange_) {
+      after_exchange_(status.first_without(Status::idle).value_or(*active), group());
+    }
+    for (std::size_t index = 0; index < gradients_.size(); ++index) {
+      Gradient& gradient = gradients_[index];
+      if (status.has(Status::used, index) && gradient.view.defined()) {
+        gradient.unpack(options_.gradient_as_bucket_view);
+      }
+      gradient.mark_as_result();
+      gradient.is_sent = false;
+    }
+    leave_pass();
+    end_step(active.has_value());
+  }
+
+  void discard_step() {
+    for (Gradient& gradient : gradients_) gradient.leave_bucket();
+    leave_pass();
+    end_step(false);
+  }
+
+  void give_up(const std::string& cause, bool involved) noexcept override {
+    const Access access(*this);
+    abandon(cause, involved || pass_ != nullptr);
+  }
+
+  void abandon(const std::string& cause, bool involved) noexcept {
+    try {
+      settle();
+      std::vector<std::size_t> unsent;
+      for (Gradient& gradient : gradients_) {
+        if (gradient.view.defined() && !gradient.is_sent) unsent.push_back(gradient.slot);
+        gradient.leave_bucket();
+      }
+      for (const std::size_t slot : unsent) exchange_.send(slot);
+      Status status = blank_status();
+      status.set(Status::gave_up, group().get_rank());
+      if (involved) status.set(Status::involved, group().get_rank());
+      exchange_.abandon(std::move(status), cause);
+    } catch (...) {
+      // The job has failed, and every later call says so. The caller has an error to throw already.
+      involved = true;
+    }
+    leave_pass();
+    if (involved) end_step(false);
+  }
+
+  // Waits for an exchange that this rank gave up. Another rank's step may have been involved.
+  void settle() {
+    const std::optional<Status> status = exchange_.settle();
+    if (status && status->any(Status::involved)) end_step(false, is_behind_);
+  }
+
+  // One exchange of a rank in `join`. Returns whether it has left gradients to step with.
+  bool shadow_one_exchange() {
+    const Access access(*this);
+    if (is_behind_) throw Error("join() in the middle of a step would lose gradients");
+    is_joining_ = true;
+    for (const Gradient& gradient : gradients_) gradient.value().reset();
+    ignored_.reset_gradients();  // Or the optimiser would apply the last ones again and again.
+    const bool is_void = exchange(true).any(Status::gave_up);
+    has_joined_ranks_ |= is_void;
+    return !is_void && has_joined_ranks_;
   }
 
   ReducerOptions options_;
   CallOptions call_;
-  std::function<void()> after_step_;
-  at::Device device_ = at::kCPU;
-  std::vector<Entry> entries_;
+  NamedSet ignored_;
+  AfterExchange after_exchange_;
+  std::vector<Gradient> gradients_;
+  Exchange exchange_;
   std::vector<at::Tensor> hooked_;
-  std::vector<at::Tensor> buckets_;
-  GradientSync sync_;
 
-  std::mutex mutex_;  // Hooks run on autograd's threads.
+  std::mutex mutex_;
+  BackwardPass* pass_ = nullptr;  // The running pass, once it has produced one of these gradients.
+  bool pass_counts_ = false;      // It has done so outside `no_sync`.
+  bool saw_pass_begin_ = false;
   int pauses_ = 0;
-  int passes_ = 0;
-  bool in_pass_ = false;
-  bool behind_ = false;
+  int passes_ = 0;          // Those of this step that count.
+  bool is_behind_ = false;  // A pass has produced gradients that no exchange has covered.
+  bool is_joining_ = false;
+  bool has_joined_ranks_ = false;
 };
 
-}  // namespace detail
-}  // namespace cohort
+}  // namespace cohort::detail

@@ -1,0 +1,75 @@
+// Finds the gradients that an application has changed since their exchange. None of it is public.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "cohort/communicator.hpp"
+#include "cohort/torch/gradient.hpp"
+
+namespace cohort::detail {
+
+// A hash of a tensor's values that does not depend on its memory format.
+inline std::uint64_t fingerprint(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return 0;
+  if (tensor.is_sparse()) {
+    const at::Tensor merged = tensor.coalesce();
+    return (fingerprint(merged.indices()) * 31) + fingerprint(merged.values());
+  }
+  at::Tensor words = tensor.detach().resolve_conj().resolve_neg().contiguous();
+  words = words.as_strided({words.numel()}, {1}).view(at::kShort);
+  // A large tensor is first folded, on its own device, into the sums of its rows and columns.
+  if (constexpr std::int64_t width = 1021; words.numel() > 64 * width) {
+    const std::int64_t whole = words.numel() / width * width;
+    const at::Tensor rows = words.slice(0, 0, whole).view({-1, width});
+    words = at::cat(
+        {rows.sum(0, false, at::kShort), rows.sum(1, false, at::kShort), words.slice(0, whole)});
+  }
+  words = words.cpu();
+  return std::hash<std::string_view>()({static_cast<char*>(words.data_ptr()), words.nbytes()});
+}
+
+// Collective. Whether the application has given some rank other gradients since the exchange. A
+// change that is the same on all ranks, such as clipping, needs no second one.
+inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
+                                  const Communicator& group, const CallOptions& call) {
+  // The maximum of a number and that of its complement tell whether it is the same on all ranks.
+  using Vote = std::array<std::uint64_t, 3>;
+  const auto vote = [](std::uint64_t hash, bool flag) { return Vote{hash, ~hash, flag ? 1U : 0U}; };
+  const auto differs = [](const Vote& merged) { return merged[0] != ~merged[1]; };
+
+  std::uint64_t changes = 0;
+  bool starts_anew = false;  // After `zero_grad`, even equal gradients are parts of a new sum.
+  for (std::size_t index = 0; index < gradients.size(); ++index) {
+    const Gradient& gradient = gradients[index];
+    if (!gradient.awaits_step || gradient.is_result()) continue;
+    changes = ((changes + index + 1) * 0x9E3779B97F4A7C15U) ^ fingerprint(gradient.value());
+    starts_anew |= sums && gradient.is_cleared;
+  }
+  Vote overall = vote(changes, starts_anew);
+  group.all_reduce(overall, Op::max, call);
+  const bool is_needed = differs(overall) || overall[2] != 0;
+  if (is_needed && !sums) return true;
+
+  // A sum must count once what the ranks have in common, and must know what that is.
+  for (Gradient& gradient : gradients) {
+    if (!gradient.awaits_step) continue;
+    Vote one = vote(0, false);
+    if (is_needed) {
+      const bool holds_sum =
+          gradient.value().defined() && !gradient.is_cleared && gradient.is_marked_tensor();
+      one = vote(fingerprint(gradient.value()), holds_sum);
+      group.all_reduce(one, Op::max, call);
+    }
+    if (differs(one) && one[2] != 0) {
+      throw Error("the ranks have changed the summed gradient of " + gradient.name +
+                  " in different ways; call zero_grad() before setting gradients by hand");
+    }
+    if (!differs(one) && !gradient.is_cleared) gradient.mark_as_result();
+  }
+  return is_needed;
+}
+
+}  // namespace cohort::detail
