@@ -269,6 +269,7 @@ void Group::disown() noexcept {
 }
 
 void Group::close() noexcept {
+  if (before_close_ && !is_closed()) before_close_();
   if (closed_.exchange(true)) return;
   const Job::Unseen unseen;
   Close close = finish_calls();

@@ -51,6 +51,10 @@ class Group : public std::enable_shared_from_this<Group> {
   /// group, and leaves the job.
   void close() noexcept;
 
+  /// Has `close` begin with `action`, which may still make calls, and must not throw. It is for
+  /// work that is pending outside the group's queues. Set it before another thread can close.
+  void before_close(std::function<void()> action) { before_close_ = std::move(action); }
+
   /// In a forked child: makes every later call throw, and `close` do nothing.
   void disown() noexcept;
 
@@ -89,6 +93,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::mutex mutex_;
   std::map<std::pair<int, Operation>, std::unique_ptr<Channel>> peers_;
   std::vector<std::weak_ptr<Group>> groups_;  ///< Of the whole job; kept by the world.
+  std::function<void()> before_close_;
   std::atomic<bool> closed_ = false;
   /// Itself, in a forked child: its threads are gone there, so it must never be destroyed.
   std::shared_ptr<Group> disowned_;

@@ -73,9 +73,12 @@ Watchdog::Ticket Watchdog::on_failure(std::function<void()> abort) {
 
 bool Watchdog::has_call_in_progress() {
   const std::lock_guard lock(mutex_);
-  return std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
-    return entry.first->role() == Recorder::Role::channel && entry.first->in_progress() != 0;
-  });
+  // A coordinator's round counts only if a thread waits for it. Otherwise it can be finished.
+  return !activity_.waiting_threads().empty() ||
+         std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
+           return entry.first->role() == Recorder::Role::channel && !entry.first->is_idling() &&
+                  entry.first->in_progress() != 0;
+         });
 }
 
 void Watchdog::send_status() { polled(0); }

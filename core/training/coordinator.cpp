@@ -49,7 +49,7 @@ Submission checked(const Communicator& comm, std::string_view name, detail::Requ
 
 Coordinator::Coordinator(const Communicator& comm, const CoordinatorOptions& options,
                          const CallOptions& call)
-    : scheduler_(std::make_shared<detail::Scheduler>(comm, options, call)) {}
+    : scheduler_(detail::Scheduler::make(comm, options, call)) {}
 
 Coordinator& Coordinator::operator=(Coordinator&& other) noexcept {
   Coordinator taken(std::move(other));

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "util/text.hpp"
@@ -30,10 +31,26 @@ struct Claim {
   std::vector<int> ranks;
 };
 
+void add_claim(std::vector<Claim>& claims, const Form& form, int rank) {
+  auto claim = std::ranges::find(claims, form, &Claim::form);
+  if (claim == claims.end()) claim = claims.insert(claim, {form, {}});
+  claim->ranks.push_back(rank);
+}
+
+std::vector<int> ranks_that_are(Presence presence, const std::vector<Report>& reports) {
+  std::vector<int> ranks;
+  for (int rank = 0; std::cmp_less(rank, reports.size()); ++rank) {
+    if (reports[rank].presence == presence) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 [[noreturn]] void throw_mismatch(const std::string& name, std::vector<Claim> claims,
                                  const std::vector<int>& world_ranks) {
   std::vector<std::string> parts;
   const Claim* rarest = nullptr;
+  for (Claim& claim : claims) std::ranges::sort(claim.ranks);
+  std::ranges::sort(claims, {}, &Claim::ranks);
   for (Claim& claim : claims) {
     for (int& rank : claim.ranks) rank = world_ranks[rank];
     parts.push_back(fmt::format("{} passed {}", name_ranks(claim.ranks), describe(claim.form)));
@@ -51,7 +68,7 @@ Negotiator::Negotiator(std::vector<int> world_ranks, std::size_t fusion_bytes, s
 
 std::optional<std::uint32_t> Negotiator::find(const NamedCall& request) const {
   const auto found = slot_of_.find(request.name);
-  if (found == slot_of_.end() || slots_[found->second].form != request.form) return std::nullopt;
+  if (found == slot_of_.end() || at(found->second).form != request.form) return std::nullopt;
   return found->second;
 }
 
@@ -59,70 +76,108 @@ int Negotiator::active_count() const {
   return static_cast<int>(world_ranks_.size() - joined_.size());
 }
 
-Batches Negotiator::agree(std::span<const std::uint64_t> ready) const {
-  std::vector<std::uint32_t> slots;
-  for (std::uint32_t word = 0; word < ready.size(); ++word) {
-    for (std::uint64_t bits = ready[word]; bits != 0; bits &= bits - 1) {
-      slots.push_back((word * 64) + std::countr_zero(bits));
+Absence Negotiator::absence(std::uint32_t slot) const {
+  const std::vector<int>& present = slots_[slot].present;
+  Absence absence{present.front(), {}};
+  for (int rank = 0; std::cmp_less(rank, world_ranks_.size()); ++rank) {
+    if (!std::ranges::binary_search(joined_, rank) && !std::ranges::binary_search(present, rank)) {
+      absence.missing.push_back(world_ranks_[rank]);
     }
   }
-  return fuse(slots);
+  return absence;
+}
+
+Batches Negotiator::agree(const std::vector<std::uint32_t>& ready) {
+  for (const std::uint32_t slot : ready) {
+    if (is_waiting(slot)) --waiting_count_;
+    slots_[slot].present.clear();
+  }
+  return fuse(ready);
 }
 
 Resolution Negotiator::resolve(const std::vector<Report>& reports) {
-  const auto size = static_cast<int>(reports.size());
-  std::map<std::string, std::vector<Claim>> pending;
-  joined_.clear();
-  for (int rank = 0; rank < size; ++rank) {
-    const auto add = [&](const NamedCall& request) {
-      std::vector<Claim>& claims = pending[request.name];
-      auto claim = std::ranges::find(claims, request.form, &Claim::form);
-      if (claim == claims.end()) claim = claims.insert(claim, {request.form, {}});
-      claim->ranks.push_back(rank);
-    };
-    for (const std::uint32_t slot : reports[rank].cached) add(slots_.at(slot));
-    for (const NamedCall& request : reports[rank].fresh) add(request);
-    if (reports[rank].joined_for) joined_.push_back(rank);
+  Resolution resolution;
+  std::vector<std::uint32_t> changed = note_requests(reports);
+  const auto joined_before = std::exchange(joined_, ranks_that_are(Presence::joined, reports));
+  const auto leaving_before = std::exchange(leaving_, ranks_that_are(Presence::leaving, reports));
+
+  // The names that are dropped pay for this, so the cost for each name stays constant.
+  resolution.renumbered = slots_.size() - waiting_count_ > std::max(capacity_, waiting_count_);
+  if (resolution.renumbered) forget_idle_names();
+  if (waiting_count_ != 0 &&
+      (resolution.renumbered || joined_ != joined_before || leaving_ != leaving_before)) {
+    changed.clear();
+    for (std::uint32_t slot = 0; slot < slots_.size(); ++slot) {
+      if (is_waiting(slot)) changed.push_back(slot);
+    }
   }
 
-  if (slots_.size() > capacity_) {
-    slots_.clear();
-    slot_of_.clear();
-  }
-  Resolution resolution;
   std::vector<std::uint32_t> ready;
-  for (const auto& [name, claims] : pending) {
-    if (claims.size() > 1) throw_mismatch(name, claims, world_ranks_);
-    const std::vector<int>& present = claims.front().ranks;
-    const std::uint32_t slot = remember({name, claims.front().form});
-    if (static_cast<int>(present.size()) == active_count()) {
-      ready.push_back(slot);
-      continue;
-    }
-    Absence& absence = resolution.waiting[slot];
-    absence.first_present = present.front();
-    for (int rank = 0; rank < size; ++rank) {
-      if (!reports[rank].joined_for && !std::ranges::binary_search(present, rank)) {
-        absence.missing.push_back(world_ranks_[rank]);
-      }
-    }
+  for (const std::uint32_t slot : changed) {
+    require_leaving_ranks(slots_[slot]);
+    if (std::cmp_equal(slots_[slot].present.size(), active_count())) ready.push_back(slot);
   }
-  std::ranges::sort(ready);
-  resolution.batches = fuse(ready);
+  resolution.batches = agree(ready);
 
   if (active_count() == 0) {
-    const auto last = std::ranges::min_element(reports, {}, &Report::joined_for);
-    resolution.last_to_join = static_cast<int>(last - reports.begin());
+    std::ranges::set_difference(joined_, joined_before,
+                                std::back_inserter(resolution.last_to_join));
     joined_.clear();
   }
   return resolution;
 }
 
-std::uint32_t Negotiator::remember(const NamedCall& request) {
-  const auto [found, is_new] = slot_of_.try_emplace(request.name, slots_.size());
-  if (is_new) slots_.emplace_back();
-  slots_[found->second] = request;
-  return found->second;
+// Returns the slots that the reports name, ascending and each once.
+std::vector<std::uint32_t> Negotiator::note_requests(const std::vector<Report>& reports) {
+  std::vector<std::uint32_t> named;
+  std::map<std::string_view, std::vector<Claim>> fresh;
+  for (int rank = 0; std::cmp_less(rank, reports.size()); ++rank) {
+    for (const std::uint32_t slot : reports[rank].cached) {
+      named.push_back(slot);
+      note_request(slot, rank);
+    }
+    for (const NamedCall& call : reports[rank].fresh) add_claim(fresh[call.name], call.form, rank);
+  }
+  for (auto& [name, claims] : fresh) {
+    const auto [found, is_new] = slot_of_.try_emplace(std::string(name), slots_.size());
+    if (is_new) slots_.push_back({{found->first, {}}});
+    Slot& slot = slots_[found->second];
+    // No rank calls a request fresh that the cache holds, so this claim differs from theirs.
+    if (!slot.present.empty()) claims.push_back({slot.call.form, slot.present});
+    if (claims.size() > 1) throw_mismatch(found->first, claims, world_ranks_);
+    slot.call.form = claims.front().form;
+    for (const int rank : claims.front().ranks) note_request(found->second, rank);
+    named.push_back(found->second);
+  }
+  std::ranges::sort(named);
+  named.erase(std::unique(named.begin(), named.end()), named.end());
+  return named;
+}
+
+void Negotiator::note_request(std::uint32_t slot, int rank) {
+  std::vector<int>& present = slots_.at(slot).present;
+  if (present.empty()) ++waiting_count_;
+  present.insert(std::ranges::upper_bound(present, rank), rank);
+}
+
+void Negotiator::forget_idle_names() {
+  std::erase_if(slots_, [](const Slot& slot) { return slot.present.empty(); });
+  slot_of_ = decltype(slot_of_)();
+  for (const Slot& slot : slots_) slot_of_.emplace(slot.call.name, slot_of_.size());
+}
+
+void Negotiator::require_leaving_ranks(const Slot& slot) const {
+  for (const int rank : leaving_) {
+    if (std::ranges::binary_search(slot.present, rank)) continue;
+    std::vector<int> waiting;
+    waiting.reserve(slot.present.size());
+    for (const int present : slot.present) waiting.push_back(world_ranks_[present]);
+    throw PeerError(
+        fmt::format("tensor {}, which {} submitted, can never finish: rank {} left its scope or "
+                    "dropped its Coordinator without submitting it",
+                    quote(slot.call.name), name_ranks(waiting), world_ranks_[rank]),
+        world_ranks_[rank]);
+  }
 }
 
 void Negotiator::require_runnable(const NamedCall& request) const {
@@ -140,27 +195,25 @@ void Negotiator::require_runnable(const NamedCall& request) const {
 
 Batches Negotiator::fuse(const std::vector<std::uint32_t>& ready) const {
   struct Open {
-    Form form;
     std::size_t batch;
     std::size_t bytes;
   };
-  std::vector<Open> open;
+  std::map<Form, Open> open;
   Batches batches;
   for (const std::uint32_t slot : ready) {
-    require_runnable(slots_[slot]);
-    Form form = slots_[slot].form;
+    require_runnable(at(slot));
+    Form form = at(slot).form;
     const std::size_t bytes = bytes_of(form);
     if (form.operation != Operation::all_reduce || bytes > largest_fused_bytes) {
       batches.push_back({slot});
       continue;
     }
     form.count = 0;
-    auto same = std::ranges::find(open, form, &Open::form);
-    if (same == open.end()) same = open.insert(same, {form, batches.size(), 0});
-    if (same->bytes + bytes > fusion_bytes_) *same = {form, batches.size(), 0};
-    if (same->batch == batches.size()) batches.emplace_back();
-    batches[same->batch].push_back(slot);
-    same->bytes += bytes;
+    Open& same = open.try_emplace(form, Open{batches.size(), 0}).first->second;
+    if (same.bytes + bytes > fusion_bytes_) same = {batches.size(), 0};
+    if (same.batch == batches.size()) batches.emplace_back();
+    batches[same.batch].push_back(slot);
+    same.bytes += bytes;
   }
   return batches;
 }

@@ -4,12 +4,13 @@
 //
 // Each name that a rank has announced owns a slot in a cache. A round starts with a bitwise AND of
 // the slots that are pending on each rank, which is all that the steady state needs. If a rank has
-// more to say, the ranks then gather their reports.
+// more to say, the ranks then gather their reports. What a rank has reported is remembered until it
+// has run, so a report holds only news.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -31,7 +32,7 @@ struct Form {
   double prescale = 1;
   double postscale = 1;
 
-  friend bool operator==(const Form&, const Form&) = default;
+  friend auto operator<=>(const Form&, const Form&) = default;
 };
 
 struct NamedCall {
@@ -39,11 +40,17 @@ struct NamedCall {
   Form form;
 };
 
-/// All that one rank has pending.
+enum class Presence : std::uint8_t {
+  active,
+  joined,   ///< It has run out of data, and takes part in whatever the others submit.
+  leaving,  ///< It submits nothing more, and stays only for what it has pending.
+};
+
+/// What one rank has pending and has not reported before.
 struct Report {
-  std::vector<std::uint32_t> cached;  ///< The slots of the requests that the cache holds.
-  std::vector<NamedCall> fresh;
-  std::optional<double> joined_for;  ///< The seconds since it joined, if it has.
+  std::vector<std::uint32_t> cached{};  ///< The slots of the requests that the cache holds.
+  std::vector<NamedCall> fresh{};
+  Presence presence = Presence::active;
 };
 
 /// The slots to run in this round, in order. The slots of a batch are fused into one call.
@@ -57,8 +64,9 @@ struct Absence {
 
 struct Resolution {
   Batches batches;
-  std::unordered_map<std::uint32_t, Absence> waiting;
-  std::optional<int> last_to_join;  ///< Set once all have joined.
+  bool renumbered = false;  ///< The cache has started again, so all earlier slots are void.
+  /// Empty until all ranks have joined. Then, those that did so in this round.
+  std::vector<int> last_to_join;
 };
 
 class Negotiator {
@@ -66,37 +74,55 @@ class Negotiator {
   /// A tensor above this size gains less from sharing a call than it loses by being copied.
   static constexpr std::size_t largest_fused_bytes = 1U << 20U;
 
-  /// `world_ranks` names the ranks in messages. Once the cache holds more than `capacity` names, it
-  /// starts again from those that are pending.
+  /// `world_ranks` names the ranks in messages. Once most names in the cache, and more than
+  /// `capacity`, are pending nowhere, it starts again from those that are.
   Negotiator(std::vector<int> world_ranks, std::size_t fusion_bytes, std::size_t capacity = 8192);
 
   /// The slot that holds exactly this request. Only `resolve` changes the answer.
   [[nodiscard]] std::optional<std::uint32_t> find(const NamedCall& request) const;
-  [[nodiscard]] const NamedCall& at(std::uint32_t slot) const { return slots_[slot]; }
+  [[nodiscard]] const NamedCall& at(std::uint32_t slot) const { return slots_[slot].call; }
   [[nodiscard]] std::size_t slot_count() const { return slots_.size(); }
   [[nodiscard]] std::size_t fusion_bytes() const { return fusion_bytes_; }
 
   /// The ranks that have not joined.
   [[nodiscard]] int active_count() const;
 
-  /// A round without reports. `ready` has a bit for each slot that all active ranks have pending.
-  /// Throws `MismatchError` for an operation that needs a rank that has joined.
-  [[nodiscard]] Batches agree(std::span<const std::uint64_t> ready) const;
+  [[nodiscard]] bool has_leaving_rank() const { return !leaving_.empty(); }
 
-  /// A round with one report per rank. Throws `MismatchError` also if they differ under one name.
+  /// Whether some ranks have reported the slot, and others are missing.
+  [[nodiscard]] bool is_waiting(std::uint32_t slot) const { return !slots_[slot].present.empty(); }
+  /// For a slot that is waiting.
+  [[nodiscard]] Absence absence(std::uint32_t slot) const;
+
+  /// A round without reports. `ready` are the slots that all active ranks have pending. Throws
+  /// `MismatchError` for an operation that needs a rank that has joined.
+  [[nodiscard]] Batches agree(const std::vector<std::uint32_t>& ready);
+
+  /// A round with one report per rank. Throws `MismatchError` also if they differ under one name,
+  /// and `PeerError` for a name that a leaving rank has not submitted.
   [[nodiscard]] Resolution resolve(const std::vector<Report>& reports);
 
  private:
+  struct Slot {
+    NamedCall call;
+    std::vector<int> present{};  ///< The ranks that have reported it since it last ran, ascending.
+  };
+
+  std::vector<std::uint32_t> note_requests(const std::vector<Report>& reports);
+  void note_request(std::uint32_t slot, int rank);
+  void forget_idle_names();
   [[nodiscard]] Batches fuse(const std::vector<std::uint32_t>& ready) const;
   void require_runnable(const NamedCall& request) const;
-  std::uint32_t remember(const NamedCall& request);
+  void require_leaving_ranks(const Slot& slot) const;
 
   std::vector<int> world_ranks_;
   std::size_t fusion_bytes_;
   std::size_t capacity_;
-  std::vector<NamedCall> slots_;
+  std::vector<Slot> slots_;
   std::unordered_map<std::string, std::uint32_t> slot_of_;
-  std::vector<int> joined_;
+  std::size_t waiting_count_ = 0;
+  std::vector<int> joined_;  // These two are ascending.
+  std::vector<int> leaving_;
 };
 
 }  // namespace cohort::detail
@@ -112,12 +138,10 @@ struct cohort::Codec<cohort::detail::NamedCall> {
 template <>
 struct cohort::Codec<cohort::detail::Report> {
   static void encode(Encoder& out, const detail::Report& r) {
-    out.put(r.cached, r.fresh, r.joined_for.value_or(-1));
+    out.put(r.cached, r.fresh, r.presence);
   }
   static detail::Report decode(Decoder& in) {
-    detail::Report report{in.get<std::vector<std::uint32_t>>(),
-                          in.get<std::vector<detail::NamedCall>>(), std::nullopt};
-    if (const auto seconds = in.get<double>(); seconds >= 0) report.joined_for = seconds;
-    return report;
+    return {in.get<std::vector<std::uint32_t>>(), in.get<std::vector<detail::NamedCall>>(),
+            in.get<detail::Presence>()};
   }
 };

@@ -1,13 +1,16 @@
 #include "training/scheduler.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <ranges>
 
 #include "cohort/info.hpp"
 #include "communicator/access.hpp"
 #include "tracing/tracer.hpp"
+#include "training/join_order.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -26,10 +29,9 @@ constexpr auto longest_rest = 4ms;
 constexpr std::size_t default_fusion_bytes = 128U << 20U;
 constexpr std::size_t most_names_shown = 5;
 
-// The first word of a round. After the AND, a flag says what holds on every rank.
-constexpr std::uint64_t nothing_to_report = 1;
-constexpr std::uint64_t no_news = 2;
-constexpr std::uint64_t is_waiting = 4;
+// The flags of a round. After it, a flag says what holds on every rank.
+constexpr std::uint64_t no_news = 1;
+constexpr std::uint64_t is_waiting = 2;
 
 std::vector<int> world_ranks_of(const Communicator& comm) {
   std::vector<int> ranks(comm.get_world_size());
@@ -37,23 +39,36 @@ std::vector<int> world_ranks_of(const Communicator& comm) {
   return ranks;
 }
 
-std::string abridge(std::vector<std::string> items, std::string_view separator) {
-  std::ranges::sort(items);
-  if (const std::size_t count = items.size(); count > most_names_shown) {
-    items.resize(most_names_shown);
-    items.push_back(fmt::format("and {} more", count - most_names_shown));
-  }
-  return join(items, separator);
+// `shown` are the first few of `count` items.
+std::string abridge(std::vector<std::string> shown, std::size_t count, std::string_view separator) {
+  if (count > shown.size()) shown.push_back(fmt::format("and {} more", count - shown.size()));
+  return join(shown, separator);
 }
+
+class GroupPeers final : public Agenda::Peers {
+ public:
+  GroupPeers(const Communicator& group, const CallOptions& options)
+      : group_(group), options_(options) {}
+
+  void bit_and(std::vector<std::uint64_t>& words) override {
+    group_.all_reduce(words, Op::bit_and, options_);
+  }
+  std::vector<Report> gather(const Report& report) override {
+    return group_.all_gather_value(report, options_);
+  }
+
+ private:
+  const Communicator& group_;
+  const CallOptions& options_;
+};
 
 }  // namespace
 
 // Its Work owns it. The scheduler lets go of it before `finished` becomes true.
-class Scheduler::Task final : public Completion, public Submission {
+class Scheduler::Task final : public Completion, public Agenda::Item {
  public:
-  Task(std::shared_ptr<Scheduler> scheduler, Submission submission)
-      : Submission(std::move(submission)),
-        timeout(to_nanoseconds(options.timeout.value_or(scheduler->settings_.timeout))),
+  Task(std::shared_ptr<Scheduler> scheduler, Submission submission, Seconds timeout)
+      : Item(std::move(submission), Clock::now(), to_nanoseconds(timeout)),
         scheduler_(std::move(scheduler)) {}
 
   void wait() override {
@@ -64,7 +79,7 @@ class Scheduler::Task final : public Completion, public Submission {
   Job& job() noexcept override { return scheduler_->job_; }
 
   bool done() override {
-    if (finished.load(std::memory_order_acquire)) return true;
+    if (finished.load(std::memory_order_acquire) || scheduler_->is_in_forked_child()) return true;
     const Lock lock(scheduler_->mutex_);
     if (scheduler_->has_news_) scheduler_->schedule(Clock::now());
     return false;
@@ -72,10 +87,6 @@ class Scheduler::Task final : public Completion, public Submission {
 
   void release() noexcept override { delete this; }
 
-  const Clock::time_point submitted = Clock::now();
-  const Clock::duration timeout;
-  std::optional<std::uint32_t> slot;
-  bool warned = false;
   std::exception_ptr error;
   std::atomic<bool> finished = false;
 
@@ -83,24 +94,38 @@ class Scheduler::Task final : public Completion, public Submission {
   void await() {
     const auto is_finished = [this] { return finished.load(std::memory_order_acquire); };
     if (is_finished()) return;
+    if (scheduler_->is_in_forked_child()) throw_scope_ended();
     Lock lock(scheduler_->mutex_);
-    scheduler_->drive_until(lock, is_finished, submitted + timeout);
+    scheduler_->drive_until(lock, is_finished, deadline);
   }
 
   std::shared_ptr<Scheduler> scheduler_;
 };
 
+std::shared_ptr<Scheduler> Scheduler::make(const Communicator& comm,
+                                           const CoordinatorOptions& options,
+                                           const CallOptions& call) {
+  auto scheduler = std::make_shared<Scheduler>(comm, options, call);
+  scheduler->inner_->before_close([weak = std::weak_ptr(scheduler)] {
+    if (const auto self = weak.lock()) self->finish();
+  });
+  return scheduler;
+}
+
 Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options,
                      const CallOptions& call)
     : parent_(comm),
-      job_(Access::group(comm).job()),
+      parent_group_(Access::group(comm)),
+      job_(parent_group_.job()),
       settings_(training_settings(comm)),
       average_over_(options.average_over),
-      negotiator_(
-          world_ranks_of(comm),
-          options.fusion_bytes.value_or(settings_.fusion_bytes.value_or(default_fusion_bytes))) {
+      process_(::getpid()),
+      agenda_(Negotiator(world_ranks_of(comm),
+                         options.fusion_bytes.value_or(
+                             settings_.fusion_bytes.value_or(default_fusion_bytes))),
+              to_nanoseconds(settings_.stall_warning)) {
   require_agreement(comm, "Coordinator",
-                    {fmt::format("a fusion limit of {} bytes", negotiator_.fusion_bytes()),
+                    {fmt::format("a fusion limit of {} bytes", agenda_.negotiator().fusion_bytes()),
                      fmt::format("averages over {} ranks",
                                  average_over_ == AverageOver::all_ranks ? "all" : "the active")},
                     call);
@@ -121,16 +146,19 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
 }
 
 Work Scheduler::submit(Submission submission) {
-  auto task = std::make_unique<Task>(shared_from_this(), std::move(submission));
+  const Seconds timeout = submission.options.timeout.value_or(settings_.timeout);
+  auto task = std::make_unique<Task>(shared_from_this(), std::move(submission), timeout);
   const std::string& name = task->request.name;
   const Lock lock(mutex_);
-  if (failure_) job_.hand_over([&] { std::rethrow_exception(failure_); });
+  if (leaving_) throw_scope_ended();
+  if (failure_) raise(failure_);
   if (joining_) throw Error(fmt::format("tensor {} was submitted during join()", quote(name)));
   if (!pending_.try_emplace(name, task.get()).second) {
     throw Error(fmt::format(
         "tensor {} is still in flight on this rank; wait for it first, or use another name",
         quote(name)));
   }
+  submitted_.push_back(task.get());
   has_news_ = true;
   if (waiters_ != 0) changed_.notify_all();
   schedule(task->submitted + linger);
@@ -138,37 +166,65 @@ Work Scheduler::submit(Submission submission) {
 }
 
 int Scheduler::join(const CallOptions& options) {
+  if (is_in_forked_child()) throw_scope_ended();
   const Activity::Waiting waiting(job_.activity);
   Lock lock(mutex_);
+  if (leaving_) throw_scope_ended();
   if (joining_) throw Error("another thread of this rank is in join() already");
+  announce_join(*group_);
   joining_ = true;
   drive_until(lock, [this] { return pending_.empty() && !driving_; });
-  join_ = Join{options, Clock::now()};
+  join_ = Join{options};
   has_news_ = true;
   drive_until(lock, [this] { return !driving_ && (failure_ || join_->last); });
   const std::optional<int> last = std::exchange(join_, std::nullopt)->last;
   joining_ = false;
-  if (!last) job_.hand_over([&] { std::rethrow_exception(failure_); });
+  changed_.notify_all();
+  if (!last) raise(failure_);
   return *last;
 }
 
 void Scheduler::close() noexcept {
-  const Activity::Waiting waiting(job_.activity);
-  if (std::uncaught_exceptions() != 0) {
-    job_.wait_while_unwinding([this] {
-      const Lock lock(mutex_);
-      return pending_.empty();
-    });
+  if (is_in_forked_child()) {
+    disowned_ = shared_from_this();
+    return;
   }
-  Lock lock(mutex_);
-  drive_until(lock, [this] { return pending_.empty() && !driving_; });
-  closed_ = true;
-  lock.unlock();
-  work_.notify_one();
-  thread_.join();
+  finish();
   inner_->recorder().set_subject(nullptr);
   inner_->recorder().set_idling(nullptr);
   group_.reset();
+}
+
+void Scheduler::finish() noexcept {
+  const Activity::Waiting waiting(job_.activity);
+  Lock lock(mutex_);
+  leaving_ = true;
+  changed_.wait(lock, [this] { return !joining_; });
+  if (std::uncaught_exceptions() != 0) {
+    lock.unlock();
+    job_.wait_while_unwinding([this] {
+      const Lock again(mutex_);
+      return pending_.empty();
+    });
+    lock.lock();
+  }
+  drive_until(lock, [this] { return pending_.empty() && !driving_; });
+  std::thread background = std::move(thread_);
+  lock.unlock();
+  work_.notify_one();
+  if (background.joinable()) background.join();
+}
+
+// The child has none of the threads, and one of them may have held the lock at the fork. A fork
+// closes the child's groups, which spares all other calls the system call.
+bool Scheduler::is_in_forked_child() const {
+  return parent_group_.is_closed() && ::getpid() != process_;
+}
+
+// `drive` keeps its failure from counting as seen, since only this shows it to the application.
+void Scheduler::raise(const std::exception_ptr& error) const {
+  job_.mark_seen();
+  std::rethrow_exception(error);
 }
 
 void Scheduler::schedule(Deadline due) {
@@ -179,7 +235,7 @@ void Scheduler::schedule(Deadline due) {
 
 void Scheduler::work_in_background() {
   Lock lock(mutex_);
-  while (!closed_) {
+  while (!leaving_ || !pending_.empty()) {
     if (pending_.empty() || driving_ || waiters_ != 0) {
       work_.wait(lock);
     } else if (const Deadline due = due_; Clock::now() < due) {
@@ -225,9 +281,7 @@ void Scheduler::drive(Lock& lock) {
   } catch (...) {
     // The ranks' copies of the state may no longer agree, so nobody can go on.
     if (lock) lock.unlock();
-    const std::exception_ptr cause = inner_->is_closed()
-                                         ? std::current_exception()
-                                         : with_join_hint(fail_job(job_, std::current_exception()));
+    const std::exception_ptr cause = with_join_hint(fail_job(job_, std::current_exception()));
     lock.lock();
     fail_pending(cause);
   }
@@ -237,112 +291,82 @@ void Scheduler::drive(Lock& lock) {
 }
 
 void Scheduler::run_round(Lock& lock) {
-  const auto now = Clock::now();
-  const auto stall = to_nanoseconds(settings_.stall_warning);
-  const std::size_t slot_count = negotiator_.slot_count();
-  words_.assign(1 + ((slot_count + 63) / 64), join_ ? ~std::uint64_t{0} : 0);
-  announced_.clear();
-  bool must_report = join_ && !std::exchange(join_->announced, true);
-  const Task* most_urgent = nullptr;
-  for (const auto& [name, task] : pending_) {
-    announced_.push_back(task);
-    if (!task->slot) task->slot = negotiator_.find(task->request);
-    if (task->slot) words_[1 + (*task->slot / 64)] |= std::uint64_t{1} << (*task->slot % 64);
-    const auto age = now - task->submitted;
-    must_report |= !task->slot || age >= task->timeout || (age >= stall && !task->warned);
-    if (most_urgent == nullptr || task->timeout < most_urgent->timeout) most_urgent = task;
-  }
-  words_[0] = (must_report ? 0U : nothing_to_report) | (has_news_ ? 0U : no_news) |
-              (waiters_ != 0 ? is_waiting : 0U);
+  const Presence presence = join_                   ? Presence::joined
+                            : leaving_ && !joining_ ? Presence::leaving
+                                                    : Presence::active;
+  const std::uint64_t flags = (has_news_ ? 0U : no_news) | (waiters_ != 0 ? is_waiting : 0U);
   has_news_ = false;
-  CallOptions options = most_urgent != nullptr ? most_urgent->options : join_->options;
-  options.timeout = options.timeout.value_or(settings_.timeout);
-
+  arrived_.clear();
+  arrived_.swap(submitted_);
   lock.unlock();
-  group_->all_reduce(words_, Op::bit_and, options);
-  const Batches batches = (words_[0] & nothing_to_report) != 0
-                              ? negotiator_.agree(std::span(words_).subspan(1))
-                              : exchange_reports(options);
-  by_slot_.assign(negotiator_.slot_count(), nullptr);
-  for (Task* task : announced_) by_slot_[*task->slot] = task;
-  for (const auto& slots : batches) {
+
+  for (Task* task : arrived_) agenda_.add(*task);
+  CallOptions options = join_ ? join_->options : agenda_.most_urgent()->options;
+  options.timeout = options.timeout.value_or(settings_.timeout);
+  GroupPeers peers(*group_, options);
+  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, Clock::now());
+  check_stalls(round);
+  for (const auto& slots : round.batches) {
     const Activity::Working working(job_.activity);
     run(slots, options);
+  }
+  if (!round.last_to_join.empty()) {
+    const Activity::Working working(job_.activity);
+    join_->last = find_last_to_join(*group_, round.last_to_join, options);
   }
   lock.lock();
 
   // A rank that waits goes straight into the next round, and blocks there, as long as some rank is
   // still at work: that one sets the pace.
-  const bool quiet = (words_[0] & no_news) != 0;
+  const bool quiet = (round.flags & no_news) != 0;
   rest_ = quiet ? std::clamp<Clock::duration>(2 * rest_, shortest_rest, longest_rest) : 0s;
-  resting_until_ = (words_[0] & is_waiting) != 0 ? Clock::now() + rest_ : Deadline();
+  resting_until_ = (round.flags & is_waiting) != 0 ? Clock::now() + rest_ : Deadline();
 }
 
-Batches Scheduler::exchange_reports(const CallOptions& options) {
-  Report report;
-  for (const Task* task : announced_) {
-    if (task->slot) {
-      report.cached.push_back(*task->slot);
-    } else {
-      report.fresh.push_back(task->request);
-    }
+void Scheduler::check_stalls(const Agenda::Round& round) const {
+  const auto describe = [](const Agenda::Item& item, const Absence& absence) {
+    return fmt::format("tensor {} at {} has waited {} for {}", quote(item.request.name),
+                       name_place(item.options.file, item.options.line),
+                       name_duration(Clock::now() - item.submitted), name_ranks(absence.missing));
+  };
+  if (round.expired != nullptr) {
+    const Absence absence = agenda_.absence(*round.expired);
+    throw TimeoutError(
+        describe(*round.expired, absence) + "; every rank must submit each name, or call join()",
+        absence.missing.front());
   }
-  // All ranks have just left one collective, so these ages compare without a common clock.
-  if (join_) report.joined_for = Seconds(Clock::now() - join_->since).count();
-
-  Resolution resolution = negotiator_.resolve(group_->all_gather_value(report, options));
-  for (Task* task : announced_) task->slot = negotiator_.find(task->request);
-  if (join_) join_->last = resolution.last_to_join;
-  check_stalls(resolution);
-  return std::move(resolution.batches);
-}
-
-void Scheduler::check_stalls(const Resolution& resolution) {
-  const auto now = Clock::now();
-  std::vector<std::string> stalled;
-  for (Task* task : announced_) {
-    const auto found = resolution.waiting.find(*task->slot);
-    if (found == resolution.waiting.end()) continue;
-    const Absence& absence = found->second;
-    const Seconds age = now - task->submitted;
-    const auto describe = [&] {
-      return fmt::format("tensor {} at {} has waited {} for {}", quote(task->request.name),
-                         name_place(task->options.file, task->options.line), name_duration(age),
-                         name_ranks(absence.missing));
-    };
-    if (age >= task->timeout) {
-      throw TimeoutError(describe() + "; every rank must submit each name, or call join()",
-                         absence.missing.front());
-    }
-    if (age >= settings_.stall_warning && !std::exchange(task->warned, true) &&
-        absence.first_present == group_->get_rank()) {
-      stalled.push_back(describe());
-    }
+  std::vector<std::string> shown;
+  std::size_t count = 0;
+  for (const Agenda::Item* item : round.stalled) {
+    const Absence absence = agenda_.absence(*item);
+    if (absence.first_present != group_->get_rank()) continue;
+    if (++count <= most_names_shown) shown.push_back(describe(*item, absence));
   }
-  if (!stalled.empty()) settings_.log.warning(abridge(stalled, "; "));
+  if (count != 0) settings_.log.warning(abridge(std::move(shown), count, "; "));
 }
 
 void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& options) {
   const int divisor = average_over_ == AverageOver::all_ranks ? group_->get_world_size()
-                                                              : negotiator_.active_count();
+                                                              : agenda_.negotiator().active_count();
   if (join_) {
     std::vector<Form> forms;
     forms.reserve(slots.size());
-    for (const std::uint32_t slot : slots) forms.push_back(negotiator_.at(slot).form);
+    for (const std::uint32_t slot : slots) forms.push_back(agenda_.negotiator().at(slot).form);
     shadow_batch(*group_, forms, divisor, options);
     return;
   }
 
   std::vector<const Submission*> batch;
   batch.reserve(slots.size());
-  for (const std::uint32_t slot : slots) batch.push_back(by_slot_[slot]);
+  for (const std::uint32_t slot : slots) batch.push_back(&agenda_.at(slot));
   Tracer* const tracer = job_.tracer.get();
   const auto start = tracer != nullptr ? Clock::now() : Clock::time_point();
   run_batch(*group_, batch, divisor);
 
   const Lock lock(mutex_);
   for (const std::uint32_t slot : slots) {
-    Task& task = *by_slot_[slot];
+    Task& task = static_cast<Task&>(agenda_.at(slot));
+    agenda_.remove(task);
     if (tracer != nullptr) {
       tracer->record_tensor(task.request.name, task.request.form.operation, task.submitted, start);
     }
@@ -353,7 +377,9 @@ void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& 
 }
 
 void Scheduler::fail_pending(const std::exception_ptr& error) {
+  // No round follows a failure, so the agenda never looks at these tasks again.
   failure_ = error;
+  submitted_.clear();
   for (const auto& [name, task] : std::exchange(pending_, {})) {
     task->error = failure_;
     task->finished.store(true, std::memory_order_release);
@@ -373,10 +399,12 @@ std::optional<std::vector<std::uint64_t>> Scheduler::hash_pending() {
 }
 
 std::string Scheduler::name_pending() const {
-  std::vector<std::string> names;
-  names.reserve(pending_.size());
-  for (const auto& [name, task] : pending_) names.push_back("tensor " + quote(name));
-  return abridge(std::move(names), ", ");
+  std::vector<std::string_view> first(std::min(pending_.size(), most_names_shown));
+  std::ranges::partial_sort_copy(std::views::keys(pending_), first);
+  std::vector<std::string> shown;
+  shown.reserve(first.size());
+  for (const std::string_view name : first) shown.push_back("tensor " + quote(name));
+  return abridge(std::move(shown), pending_.size(), ", ");
 }
 
 }  // namespace cohort::detail

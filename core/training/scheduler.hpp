@@ -1,4 +1,4 @@
-// The Coordinator's threads and clocks, around the Negotiator.
+// The Coordinator's threads and clocks, around its Agenda.
 //
 // A rank takes part in rounds only while it has something pending or has joined: nothing can become
 // ready without it anyway, so an idle coordinator causes no traffic. One thread at a time drives
@@ -6,12 +6,14 @@
 // on.
 #pragma once
 
+#include <sys/types.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
 
-#include "training/batch.hpp"
+#include "training/agenda.hpp"
 #include "training/job.hpp"
 #include "util/deadline.hpp"
 
@@ -19,7 +21,12 @@ namespace cohort::detail {
 
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
-  /// Collective.
+  /// Collective. The end of the scope finishes what the scheduler has pending.
+  static std::shared_ptr<Scheduler> make(const Communicator& comm,
+                                         const CoordinatorOptions& options,
+                                         const CallOptions& call);
+
+  /// For `make` alone.
   Scheduler(const Communicator& comm, const CoordinatorOptions& options, const CallOptions& call);
 
   /// The communicator that it was made from.
@@ -35,6 +42,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   class Task;
   using Lock = std::unique_lock<std::mutex>;
 
+  // Finishes or fails what is pending, and ends the thread. Later submissions throw.
+  void finish() noexcept;
+  [[nodiscard]] bool is_in_forked_child() const;
+  [[noreturn]] void raise(const std::exception_ptr& error) const;
+
   // These need the lock, though some release it for a while.
   template <class Done>
   void drive_until(Lock& lock, const Done& done, Deadline deadline = Deadline::max());
@@ -45,8 +57,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] std::string name_pending() const;
 
   // The parts of a round, which run without it.
-  Batches exchange_reports(const CallOptions& options);
-  void check_stalls(const Resolution& resolution);
+  void check_stalls(const Agenda::Round& round) const;
   void run(const std::vector<std::uint32_t>& slots, const CallOptions& options);
 
   void work_in_background();
@@ -55,9 +66,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] std::optional<std::vector<std::uint64_t>> hash_pending();
 
   Communicator parent_;
-  Job& job_;  // It lives as long as `parent_`.
+  Group& parent_group_;  // These two live as long as `parent_`.
+  Job& job_;
   TrainingSettings settings_;
   AverageOver average_over_;
+  pid_t process_;
+  std::shared_ptr<Scheduler>
+      disowned_;  // Itself, in a forked child, where it must not be destroyed.
   std::optional<Communicator> group_;
   Group* inner_ = nullptr;  // What is behind `group_`, even once the scope has ended.
 
@@ -65,10 +80,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::condition_variable changed_;  // For waiting threads: the driver has finished something.
   std::condition_variable work_;     // For the background thread.
   std::unordered_map<std::string_view, Task*> pending_;
+  std::vector<Task*> submitted_;  // The pending tasks that no round has seen yet.
   std::exception_ptr failure_;
   bool has_news_ = false;  // Something was submitted, or this rank joined, since the last round.
   bool driving_ = false;
-  bool closed_ = false;
+  bool leaving_ = false;  // Nothing more may be submitted.
   int waiters_ = 0;
   Deadline due_ = Deadline::max();  // When the background thread starts a round.
   Deadline resting_until_;          // Waiting threads start none before this, short of news.
@@ -76,18 +92,14 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   struct Join {
     CallOptions options;
-    Clock::time_point since;
-    bool announced = false;
     std::optional<int> last{};
   };
   bool joining_ = false;
   std::optional<Join> join_;  // It comes and goes only between rounds.
 
   // Only the driving thread touches these.
-  Negotiator negotiator_;
-  std::vector<Task*> announced_;  // The tasks of the current round.
-  std::vector<Task*> by_slot_;
-  std::vector<std::uint64_t> words_;
+  Agenda agenda_;
+  std::vector<Task*> arrived_;
 
   std::thread thread_;
 };

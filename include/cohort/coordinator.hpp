@@ -31,7 +31,8 @@ struct CoordinatorOptions {
 ///
 /// Buffers are borrowed until the `Work` is done. Submitting throws `Error` for bad arguments or a
 /// name that is still in flight on this rank. `Work::wait` throws `MismatchError`, `PeerError` or
-/// `TimeoutError`, naming the tensor and the ranks.
+/// `TimeoutError`, naming the tensor and the ranks. The end of the scope waits for what is pending,
+/// and fails if that cannot finish.
 class COHORT_API Coordinator {
  public:
   /// Collective. Throws `MismatchError` if the ranks differ in an option.

@@ -1,7 +1,16 @@
 cohort_add_test(training_test
-  coordinator_test.cpp decisions_test.cpp gradient_sync_test.cpp helpers_test.cpp trace_test.cpp)
+  coordinator_test.cpp coordinator_end_test.cpp decisions_test.cpp gradient_sync_test.cpp
+  helpers_test.cpp trace_test.cpp)
 find_package(nlohmann_json REQUIRED)
 target_link_libraries(training_test PRIVATE nlohmann_json::nlohmann_json)
+
+# In these copies the compiler makes every basic block call a counter, which the test defines.
+add_library(counted_agenda OBJECT
+  ${PROJECT_SOURCE_DIR}/core/training/agenda.cpp ${PROJECT_SOURCE_DIR}/core/training/negotiator.cpp)
+target_compile_options(counted_agenda PRIVATE -fsanitize-coverage=trace-pc)
+target_link_libraries(counted_agenda PRIVATE cohort_internal)
+cohort_add_test(agenda_test agenda_test.cpp)
+target_link_libraries(agenda_test PRIVATE counted_agenda)
 
 if(TARGET fashion_mnist)
   cohort_add_test(examples_test examples_test.cpp)

@@ -221,6 +221,32 @@ TEST(Coordinator, JoinReturnsTheLastRankEvenWithinOneRound) {
   });
 }
 
+// The rank with one more batch cannot join before the other has, however the two are scheduled.
+TEST(Coordinator, JoinReturnsTheLastRankThoughItFollowsClosely) {
+  on_ranks("shm", 2, [](int rank) {
+    Coordinator coordinator;
+    std::mt19937 random(rank);
+    int wrong = 0;
+    for (int epoch = 0; epoch < 2000; ++epoch) {
+      const int last = epoch / 3 % 2;
+      std::array value{1};
+      if (random() % 4 == 0) std::this_thread::sleep_for(random() % 300 * 1us);
+      if (rank == last) coordinator.all_reduce("extra", value).wait();
+      if (coordinator.join() != last) ++wrong;
+    }
+    EXPECT_EQ(wrong, 0);
+  });
+}
+
+TEST(Coordinator, RanksThatJoinTogetherAgreeOnTheLast) {
+  on_ranks("shm", 3, [](int /*rank*/) {
+    Coordinator coordinator;
+    std::vector<int> answers(200);
+    for (int& answer : answers) answer = coordinator.join();
+    EXPECT_THAT(all_gather_value(answers), Each(answers));
+  });
+}
+
 TEST(Coordinator, CrossedNamesWarnAndThenTimeOut) {
   const std::string errors = stderr_of([] {
     const auto body = [](int rank) {

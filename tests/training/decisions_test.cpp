@@ -159,8 +159,8 @@ NamedCall floats(const std::string& name, std::uint64_t count = 4, Op op = Op::s
   return {name, {.type = DataType::float32, .op = op, .count = count}};
 }
 
-Report fresh(std::vector<NamedCall> requests) { return {{}, std::move(requests), std::nullopt}; }
-Report joined(double seconds) { return {{}, {}, seconds}; }
+Report fresh(std::vector<NamedCall> requests) { return {.fresh = std::move(requests)}; }
+Report joined() { return {.presence = detail::Presence::joined}; }
 
 TEST(Negotiator, RunsWhatAllRanksHaveAndNamesWhoIsMissing) {
   Negotiator negotiator({4, 5, 9}, 1024);
@@ -169,11 +169,13 @@ TEST(Negotiator, RunsWhatAllRanksHaveAndNamesWhoIsMissing) {
   const auto a = negotiator.find(floats("a")).value();
   const auto b = negotiator.find(floats("b")).value();
   EXPECT_EQ(first.batches, Batches{{b}});
-  EXPECT_THAT(first.waiting.at(a).missing, ElementsAre(4, 9));
-  EXPECT_EQ(first.waiting.at(a).first_present, 1);
+  EXPECT_THAT(negotiator.absence(a).missing, ElementsAre(4, 9));
+  EXPECT_EQ(negotiator.absence(a).first_present, 1);
 
-  const std::uint64_t both = (1U << a) | (1U << b);
-  EXPECT_EQ(negotiator.agree({&both, 1}), (Batches{{a, b}}));
+  EXPECT_THAT(negotiator.resolve({{.cached = {a}}, {}, {}}).batches, IsEmpty());
+  EXPECT_THAT(negotiator.absence(a).missing, ElementsAre(9));
+  EXPECT_EQ(negotiator.agree({a, b}), (Batches{{a, b}}));
+  EXPECT_FALSE(negotiator.is_waiting(a));
 }
 
 TEST(Negotiator, FusesLikeWithLikeUpToTheLimit) {
@@ -200,34 +202,39 @@ TEST(Negotiator, ACachedNameMayChangeOnAllRanksButNotOnOne) {
       "rank 1 passed all_reduce of 7 float32 (sum)");
 }
 
+TEST(Negotiator, ComparesANameWithWhatEarlierRoundsReported) {
+  Negotiator negotiator({0, 1, 2}, 1024);
+  EXPECT_THAT(negotiator.resolve({{}, {}, fresh({floats("x", 8)})}).batches, IsEmpty());
+  const auto differ = [&] { return negotiator.resolve({fresh({floats("x", 7)}), {}, {}}); };
+  EXPECT_THAT(
+      error_of<MismatchError>(differ),
+      HasSubstr("rank 0 passed all_reduce of 7 float32 (sum), rank 2 passed all_reduce of 8"));
+}
+
 TEST(Negotiator, CacheStaysBoundedAndKeepsWhatIsPending) {
   Negotiator negotiator({0, 1}, 1024, 8);
   for (int step = 0; step < 100; ++step) {
     const NamedCall once = floats("loss " + std::to_string(step));
     Report waiter = fresh({once});
-    if (const auto slot = negotiator.find(floats("slow"))) {
-      waiter.cached.push_back(*slot);
-    } else {
-      ASSERT_EQ(step, 0);
-      waiter.fresh.push_back(floats("slow"));
-    }
+    if (step == 0) waiter.fresh.push_back(floats("slow"));
     const auto resolution = negotiator.resolve({waiter, fresh({once})});
     EXPECT_EQ(resolution.batches, Batches{{negotiator.find(once).value()}});
-    EXPECT_LE(negotiator.slot_count(), 9U);
+    EXPECT_LE(negotiator.slot_count(), 10U);
   }
+  const auto slow = negotiator.find(floats("slow")).value();
+  EXPECT_EQ(negotiator.resolve({{}, {.cached = {slow}}}).batches, Batches{{slow}});
 }
 
 TEST(Negotiator, JoinedRanksAreNotWaitedForUnlessTheirDataIsNeeded) {
   Negotiator negotiator({0, 1, 2}, 1024);
-  EXPECT_EQ(negotiator.resolve({joined(1), fresh({floats("x")}), joined(2)}).batches, Batches{{0}});
+  EXPECT_EQ(negotiator.resolve({joined(), fresh({floats("x")}), joined()}).batches, Batches{{0}});
   EXPECT_EQ(negotiator.active_count(), 1);
-  EXPECT_EQ(negotiator.resolve({joined(3), joined(0), joined(4)}).last_to_join, 1);
+  EXPECT_THAT(negotiator.resolve({joined(), joined(), joined()}).last_to_join, ElementsAre(1));
   EXPECT_EQ(negotiator.active_count(), 3);
 
   const Report wants = fresh({{"y", {.operation = Operation::broadcast, .root = 2, .count = 1}}});
-  EXPECT_THAT(
-      error_of<MismatchError>([&] { return negotiator.resolve({wants, wants, joined(0)}); }),
-      AllOf(HasSubstr("\"y\""), HasSubstr("rank 2, which has joined")));
+  EXPECT_THAT(error_of<MismatchError>([&] { return negotiator.resolve({wants, wants, joined()}); }),
+              AllOf(HasSubstr("\"y\""), HasSubstr("rank 2, which has joined")));
 }
 
 }  // namespace

@@ -1,0 +1,153 @@
+#include "training/agenda.hpp"
+
+#include <bit>
+
+namespace cohort::detail {
+namespace {
+
+// The flag that a round adds to its caller's.
+constexpr std::uint64_t nothing_to_report = std::uint64_t{1} << 63U;
+constexpr std::uint64_t all_bits = ~std::uint64_t{0};
+
+std::uint64_t bit_in_word(std::size_t index) { return std::uint64_t{1} << (index % 64); }
+
+std::vector<std::uint32_t> indices_of_bits(const std::vector<std::uint64_t>& words) {
+  std::vector<std::uint32_t> indices;
+  std::uint32_t first = 0;
+  for (std::uint64_t bits : words) {
+    for (; bits != 0; bits &= bits - 1) indices.push_back(first + std::countr_zero(bits));
+    first += 64;
+  }
+  return indices;
+}
+
+}  // namespace
+
+void Agenda::add(Item& item) {
+  item.list_ = &unreported_;
+  item.in_list_ = unreported_.insert(unreported_.end(), &item);
+  item.in_deadlines_ = deadlines_.emplace_hint(deadlines_.end(), item.deadline, &item);
+  find_slot(item);
+  has_new_names_ = has_new_names_ || !item.slot_;
+}
+
+void Agenda::remove(Item& item) {
+  item.list_->erase(item.in_list_);
+  deadlines_.erase(item.in_deadlines_);
+  by_slot_[*item.slot_] = nullptr;
+  slot_bits_[*item.slot_ / 64] &= ~bit_in_word(*item.slot_);
+}
+
+void Agenda::find_slot(Item& item) {
+  item.slot_ = negotiator_.find(item.request);
+  if (!item.slot_) return;
+  const std::uint32_t slot = *item.slot_;
+  const std::uint32_t word = slot / 64;
+  by_slot_[slot] = &item;
+  slot_bits_[word] |= bit_in_word(slot);
+  unchanged_words_[word / 64] &= ~bit_in_word(word);
+}
+
+void Agenda::move_to(std::list<Item*>& list, Item& item) {
+  list.splice(list.end(), *item.list_, item.in_list_);
+  item.list_ = &list;
+}
+
+Agenda::Round Agenda::negotiate(Peers& peers, Presence presence, std::uint64_t flags,
+                                Deadline now) {
+  // A rank that has joined is ready for every slot.
+  const bool joined = presence == Presence::joined;
+  if (slot_bits_.size() > most_words_) {
+    message_ = unchanged_words_;
+  } else if (joined) {
+    message_.assign(slot_bits_.size(), all_bits);
+  } else {
+    message_ = slot_bits_;
+  }
+  message_.push_back(must_report(presence, now) ? flags : flags | nothing_to_report);
+  peers.bit_and(message_);
+  const std::uint64_t common_flags = message_.back();
+  message_.pop_back();
+
+  Round round{common_flags & ~nothing_to_report};
+  if ((common_flags & nothing_to_report) != 0) {
+    round.batches = negotiator_.agree(common_slots(peers, joined));
+  } else {
+    exchange_reports(peers, presence, round);
+    find_overdue(now, round);
+  }
+  unchanged_words_.assign(unchanged_words_.size(), all_bits);
+  return round;
+}
+
+bool Agenda::must_report(Presence presence, Deadline now) const {
+  const auto has_stalled = [&](const std::list<Item*>& list) {
+    return !list.empty() && now - list.front()->submitted >= stall_warning_;
+  };
+  // Only a report shows that a name needs a rank that is leaving.
+  return has_new_names_ || presence != reported_presence_ ||
+         (negotiator_.has_leaving_rank() && !unreported_.empty()) || has_stalled(unreported_) ||
+         has_stalled(reported_) || (!deadlines_.empty() && now >= deadlines_.begin()->first);
+}
+
+// `message_` holds the AND of all ranks' `slot_bits_` or, if those are many, `unchanged_words_`.
+std::vector<std::uint32_t> Agenda::common_slots(Peers& peers, bool joined) {
+  if (slot_bits_.size() <= most_words_) return indices_of_bits(message_);
+  // A slot can have become ready only in a word to which some rank has just added.
+  for (std::uint64_t& bits : message_) bits = ~bits;
+  const std::vector<std::uint32_t> words = indices_of_bits(message_);
+  if (words.empty()) return {};
+  message_.clear();
+  for (const std::uint32_t word : words) message_.push_back(joined ? all_bits : slot_bits_[word]);
+  peers.bit_and(message_);
+  std::vector<std::uint32_t> slots = indices_of_bits(message_);
+  for (std::uint32_t& slot : slots) slot = (words[slot / 64] * 64) + (slot % 64);
+  return slots;
+}
+
+void Agenda::exchange_reports(Peers& peers, Presence presence, Round& round) {
+  Report report{.presence = presence};
+  for (const Item* item : unreported_) {
+    if (item->slot_) {
+      report.cached.push_back(*item->slot_);
+    } else {
+      report.fresh.push_back(item->request);
+    }
+  }
+  Resolution resolution = negotiator_.resolve(peers.gather(report));
+  has_new_names_ = false;
+  reported_presence_ = resolution.last_to_join.empty() ? presence : Presence::active;
+  round.batches = std::move(resolution.batches);
+  round.last_to_join = std::move(resolution.last_to_join);
+
+  if (resolution.renumbered) {
+    by_slot_.clear();
+    slot_bits_.clear();
+  }
+  by_slot_.resize(negotiator_.slot_count());
+  slot_bits_.resize((by_slot_.size() + 63) / 64);
+  unchanged_words_.resize((slot_bits_.size() + 63) / 64);
+  if (resolution.renumbered) {
+    for (const auto& [deadline, item] : deadlines_) find_slot(*item);
+  }
+  while (!unreported_.empty()) {
+    Item& item = *unreported_.front();
+    if (!item.slot_) find_slot(item);
+    move_to(reported_, item);
+  }
+}
+
+// An item that is late, but has become ready in this round, is not overdue.
+void Agenda::find_overdue(Deadline now, Round& round) {
+  while (!reported_.empty() && now - reported_.front()->submitted >= stall_warning_) {
+    Item& item = *reported_.front();
+    if (negotiator_.is_waiting(*item.slot_)) round.stalled.push_back(&item);
+    move_to(stalled_, item);
+  }
+  for (const auto& [deadline, item] : deadlines_) {
+    if (now < deadline || round.expired != nullptr) break;
+    if (negotiator_.is_waiting(*item->slot_)) round.expired = item;
+  }
+}
+
+}  // namespace cohort::detail

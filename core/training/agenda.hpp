@@ -1,0 +1,111 @@
+// One rank's pending operations, and its part in each round of the Coordinator. It has no thread,
+// and gets the time and the way to the other ranks from its caller.
+//
+// A round costs in proportion to what has changed since the last one, however much is pending: the
+// bits of the pending slots are kept between rounds, and each operation is reported at most once.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "training/batch.hpp"
+#include "training/negotiator.hpp"
+#include "util/deadline.hpp"
+
+namespace cohort::detail {
+
+class Agenda {
+ public:
+  /// The collectives that a round is made of.
+  class Peers {
+   public:
+    virtual void bit_and(std::vector<std::uint64_t>& words) = 0;
+    virtual std::vector<Report> gather(const Report& report) = 0;
+
+   protected:
+    ~Peers() = default;
+  };
+
+  /// A pending operation. It must stay where it is from `add` to `remove`.
+  class Item : public Submission {
+   public:
+    Item(Submission submission, Deadline now, Clock::duration timeout)
+        : Submission(std::move(submission)), submitted(now), deadline(now + timeout) {}
+
+    const Deadline submitted;
+    const Deadline deadline;
+
+   private:
+    friend Agenda;
+
+    std::optional<std::uint32_t> slot_;
+    std::list<Item*>* list_ = nullptr;
+    std::list<Item*>::iterator in_list_;
+    std::multimap<Deadline, Item*>::iterator in_deadlines_;
+  };
+
+  struct Round {
+    std::uint64_t flags = 0;  ///< The caller's flags that every rank has set.
+    Batches batches{};
+    std::vector<const Item*> stalled{};  ///< They have passed the stall warning. Each comes once.
+    const Item* expired = nullptr;       ///< It has passed its deadline.
+    std::vector<int> last_to_join{};     ///< See `Resolution`.
+  };
+
+  /// With more than `most_words` words of slots, a round first finds out which of those words have
+  /// new bits on any rank, and then sends only those.
+  Agenda(Negotiator negotiator, Clock::duration stall_warning, std::size_t most_words = 512)
+      : negotiator_(std::move(negotiator)),
+        stall_warning_(stall_warning),
+        most_words_(most_words) {}
+  Agenda(const Agenda&) = delete;
+  Agenda& operator=(const Agenda&) = delete;
+
+  /// Takes items in the order of their submission. No two may have the same name.
+  void add(Item& item);
+  void remove(Item& item);
+
+  /// Collective. `flags` holds up to 63 bits of the caller's. Throws what `Negotiator` throws.
+  Round negotiate(Peers& peers, Presence presence, std::uint64_t flags, Deadline now);
+
+  /// The item in a slot of the last round's batches. A rank that has joined has none.
+  [[nodiscard]] Item& at(std::uint32_t slot) const { return *by_slot_[slot]; }
+
+  /// The item with the earliest deadline, or null.
+  [[nodiscard]] const Item* most_urgent() const {
+    return deadlines_.empty() ? nullptr : deadlines_.begin()->second;
+  }
+
+  /// Who is missing for an item that a round has found stalled or expired.
+  [[nodiscard]] Absence absence(const Item& item) const { return negotiator_.absence(*item.slot_); }
+
+  [[nodiscard]] const Negotiator& negotiator() const { return negotiator_; }
+
+ private:
+  [[nodiscard]] bool must_report(Presence presence, Deadline now) const;
+  [[nodiscard]] std::vector<std::uint32_t> common_slots(Peers& peers, bool joined);
+  void exchange_reports(Peers& peers, Presence presence, Round& round);
+  void find_overdue(Deadline now, Round& round);
+  void find_slot(Item& item);
+  void move_to(std::list<Item*>& list, Item& item);
+
+  Negotiator negotiator_;
+  Clock::duration stall_warning_;
+  std::size_t most_words_;
+  Presence reported_presence_ = Presence::active;
+  bool has_new_names_ = false;  // Some item has no slot yet.
+
+  // Each item is in one of these lists, which are in the order of submission.
+  std::list<Item*> unreported_;
+  std::list<Item*> reported_;
+  std::list<Item*> stalled_;
+  std::multimap<Deadline, Item*> deadlines_;
+
+  std::vector<Item*> by_slot_;
+  std::vector<std::uint64_t> slot_bits_;  // A bit for each slot that has an item.
+  // A bit for each word of `slot_bits_` that has got no new item since the last round.
+  std::vector<std::uint64_t> unchanged_words_;
+  std::vector<std::uint64_t> message_;
+};
+
+}  // namespace cohort::detail
