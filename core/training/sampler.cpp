@@ -8,37 +8,40 @@
 
 #include "cohort/world.hpp"
 #include "training/job.hpp"
+#include "training/shuffle.hpp"
 
 namespace cohort {
 namespace {
 
-// SplitMix64. The standard's shuffle and distributions differ between libraries, so they are out.
-class Random {
- public:
-  Random(std::uint64_t seed, std::uint64_t epoch) : state_(seed) {
-    // Two rounds of mixing keep (seed, epoch + 1) apart from (seed + 1, epoch).
-    state_ = next() + epoch;
-    state_ = next();
+// One epoch's order. It is never listed as a whole, since a rank needs only its share.
+struct EpochOrder {
+  std::size_t count;
+  const SamplerOptions& options;
+  const std::vector<std::size_t>& given;
+  const std::vector<double>& cumulative_weights;
+  std::uint64_t epoch;
+
+  [[nodiscard]] bool is_shuffled() const {
+    return cumulative_weights.empty() && options.shuffle.value_or(given.empty());
   }
 
-  std::uint64_t below(std::uint64_t limit) {
-    const std::uint64_t biased = (0 - limit) % limit;
-    for (;;) {
-      if (const std::uint64_t value = next(); value >= biased) return value % limit;
+  [[nodiscard]] std::vector<std::size_t> samples_at(std::vector<std::size_t> positions) const {
+    if (is_shuffled()) detail::look_up_shuffled(positions, count, {options.seed, epoch});
+    return samples_of(std::move(positions));
+  }
+
+  // What the positions of the unshuffled order stand for.
+  [[nodiscard]] std::vector<std::size_t> samples_of(std::vector<std::size_t> positions) const {
+    if (!given.empty()) {
+      for (std::size_t& position : positions) position = given[position];
+    } else if (const auto& sums = cumulative_weights; !sums.empty()) {
+      const detail::EpochRandom random(options.seed, epoch);
+      for (std::size_t& position : positions) {
+        position = std::ranges::upper_bound(sums, random.fraction_at(position)) - sums.begin();
+      }
     }
+    return positions;
   }
-
-  double fraction() { return static_cast<double>(next() >> 11U) * 0x1p-53; }
-
- private:
-  std::uint64_t next() {
-    std::uint64_t value = state_ += 0x9E3779B97F4A7C15U;
-    value = (value ^ (value >> 30U)) * 0xBF58476D1CE4E5B9U;
-    value = (value ^ (value >> 27U)) * 0x94D049BB133111EBU;
-    return value ^ (value >> 31U);
-  }
-
-  std::uint64_t state_;
 };
 
 // One rank's view of the positions in an order.
@@ -57,15 +60,17 @@ struct Dealer {
     return count - (count % ranks) + (tail == Tail::pad ? ranks : 0);
   }
 
-  // Positions past the order's end wrap around, which is what pads it.
-  [[nodiscard]] std::vector<std::size_t> take(const std::vector<std::size_t>& order,
-                                              std::size_t begin, std::size_t end) const {
-    std::vector<std::size_t> taken;
-    taken.reserve(((end - begin) / ranks) + 1);
+  // How many of the positions from `begin` up to `end` are this rank's.
+  [[nodiscard]] std::size_t share(std::size_t begin, std::size_t end) const {
+    return ((end + ranks - 1 - rank) / ranks) - ((begin + ranks - 1 - rank) / ranks);
+  }
+
+  // Appends them. Those past the order's `count` wrap around, which is what pads it.
+  void deal(std::size_t begin, std::size_t end, std::size_t count,
+            std::vector<std::size_t>& positions) const {
     for (auto at = begin + ((rank + ranks - (begin % ranks)) % ranks); at < end; at += ranks) {
-      taken.push_back(order[at % order.size()]);
+      positions.push_back(at < count ? at : at % count);
     }
-    return taken;
   }
 };
 
@@ -116,35 +121,32 @@ DistributedSampler DistributedSampler::from_weights(const std::vector<double>& w
 }
 
 std::vector<std::size_t> DistributedSampler::order(std::uint64_t epoch) const {
-  Random random(options_.seed, epoch);
-  std::vector<std::size_t> samples = given_order_;
-  samples.resize(count_);
-  if (const auto& sums = cumulative_weights_; !sums.empty()) {
-    for (std::size_t& sample : samples) {
-      sample = std::upper_bound(sums.begin(), sums.end(), random.fraction()) - sums.begin();
-    }
-    return samples;
+  const EpochOrder whole{count_, options_, given_order_, cumulative_weights_, epoch};
+  if (whole.is_shuffled()) {
+    return whole.samples_of(detail::shuffled_order<std::size_t>(count_, {options_.seed, epoch}));
   }
-  if (given_order_.empty()) std::iota(samples.begin(), samples.end(), std::size_t{0});
-  if (options_.shuffle.value_or(given_order_.empty())) {
-    for (std::size_t left = count_; left > 1; --left) {
-      std::swap(samples[left - 1], samples[random.below(left)]);
-    }
-  }
-  return samples;
+  std::vector<std::size_t> positions(count_);
+  std::iota(positions.begin(), positions.end(), std::size_t{0});
+  return whole.samples_of(std::move(positions));
 }
 
 std::size_t DistributedSampler::size() const {
   const Dealer dealer(options_);
-  return (dealer.rounded(count_, options_.tail) + dealer.ranks - 1 - dealer.rank) / dealer.ranks;
+  return dealer.share(0, dealer.rounded(count_, options_.tail));
 }
 
 std::vector<std::size_t> DistributedSampler::indices(std::uint64_t epoch,
                                                      std::size_t consumed) const {
   if (consumed >= count_) return {};
   const Dealer dealer(options_);
-  const std::size_t left = dealer.rounded(count_ - consumed, options_.tail);
-  return dealer.take(order(epoch), consumed, consumed + left);
+  // A share that is the whole order can be shuffled where it lies.
+  if (dealer.ranks == 1 && consumed == 0) return order(epoch);
+  const std::size_t end = consumed + dealer.rounded(count_ - consumed, options_.tail);
+  std::vector<std::size_t> positions;
+  positions.reserve(dealer.share(consumed, end));
+  dealer.deal(consumed, end, count_, positions);
+  return EpochOrder{count_, options_, given_order_, cumulative_weights_, epoch}.samples_at(
+      std::move(positions));
 }
 
 std::vector<Batch> DistributedSampler::batches(std::uint64_t epoch, std::size_t global_size,
@@ -159,14 +161,30 @@ std::vector<Batch> DistributedSampler::batches(std::uint64_t epoch, std::size_t 
   }
   const bool keeps_short = count_ % global_size != 0 && options_.tail != Tail::drop;
   const std::size_t batch_count = (count_ / global_size) + (keeps_short ? 1 : 0);
-  const std::vector<std::size_t> samples = order(epoch);
+  if (first >= batch_count) return {};
+
+  // The batches follow each other without gaps, and only the last can be short.
+  const std::size_t last_begin = (batch_count - 1) * global_size;
+  std::size_t last_size = std::min(global_size, count_ - last_begin);
+  if (options_.tail == Tail::pad) {
+    last_size = std::min(global_size, dealer.rounded(last_size, Tail::pad));
+  }
+  std::vector<std::size_t> positions;
+  positions.reserve(dealer.share(first * global_size, last_begin + last_size));
+  dealer.deal(first * global_size, last_begin + last_size, count_, positions);
+  const std::vector<std::size_t> samples =
+      EpochOrder{count_, options_, given_order_, cumulative_weights_, epoch}.samples_at(
+          std::move(positions));
+
   std::vector<Batch> shares;
+  shares.reserve(batch_count - first);
+  auto next = samples.begin();
   for (std::size_t batch = first; batch < batch_count; ++batch) {
     const std::size_t begin = batch * global_size;
-    std::size_t length = std::min(global_size, count_ - begin);
-    if (options_.tail == Tail::pad)
-      length = std::min(global_size, dealer.rounded(length, Tail::pad));
-    shares.push_back({dealer.take(samples, begin, begin + length), length});
+    const std::size_t length = begin == last_begin ? last_size : global_size;
+    const auto end = next + static_cast<std::ptrdiff_t>(dealer.share(begin, begin + length));
+    shares.push_back({{next, end}, length});
+    next = end;
   }
   return shares;
 }
