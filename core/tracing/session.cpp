@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "cohort/plugin.h"
 #include "communicator/group.hpp"
 #include "tracing/timeline.hpp"
 #include "tracing/tracer.hpp"
+#include "util/output_file.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -50,11 +50,19 @@ Record fetch(Job& job, int rank) {
   return decode<Record>(bytes);
 }
 
-void write_file(const std::string& path, const std::vector<Record>& records) {
-  std::ofstream out(path);
-  write_timeline(out, records);
-  out.close();
-  if (!out) throw_errno("cannot write " + quote(path));
+[[noreturn]] void throw_unwritable(const std::string& path) {
+  throw Error(
+      fmt::format("cannot write the trace {}: {}", quote(path), text_of(std::current_exception())));
+}
+
+void write_file(const std::string& path, const std::vector<Record>& records) try {
+  write_output(path, [&](std::ostream& out) { write_timeline(out, records); });
+} catch (const Error&) {
+  throw_unwritable(path);
+}
+
+void check_file(const std::string& path) try { check_output(path); } catch (const Error&) {
+  throw_unwritable(path);
 }
 
 void report(Job& job, Record own) {
@@ -94,9 +102,7 @@ void start_tracing(Group& world) {
   try {
     // The program may change its working directory before the end.
     if (path) path = std::filesystem::absolute(*path);
-    if (path && job.rank == 0 && !std::ofstream(*path, std::ios::app)) {
-      throw_errno("cannot write the trace " + quote(*path));
-    }
+    if (path && job.rank == 0) check_file(*path);
   } catch (const std::exception&) {
     job.fail({Failure::Kind::other, job.rank, text_of(std::current_exception())});
   }
@@ -117,12 +123,14 @@ void finish_tracing(Job& job, const std::function<void()>& leave) noexcept {
       if (job.rank == 0) report(job, std::move(record));
     } else if (const auto& path = job.tracer->path()) {
       write_file(fmt::format("{}.rank{}", *path, job.rank), {std::move(record)});
-      // What is there is empty, or an earlier job's.
+      // What is there is an earlier job's.
       if (job.rank == 0 && std::filesystem::is_regular_file(std::filesystem::symlink_status(*path)))
         std::filesystem::remove(*path);
     }
   } catch (const std::exception&) {
-    print_line("the trace is lost: " + text_of(std::current_exception()));
+    // A job that has failed keeps its own error.
+    const std::string message = "the trace is lost: " + text_of(std::current_exception());
+    job.has_failed() ? print_line(message) : job.note_unclean_end(message);
   }
 }
 

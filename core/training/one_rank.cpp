@@ -1,10 +1,8 @@
 // The helpers that single out one rank: running first, saving and printing.
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <mutex>
 
 #include "cohort/helpers.hpp"
@@ -13,6 +11,7 @@
 #include "training/job.hpp"
 #include "util/deadline.hpp"
 #include "util/fd.hpp"
+#include "util/output_file.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -23,60 +22,6 @@ using detail::Fd;
 using detail::flush_output;
 using detail::throw_errno;
 namespace fs = std::filesystem;
-
-// A file that takes its target's place only once it is whole. Where the file system allows, it has
-// no name until then, so that a crash leaves nothing behind.
-class Replacement {
- public:
-  explicit Replacement(const fs::path& path)
-      : target_(fs::weakly_canonical(fs::absolute(path))),
-        temporary_(target_.parent_path() / (".cohort-" + detail::random_token())) {
-    struct stat old{};
-    const bool exists = ::stat(target_.c_str(), &old) == 0;
-    if (exists && !S_ISREG(old.st_mode)) throw Error("it is not a regular file");
-
-    file_.reset(::open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
-    if (file_) stream_.open(handle(), std::ios::binary);
-    if (!stream_.is_open()) {
-      file_.reset(::open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
-      if (!file_) throw_errno("cannot create a file in its folder");
-      named_ = true;
-      stream_.open(temporary_, std::ios::binary);
-    }
-    if (exists) ::fchmod(file_.get(), old.st_mode & 0777U);
-  }
-  Replacement(const Replacement&) = delete;
-  Replacement& operator=(const Replacement&) = delete;
-  ~Replacement() {
-    if (named_) ::unlink(temporary_.c_str());
-  }
-
-  std::ostream& stream() { return stream_; }
-
-  void commit() {
-    stream_.close();
-    if (!stream_ || ::fsync(file_.get()) != 0) throw_errno("writing failed");
-    if (!named_ && ::linkat(AT_FDCWD, handle().c_str(), AT_FDCWD, temporary_.c_str(),
-                            AT_SYMLINK_FOLLOW) != 0) {
-      throw_errno("cannot name the new file");
-    }
-    named_ = true;
-    if (::rename(temporary_.c_str(), target_.c_str()) != 0) throw_errno("cannot replace it");
-    named_ = false;
-    // Some file systems refuse to sync a folder; the rename is atomic all the same.
-    const Fd folder(::open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    if (folder) ::fsync(folder.get());
-  }
-
- private:
-  [[nodiscard]] std::string handle() const { return fmt::format("/proc/self/fd/{}", file_.get()); }
-
-  fs::path target_;
-  fs::path temporary_;
-  Fd file_;
-  std::ofstream stream_;
-  bool named_ = false;
-};
 
 struct Silence {
   std::mutex mutex;
@@ -130,9 +75,7 @@ void save_on_master(const fs::path& path, const std::function<void(std::ostream&
   std::string failure;
   if (comm.is_main_process()) {
     try {
-      Replacement file(path);
-      write(file.stream());
-      file.commit();
+      detail::replace_file(path, write);
     } catch (...) {
       failure = fmt::format("rank {} could not save {}: {}", master, detail::quote(path.native()),
                             detail::text_of(std::current_exception()));

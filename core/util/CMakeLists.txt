@@ -1,1 +1,2 @@
-target_sources(cohort_internal PRIVATE environment.cpp fd.cpp log.cpp system.cpp text.cpp threads.cpp)
+target_sources(cohort_internal PRIVATE
+  environment.cpp fd.cpp log.cpp output_file.cpp system.cpp text.cpp threads.cpp)

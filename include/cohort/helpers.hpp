@@ -56,6 +56,7 @@ auto one_rank_first(Fn&& fn, OneRank who = {}, const Communicator& comm = world(
 /// Collective. Rank 0 calls `write`, flushes the result to disk and renames it to `path`, so that
 /// `path` holds the old contents or the new ones whenever the job is killed. All ranks return once
 /// the file is in place. If anything fails, all of them throw `Error`, and the scope stays usable.
+/// Missing folders are made, and a symbolic link is followed even if its target is not there yet.
 COHORT_API void save_on_master(const std::filesystem::path& path,
                                const std::function<void(std::ostream&)>& write,
                                const Communicator& comm = world(), const CallOptions& options = {});

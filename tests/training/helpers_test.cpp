@@ -81,8 +81,7 @@ void saves_or_fails_everywhere(int rank, const fs::path& folder) {
   };
   EXPECT_THAT(error_of([&] { save_on_master(path, half); }),
               AllOf(HasSubstr("rank 0 could not save"), HasSubstr("the encoder broke")));
-  EXPECT_THAT(error_of([&] { save_on_master(folder / "missing/x", "x"); }),
-              HasSubstr("No such file"));
+  EXPECT_THAT(error_of([&] { save_on_master(path / "x", "x"); }), HasSubstr("Not a directory"));
   EXPECT_THAT(error_of([&] { save_on_master(folder, "x"); }), HasSubstr("not a regular file"));
   EXPECT_EQ(read_file(path), std::string("a\0b0", 4));
   EXPECT_EQ(files_in(folder), 1);

@@ -96,10 +96,11 @@ TEST(Trace, AFailedJobKeepsItsErrorAndLeavesWhatWasRecorded) {
 
 TEST(Trace, AFileThatCannotBeWrittenIsRefusedAtTheStart) {
   const TempDir folder;
+  save_on_master(folder.path() / "no", "a file");
   const Options options{.nproc_per_node = 2,
                         .settings = {{"trace", folder.path() / "no/trace.json"}}};
   EXPECT_THAT(error_of([&] { spawn("shm", [](int /*rank*/) { std::abort(); }, options); }),
-              ContainsRegex("trace.*no/trace.json.*No such file"));
+              ContainsRegex("trace.*no/trace.json.*Not a directory"));
 }
 
 TEST(Trace, HorovodsTimelineShowsBucketsOfItsThreshold) {
