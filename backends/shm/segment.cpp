@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -10,14 +11,27 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <system_error>
+#include <stdexcept>
 #include <utility>
+
+#include "cohort/detail/limits.hpp"
 
 namespace cohort::shm {
 namespace {
 
-[[noreturn]] void fail(const std::string& action) {
-  throw std::system_error(errno, std::generic_category(), action);
+[[noreturn]] void fail(const std::string& action, int code = errno) {
+  throw std::runtime_error(action + ": " + detail::describe_errno(code));
+}
+
+// The kernel counts this memory as a file, and answers one that is too large with SIGXFSZ.
+void set_size(int memory, std::size_t bytes) {
+  rlimit limit{};
+  const bool too_large = ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur;
+  if (!too_large && ::ftruncate(memory, static_cast<off_t>(bytes)) == 0) return;
+  const int code = too_large ? EFBIG : errno;
+  fail("cannot make " + std::to_string((bytes + 1023) / 1024) +
+           " KiB of shared memory, which counts as a file",
+       code);
 }
 
 class Descriptor {
@@ -114,6 +128,9 @@ int receive(const Host& host, std::uint64_t id) {
   Parcel parcel;
   const bool arrived = ::recvmsg(connection, &parcel.message, MSG_CMSG_CLOEXEC) == 1;
   const cmsghdr* attachment = CMSG_FIRSTHDR(&parcel.message);
+  // The kernel drops a descriptor for which this process has no room.
+  if (arrived && (parcel.message.msg_flags & MSG_CTRUNC) != 0)
+    fail("cannot receive the shared memory", EMFILE);
   if (!arrived || attachment == nullptr)
     throw std::runtime_error("rank 0 did not pass the memory on");
   int memory = -1;
@@ -141,7 +158,7 @@ Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : 
                           "memfd_create");
   if (creates) {
     if (::getentropy(&id_, sizeof id_) != 0) fail("getentropy");
-    if (::ftruncate(memory, static_cast<off_t>(bytes)) != 0) fail("cannot size the shared memory");
+    set_size(memory, bytes);
     if (host.world_size() > 1) hand_out(host, key, id_, memory);
   }
   void* mapping = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);

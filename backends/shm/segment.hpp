@@ -22,6 +22,7 @@ class Segment {
   ~Segment();
 
   [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return bytes_; }
   /// The same on every rank, and different for every segment.
   [[nodiscard]] std::uint64_t id() const { return id_; }
 

@@ -14,6 +14,9 @@ constexpr std::size_t sharing_threshold = 4 << 10;
 // Reading all of every rank's data saves a step over slices, while there is this little of it.
 constexpr std::size_t whole_threshold = 32 << 10;
 
+// A segment for small allocations has room for up to this many like its first.
+constexpr std::size_t allocations_per_pool = 64;
+
 constexpr std::size_t round_up(std::size_t bytes, std::size_t unit) {
   return (bytes + unit - 1) / unit * unit;
 }
@@ -338,11 +341,13 @@ void ShmModel::send(const Call& call) {
 void ShmModel::recv(const Call& call) { pipe(call.source(), rank_).read(call.output(), patience_); }
 
 // One segment holds every rank's part, each on pages of its own so that its owner touches them
-// first.
+// first. A process can have only so many mappings, so small allocations share a segment, which goes
+// with the last of them. Its memory is never used twice, and so is still zero.
 std::shared_ptr<void> ShmModel::allocate(std::size_t bytes) {
+  std::shared_ptr<const Segment> segment = pool_.lock();
   const std::size_t ours = round_up(std::max<std::size_t>(bytes, 1), 4096);
   std::memcpy(board_.outbox(sizeof ours), &ours, sizeof ours);
-  board_.step();
+  const bool all_have_pool = board_.step(segment != nullptr) == size_;
   std::vector<std::size_t> sizes(size_);
   for (int rank = 0; rank < size_; ++rank)
     std::memcpy(&sizes[rank], board_.inbox(rank, sizeof ours), sizeof ours);
@@ -350,10 +355,21 @@ std::shared_ptr<void> ShmModel::allocate(std::size_t bytes) {
   const auto sum_below = [&](int rank) {
     return std::accumulate(sizes.begin(), sizes.begin() + rank, std::size_t{0});
   };
-  const auto segment = std::make_shared<const Segment>(
-      host_, "memory" + std::to_string(++allocations_), sum_below(size_));
-  publish_segment(segment);
-  return {segment, segment->data() + sum_below(rank_)};
+  const std::size_t total = sum_below(size_);
+  // A pool is no larger than the board's segment, so it is within any limit on a file's size.
+  const bool is_small = total <= segment_.size() / 4;
+  if (!is_small || !all_have_pool || pool_used_ + total > segment->size()) {
+    segment = std::make_shared<const Segment>(
+        host_, "memory" + std::to_string(++segments_),
+        is_small ? std::min(total * allocations_per_pool, segment_.size()) : total);
+    publish_segment(segment);
+    if (is_small) {
+      pool_ = segment;
+      pool_used_ = 0;
+    }
+  }
+  const std::size_t first = is_small ? std::exchange(pool_used_, pool_used_ + total) : 0;
+  return {segment, segment->data() + first + sum_below(rank_)};
 }
 
 }  // namespace cohort::shm

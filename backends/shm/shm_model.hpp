@@ -68,7 +68,9 @@ class ShmModel final : public DistModel {
   Patience patience_;
   Segment segment_;
   Board board_;
-  int allocations_ = 0;
+  int segments_ = 0;                   ///< How many `allocate` has made.
+  std::weak_ptr<const Segment> pool_;  ///< The segment that small allocations are cut from.
+  std::size_t pool_used_ = 0;
   std::vector<const void*> inputs_;  ///< One per rank.
   std::vector<void*> outputs_;
 };

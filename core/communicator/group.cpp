@@ -1,10 +1,12 @@
 #include "communicator/group.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
 
+#include "communicator/budget.hpp"
 #include "tracing/session.hpp"
 #include "tracing/tracer.hpp"
 #include "util/text.hpp"
@@ -170,13 +172,44 @@ std::shared_ptr<Group> Group::make_group(Request request,
 }
 
 std::shared_ptr<void> Group::allocate(std::size_t bytes, const CallOptions& options) {
+  // The bytes that this process has allocated and not freed. A forked worker starts again from 0,
+  // or each would count its parent's.
+  static std::atomic<std::uint64_t> held = 0;
+  static std::atomic<pid_t> holder = 0;
+  const pid_t process = ::getpid();
+  if (holder.exchange(process) != process) held = 0;
+  const MemoryDemand own{bytes, held};
+  std::vector<MemoryDemand> demands(topology_.size());
+  std::string shortage;
   std::shared_ptr<void> memory;
-  const std::function<void()> obtain = [&] { memory = transport_->allocate(bytes); };
-  call({.operation = Operation::barrier,
+  // All ranks decide from the same figures, so a refusal leaves them in step.
+  const std::function<void()> obtain = [&] {
+    if (needs_bounds(demands)) {
+      const auto own_bounds = memory_bounds();
+      std::vector<std::array<MemoryBound, 2>> bounds(demands.size());
+      Request exchange{.operation = Operation::all_gather,
+                       .options = options,
+                       .in = {&own_bounds, sizeof own_bounds, DataType::byte},
+                       .out = {bounds.data(), bounds.size() * sizeof own_bounds, DataType::byte}};
+      run_within_call(exchange);
+      shortage = find_shortage(demands, bounds, topology_.nodes, topology_.members);
+    }
+    if (shortage.empty()) memory = transport_->allocate(bytes);
+  };
+  call({.operation = Operation::all_gather,
         .options = options,
+        .in = {&own, sizeof own, DataType::byte},
+        .out = {demands.data(), demands.size() * sizeof own, DataType::byte},
         .purpose = Purpose::allocate,
         .then = &obtain});
-  return memory;
+  if (!shortage.empty()) {
+    throw Error(
+        fmt::format("allocate at {}: {}", name_place(options.file, options.line), shortage));
+  }
+  held += bytes;
+  return {memory.get(), [memory, bytes, process](void* /*data*/) {
+            if (holder == process) held -= bytes;
+          }};
 }
 
 std::vector<std::string> Group::all_gather_bytes(const std::string& bytes, std::string_view type,

@@ -221,6 +221,7 @@ class COHORT_API Communicator {
   [[nodiscard]] Communicator cross_node_group(const CallOptions& options = {}) const;
 
   /// `count` zeroed elements that this communicator moves fastest. Counts may differ by rank.
+  /// If a machine or a cgroup cannot hold them, every rank throws `Error`, and the job can go on.
   template <Element T>
   [[nodiscard]] Allocation<T> allocate(std::size_t count, const CallOptions& options = {}) const {
     return {allocate_elements(count, data_type_of<T>, options), count};
