@@ -1,5 +1,6 @@
 #include "backends/gloo/mesh.hpp"
 
+#include <gloo/common/logging.h>
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
@@ -106,7 +107,14 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address)
     ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &no_priority);
     gloo::transport::tcp::attr where;
     where.hostname = address;
-    return starting_thread([&] { return gloo::transport::tcp::CreateDevice(where); });
+    try {
+      return starting_thread([&] { return gloo::transport::tcp::CreateDevice(where); });
+    } catch (const gloo::EnforceNotMet& error) {
+      // Gloo checks errno as it lists the PCI devices, and an allocation near the limit sets that.
+      const std::string limit = errno == ENOMEM ? detail::name_memory_limit() : "";
+      if (limit.empty()) throw;
+      throw std::runtime_error(error.what() + ("; " + limit));
+    }
   };
   return starting_thread([&] { return std::async(std::launch::async, make); }).get();
 }
