@@ -62,7 +62,7 @@ class Joiner {
     job_->launcher = launch_.launcher;
     if (const Backend* backend = choice_.own_world()) start_own_world(*backend);
     job_->rank = launch_.rank;
-    const SupervisorLink::Joining joining(launch_.world_size, settings_);
+    SupervisorLink::Joining joining(launch_.world_size, settings_);
     meet();
     joining.note_admission();
 

@@ -23,6 +23,9 @@ namespace {
 // A process that is stuck in a driver may not end for a long time after SIGKILL.
 constexpr std::chrono::seconds longest_wait_for_the_killed{5};
 
+// No machine starts enough processes in this time to use all ids once.
+constexpr std::chrono::milliseconds short_job{50};
+
 rlim_t random_mark() {
   constexpr int digits = 15;
   return (rlim_t{1} << (4 * digits)) + std::stoull(random_token().substr(0, digits), nullptr, 16);
@@ -33,10 +36,21 @@ void set_mark(rlim_t mark) {
   ::setrlimit(RLIMIT_LOCKS, &limit);
 }
 
-// It allocates nothing, because the guard may be the fork of a process with threads.
+// The id that the kernel gave out last, or 0 if it does not tell.
+pid_t newest_pid() {
+  const Fd file(::open("/proc/sys/kernel/ns_last_pid", O_RDONLY | O_CLOEXEC));
+  std::array<char, 16> text{};
+  if (::read(file.get(), text.data(), text.size() - 1) <= 0) return 0;
+  return static_cast<pid_t>(std::strtol(text.data(), nullptr, 10));
+}
+
+// Visits at least the processes whose id is `lowest` or more. It allocates nothing, because the
+// guard may be the fork of a process with threads.
 template <class Visit>
-void for_each_process(const Visit& visit) {
+void for_each_process(const Visit& visit, pid_t lowest = 0) {
   const Fd folder(::open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // A process's position in this folder is a little more than its id.
+  ::lseek(folder.get(), lowest, SEEK_SET);
   alignas(dirent64) std::array<char, 8192> entries;
   for (ssize_t size = 0; (size = ::getdents64(folder.get(), entries.data(), entries.size())) > 0;) {
     for (ssize_t offset = 0; offset < size;) {
@@ -76,7 +90,7 @@ Descendants::Descendants() : mark_(random_mark()) {
 }
 
 Descendants::~Descendants() {
-  kill_all();
+  if (may_exist()) kill_all();
   ::kill(guard_, SIGKILL);
   while (::waitpid(guard_, nullptr, 0) < 0 && errno == EINTR) {
   }
@@ -98,6 +112,15 @@ int Descendants::send_signal(int signal, pid_t spared) const noexcept {
   return alive;
 }
 
+// Looking at every process of a large machine would take longer than a short job itself. But ids
+// rise until they wrap around, so the processes of such a job all come after the guard.
+bool Descendants::may_exist() const noexcept {
+  if (Clock::now() - started_ > short_job) return true;
+  bool found = false;
+  for_each_process([&](pid_t pid) { found = found || includes(pid); }, guard_);
+  return found || newest_pid() < guard_;
+}
+
 void Descendants::kill_all() const noexcept {
   const Deadline give_up = deadline_in(longest_wait_for_the_killed);
   while (send_signal(SIGKILL) > 0 && Clock::now() < give_up) {
@@ -110,10 +133,10 @@ void Descendants::kill_all() const noexcept {
   });
 }
 
-// All signals stay blocked. The guard leaves the parent's session, name and mark, so that whatever
+// All signals stay blocked. The guard leaves the parent's group, name and mark, so that whatever
 // kills the parent by one of those, such as the supervisor of an outer job, misses the guard.
 void Descendants::guard(pid_t parent) const noexcept {
-  ::setsid();
+  ::setpgid(0, 0);
   ::prctl(PR_SET_NAME, "cohort-guard");
   set_mark(RLIM_INFINITY);
   close_all_descriptors();

@@ -9,6 +9,8 @@
 #include <sys/resource.h>
 #include <sys/types.h>
 
+#include "util/deadline.hpp"
+
 namespace cohort::detail {
 
 class Descendants {
@@ -32,10 +34,12 @@ class Descendants {
   int send_signal(int signal, pid_t spared = -1) const noexcept;
 
  private:
+  [[nodiscard]] bool may_exist() const noexcept;
   void kill_all() const noexcept;
   [[noreturn]] void guard(pid_t parent) const noexcept;
 
   rlim_t mark_;
+  Deadline started_ = Clock::now();
   pid_t guard_ = -1;
 };
 

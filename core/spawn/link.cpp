@@ -88,8 +88,6 @@ SupervisorLink::Joining::Joining(int world_size, const Settings& settings) {
              settings.timeout.count());
 }
 
-SupervisorLink::Joining::~Joining() { link_.send(LinkFrame::joining_over); }
-
-void SupervisorLink::Joining::note_admission() const { link_.send(LinkFrame::admitted); }
+SupervisorLink::Joining::~Joining() { link_.send(LinkFrame::joining_over, was_admitted_); }
 
 }  // namespace cohort::detail

@@ -22,7 +22,6 @@ enum class LinkFrame : char {
   cause = 'C',
   result = 'R',
   joining = 'J',
-  admitted = 'A',
   joining_over = 'O',
   lost_output = 'L',
   cannot_execute = 'X',
@@ -78,10 +77,11 @@ class SupervisorLink::Joining {
   ~Joining();
 
   /// From here on the control plane knows of this rank, and notices by itself if it exits.
-  void note_admission() const;
+  void note_admission() { was_admitted_ = true; }
 
  private:
   SupervisorLink link_ = find();
+  bool was_admitted_ = false;
 };
 
 }  // namespace cohort::detail

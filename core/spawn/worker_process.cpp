@@ -35,10 +35,8 @@ void take_link_frame(WorkerProcess& worker, std::string_view frame) {
       worker.stall_warning = Seconds(in.get<Seconds::rep>());
       worker.timeout = Seconds(in.get<Seconds::rep>());
       break;
-    case LinkFrame::admitted:
-      if (worker.joining) ++worker.admissions;
-      break;
     case LinkFrame::joining_over:
+      if (in.get<bool>() && worker.joining) ++worker.admissions;
       worker.joining.reset();
       break;
     case LinkFrame::lost_output:

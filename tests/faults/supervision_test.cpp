@@ -240,6 +240,31 @@ TEST_P(SupervisionOfRun, AWorkerThatExitsBeforeJoiningIsNamedAtOnce) {
   }
 }
 
+TEST_P(SupervisionOfRun, OtherNodesHearOfAWorkerThatExitsBeforeJoining) {
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
+  const int port = free_port();
+  const auto node = [&](int index) {
+    return script(
+        fmt::format("-n 2 --nnodes 2 --node-rank {} --master-addr 127.0.0.1 --master-port {}",
+                    index, port),
+        "[ $RANK = 3 ] || exec $0 gloo none; until [ -e $RELEASE_FILE ]; do sleep 0.01; done");
+  };
+  const Environment environment = held();
+  Process first(node(0), environment);
+  Process second(node(1), environment);
+  ASSERT_TRUE(comes_true([&] {
+    return run_command({program("cohort"), "report", std::to_string(first.pid())})
+               .output.find("\n  rank 3: has not joined") != std::string::npos;
+  }));
+  release();
+  for (Process* process : {&first, &second}) {
+    const Ended ended = process->wait();
+    EXPECT_EQ(ended.status, 1);
+    EXPECT_THAT(ended.output,
+                testing::EndsWith("cohort: rank 3 exited with status 0 before joining the job\n"));
+  }
+}
+
 TEST_P(SupervisionOfRun, AWorkerThatMissesALaterScopeIsNamed) {
   const Ended ended =
       run_command(script("-n 2", "[ $RANK = 1 ] && exec $0 shm none; $0 shm two_scopes"));
@@ -289,6 +314,7 @@ TEST_P(SupervisionOfRun, EveryKindOfFailureIsRestarted) {
       {"[ $RANK = 1 ] || $0 shm none", "before joining the job"},
       {"[ $RANK = 0 ] || exit 127", "exited with status 127"},
       {"$0 shm print >/dev/full", "could not write to standard output"},
+      {"$0 shm unseen 1", "cohort: all_reduce #1 differs between ranks"},
   };
   for (const auto& [first_try, cause] : cases) {
     const Ended ended = run_command(
