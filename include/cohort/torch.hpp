@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cohort/cohort.hpp"
+#include "cohort/torch/autograd.hpp"
 #include "cohort/torch/batch_norm.hpp"
 #include "cohort/torch/codec.hpp"
 #include "cohort/torch/data.hpp"

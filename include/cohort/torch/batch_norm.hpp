@@ -3,20 +3,21 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "cohort/torch/tensors.hpp"
+#include "cohort/torch/autograd.hpp"
 
 namespace cohort {
 
 /// Takes the place of `BatchNorm1d`, `2d` or `3d`, with their options, parameters and buffers.
 ///
 /// In training mode, `forward` and its backward pass are each one collective, and the ranks'
-/// batches may differ in size or be empty. In evaluation mode nothing communicates. `forward`
-/// throws `Error` for an input without the channels in dimension 1, or a global batch of one value
-/// per channel.
+/// batches may differ in size or be empty. It can be differentiated any number of times. In
+/// evaluation mode nothing communicates. `forward` throws `Error` for an input that is not real
+/// floating-point with the channels in dimension 1, or a global batch of one value per channel.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormImpl> {
  public:
   /// Without `comm`, each call uses the world of the scope that is open then.
@@ -28,35 +29,33 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
   at::Tensor forward(const at::Tensor& input) {
     if (!is_training()) return BatchNormImplBase::forward(input);
     _check_input_dim(input);
-    const std::int64_t channels = input.size(1);
+    const Communicator comm = comm_ ? *comm_ : world();
     std::vector<std::int64_t> others{0};
     std::vector<std::int64_t> per_channel(input.dim(), 1);
     for (std::int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
-    per_channel[1] = channels;
+    per_channel[1] = input.size(1);
 
-    // Moments are taken about the local mean and merged in double, so a large mean costs no digits.
+    // Each rank sums its values' distances from a pivot near their mean, so a large mean costs no
+    // digits. The result does not depend on the pivots, so autograd treats them as constants.
     const at::Tensor x = input.to(at::promote_types(input.scalar_type(), at::kFloat));
-    const std::int64_t values = input.numel() / channels;
-    const auto n = static_cast<double>(values);
-    const at::Tensor centre = x.sum(others) / std::max(n, 1.0);
-    const at::Tensor spread = (x - centre.view(per_channel)).square().sum(others).to(at::kDouble);
-    const at::Tensor wide = centre.to(at::kDouble);
-    const at::Tensor sums =
-        sum_over_ranks(at::stack({at::full_like(wide, n), wide * n, spread + wide.square() * n}));
-    const at::Tensor count = sums[0].detach();
-    // Reading the count would stall a GPU, so that is left to the rare case that needs it.
-    if (values < 2 && count[0].item<double>() < 2) {
+    const std::int64_t values = input.numel() / input.size(1);
+    const at::Tensor pivot = x.detach().sum(others) / std::max<std::int64_t>(values, 1);
+    const at::Tensor distance = x - pivot.view(per_channel);
+    const Moments moments = merge(
+        at::stack({pivot, distance.sum(others), distance.square().sum(others)}), values, comm);
+    if (moments.count == 1) {
       throw Error("SyncBatchNorm needs more than one value per channel in the global batch");
     }
-    const at::Tensor mean = sums[1] / count;
-    const at::Tensor variance = (sums[2] / count - mean.square()).clamp_min(0);
-    if (options.track_running_stats()) track(mean, variance * count / (count - 1));
+    if (moments.count != 0 && options.track_running_stats()) track(moments);
 
-    at::Tensor scale = (variance + options.eps()).rsqrt().to(x.scalar_type());
+    at::Tensor scale = (moments.variance + (moments.count != 0 ? options.eps() : 1)).rsqrt();
     if (options.affine()) scale = scale * weight;
-    at::Tensor out = (x - mean.to(x.scalar_type()).view(per_channel)) * scale.view(per_channel);
-    if (options.affine()) out = out + bias.view(per_channel);
-    return out.to(input.scalar_type());
+    at::Tensor shift = moments.pivot_above_mean * scale;
+    if (options.affine()) shift = shift + bias;
+    const auto spread = [&](const at::Tensor& each) {
+      return each.to(x.scalar_type()).view(per_channel);
+    };
+    return (distance * spread(scale)).add_(spread(shift)).to(input.scalar_type());
   }
 
   /// Names the module and its number of channels.
@@ -65,32 +64,71 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
   }
 
  private:
+  // Of the global batch, for each channel, in double precision.
+  struct Moments {
+    double count;
+    at::Tensor mean;
+    at::Tensor variance;
+    at::Tensor pivot_above_mean;  // For this rank's pivot, without the rounding of a large `mean`.
+  };
+
   void _check_input_dim(const at::Tensor& input) override {
     if (input.dim() < 2 || input.size(1) != options.num_features() || input.size(1) == 0) {
       throw Error(c10::str("SyncBatchNorm expects ", options.num_features(),
                            " channels in dimension 1, but the input is ", input.sizes()));
     }
+    if (!input.is_floating_point()) {
+      throw Error(c10::str("SyncBatchNorm expects real floating-point numbers, but the input is ",
+                           input.scalar_type()));
+    }
   }
 
-  // Every rank's loss depends on the sum, so its gradient is summed over the ranks as well.
-  [[nodiscard]] at::Tensor sum_over_ranks(const at::Tensor& local) const {
-    const auto summed = [comm = comm_ ? *comm_ : world()](const at::Tensor& part) {
-      at::Tensor total = part.detach().clone();
-      cohort::all_reduce(total, Op::sum, comm);
-      return total;
-    };
-    at::Tensor total = summed(local) + (local - local.detach());
-    if (total.requires_grad()) total.register_hook(summed);
-    return total;
+  // Collective. The rows of `sums` are this rank's pivots, and the sums of the distances from them
+  // and of their squares. This is `autograd::all_gather`, with its vote in the same message.
+  static Moments merge(const at::Tensor& sums, std::int64_t values, const Communicator& comm) {
+    constexpr std::int64_t votes = detail::GradientVote::size;
+    detail::GradientVote vote = detail::GradientVote::on(sums, comm);
+    std::vector<double> head(vote.entries.begin(), vote.entries.end());
+    head.push_back(static_cast<double>(values));
+    const at::Tensor wide = sums.flatten().to(at::kDouble);
+    const at::Tensor row = at::cat({at::tensor(head, wide.options()), wide}).unsqueeze(0);
+
+    const int ranks = comm.get_world_size();
+    const auto gather = detail::gathering("SyncBatchNorm", detail::Rows(ranks, 1), comm, {});
+    const at::Tensor rows = gather.run(row);
+    const at::Tensor counts = rows.narrow(1, votes, 1).clone();
+    const at::Tensor heads = rows.narrow(1, 0, votes + 1).cpu();
+    const auto head_of = heads.accessor<double, 2>();
+    double count = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      count += head_of[rank][votes];
+      for (std::int64_t i = 0; i < votes; ++i) {
+        vote.entries[i] = std::max(vote.entries[i], static_cast<std::int64_t>(head_of[rank][i]));
+      }
+    }
+    const std::vector<at::Tensor> all =
+        detail::CollectiveNode::record(gather, vote, row, rows)[0].slice(1, votes + 1).chunk(3, 1);
+
+    // The sums move from each rank's pivot to a common centre near the global mean.
+    const double divisor = std::max(count, 1.0);
+    const at::Tensor pivots = all[0].detach();
+    const at::Tensor centre = (counts * pivots).sum(0) / divisor;
+    const at::Tensor step = pivots - centre;
+    const at::Tensor moved = all[1] + counts * step;
+    const at::Tensor offset = moved.sum(0) / divisor;
+    const at::Tensor squares = (all[2] + step * (all[1] + moved)).sum(0) / divisor;
+    return {count, centre + offset.detach(), (squares - offset.square()).clamp_min(0),
+            step[comm.get_rank()] - offset};
   }
 
-  void track(const at::Tensor& mean, const at::Tensor& variance) {
+  void track(const Moments& moments) {
     const at::NoGradGuard no_grad;
     num_batches_tracked += 1;
     const double share =
         options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
-    running_mean.lerp_(mean.to(running_mean.scalar_type()), share);
-    running_var.lerp_(variance.to(running_var.scalar_type()), share);
+    const at::Tensor unbiased = moments.variance * (moments.count / (moments.count - 1));
+    running_mean.lerp_(moments.mean.to(running_mean.scalar_type()), share);
+    running_var.lerp_(unbiased.to(running_var.scalar_type()), share);
   }
 
   std::optional<Communicator> comm_;

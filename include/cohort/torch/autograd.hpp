@@ -1,0 +1,272 @@
+// Collectives that autograd records, for a loss that is the sum of the ranks' losses.
+//
+// Each returns a new tensor and can be differentiated any number of times. Its result needs a
+// gradient on every rank if the input does on any. The backward pass is then collective as well: it
+// must reach the result on every rank, or the job fails with an error that names the call. They
+// throw as their plain twins in tensors.hpp do, and `Error` on every rank if a gradient is needed
+// while some rank has grad mode off.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "cohort/torch/tensors.hpp"
+
+namespace cohort {
+namespace detail {
+
+// What the ranks must know of each other to build the same graph. The verdict is the maximum of the
+// ranks' votes, entry by entry.
+struct GradientVote {
+  static constexpr std::int64_t size = 3;
+
+  static GradientVote on(const at::Tensor& input, const Communicator& comm) {
+    static std::atomic<std::int64_t> votes = 0;
+    const bool records = at::GradMode::is_enabled();
+    const int rank = comm.to_world_rank(comm.get_rank());
+    return {{records && input.requires_grad() ? rank : -1, records ? -1 : rank, ++votes}};
+  }
+
+  // The world rank of one whose input needs a gradient, and of one with grad mode off, or -1.
+  [[nodiscard]] std::int64_t needing_rank() const { return entries[0]; }
+  [[nodiscard]] std::int64_t rank_without_grad_mode() const { return entries[1]; }
+
+  // In a verdict, it tells this call from all others among the same ranks.
+  [[nodiscard]] std::int64_t number() const { return entries[2]; }
+
+  std::array<std::int64_t, size> entries;
+};
+
+// A collective as a linear map from all ranks' inputs to all ranks' results. Its backward pass is
+// its adjoint, whose own backward pass is the map again.
+struct LinearCollective : torch::CustomClassHolder {
+  using Map = std::function<at::Tensor(const FlatCollectives& calls, const at::Tensor& flat)>;
+
+  LinearCollective(std::string what, Map map, Map its_adjoint, Communicator among,
+                   const CallOptions& call)
+      : name(std::move(what)),
+        apply(std::move(map)),
+        adjoint(std::move(its_adjoint)),
+        comm(std::move(among)),
+        options(call) {}
+
+  // Collective.
+  [[nodiscard]] at::Tensor run(const at::Tensor& input) const {
+    return apply({comm, options, name}, flat_form(input));
+  }
+
+  // Collective.
+  [[nodiscard]] GradientVote vote(const at::Tensor& input) const {
+    GradientVote verdict = GradientVote::on(input, comm);
+    const std::string description = "on whether to record " + name;
+    call_on_tensors({Operation::all_reduce, verdict.entries, verdict.entries, description, Op::max},
+                    comm, options);
+    return verdict;
+  }
+
+  std::string name;  // The ranks compare it, so the backward passes of different calls never meet.
+  Map apply;
+  Map adjoint;
+  Communicator comm;
+  CallOptions options;
+};
+
+// The node in autograd's graph. It is given a result that has been computed already.
+//
+// Whether a rank has this node, and whether a backward pass reaches it, must not depend on that
+// rank's data. So the node has a second input and a second result, both empty, called anchors. The
+// input always needs a gradient. The node of the backward pass is tied to this one through them:
+// whatever differentiates that node passes through this one too, even on a rank whose loss is
+// linear in the result, and so on for higher orders.
+struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
+  using Tensors = torch::autograd::variable_list;
+
+  struct Outcome {
+    at::Tensor result;
+    c10::intrusive_ptr<LinearCollective> backward;
+  };
+
+  static Tensors forward(torch::autograd::AutogradContext* context, const at::Tensor& /*input*/,
+                         const at::Tensor& anchor, const Outcome& outcome) {
+    const at::Tensor next_anchor = at::empty_like(anchor);
+    context->saved_data["backward"] = c10::IValue::make_capsule(outcome.backward);
+    context->saved_data["is_first_order"] = anchor.is_leaf();
+    context->save_for_backward({next_anchor});
+    return {outcome.result, next_anchor};
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    const auto capsule = context->saved_data["backward"].toCapsule();
+    const auto& collective = static_cast<const LinearCollective&>(*capsule);
+    at::Tensor result = collective.run(gradients[0]);
+    if (!at::GradMode::is_enabled()) return {result, {}, {}};
+    const at::Tensor anchor = context->get_saved_variables()[0] + gradients[1];
+    const Tensors recorded =
+        record(collective, collective.vote(gradients[0]), gradients[0], result, anchor);
+    // A leaf would keep its gradient, and with it this graph, for ever.
+    const bool is_first_order = context->saved_data["is_first_order"].toBool();
+    return {recorded[0], is_first_order ? at::Tensor() : recorded[1], {}};
+  }
+
+  // Makes autograd see `result` as the collective's of `input`, if any rank needs that. Returns the
+  // result and its anchor.
+  static Tensors record(const LinearCollective& collective, const GradientVote& verdict,
+                        const at::Tensor& input, at::Tensor result, at::Tensor anchor = {}) {
+    if (verdict.needing_rank() < 0) return {result, {}};
+    if (const std::int64_t rank = verdict.rank_without_grad_mode(); rank >= 0) {
+      throw Error(c10::str(collective.name, ": rank ", verdict.needing_rank(),
+                           " needs a gradient, but rank ", rank,
+                           " has grad mode off, and so would not take part in the backward pass"),
+                  static_cast<int>(rank));
+    }
+    if (!collective.adjoint) {
+      throw Error(collective.name + " can be differentiated only for Op::sum and Op::avg");
+    }
+    // Autograd chooses the stream of the backward pass.
+    CallOptions options = collective.options;
+    options.stream = nullptr;
+    auto backward = c10::make_intrusive<LinearCollective>(
+        c10::str("the backward pass of ", collective.name, " (node ", verdict.number(), ")"),
+        collective.adjoint, collective.apply, collective.comm, options);
+    if (!anchor.defined()) anchor = at::empty({0}, result.options()).requires_grad_();
+    const Outcome outcome{std::move(result), std::move(backward)};
+    return apply(input, anchor, outcome);
+  }
+};
+
+// Collective. The vote comes first, since it makes the host wait.
+inline at::Tensor run_and_record(const LinearCollective& collective, const at::Tensor& input) {
+  const GradientVote verdict = collective.vote(input);
+  return CollectiveNode::record(collective, verdict, input, collective.run(input))[0];
+}
+
+inline bool is_linear(Reduction reduction) {
+  return reduction.op == Op::sum || reduction.op == Op::avg;
+}
+
+// The tensor itself, or a scalar as one row, with its history.
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  require_plain(tensor);
+  return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor;
+}
+
+// all_gather, where the ranks know each other's number of rows.
+inline LinearCollective gathering(std::string name, const Rows& rows, const Communicator& comm,
+                                  const CallOptions& options) {
+  return {std::move(name),
+          [rows](const FlatCollectives& calls, const at::Tensor& flat) {
+            return calls.all_gather(flat, rows);
+          },
+          [rows](const FlatCollectives& calls, const at::Tensor& flat) {
+            return calls.reduce_scatter(flat, rows, Op::sum);
+          },
+          comm, options};
+}
+
+}  // namespace detail
+
+namespace autograd {
+
+/// Collective. The reduction over all ranks; so is its backward pass. If a gradient is needed,
+/// every rank throws `Error` for operators other than `Op::sum` and `Op::avg`, which may be scaled.
+[[nodiscard]] inline at::Tensor all_reduce(const at::Tensor& tensor, Reduction op = Op::sum,
+                                           const Communicator& comm = world(),
+                                           const CallOptions& options = {}) {
+  detail::require_plain(tensor);
+  const detail::LinearCollective::Map reduce = [op](const detail::FlatCollectives& calls,
+                                                    const at::Tensor& flat) {
+    at::Tensor out = at::empty(flat.sizes(), flat.options());
+    calls.all_reduce(flat, out, op);
+    return out;
+  };
+  return detail::run_and_record(
+      {"autograd::all_reduce", reduce, detail::is_linear(op) ? reduce : nullptr, comm, options},
+      tensor);
+}
+
+/// Collective. A copy of the root's tensor; other ranks' tensors give only the shape and type, and
+/// their gradient is zero. The root's gradient is the sum over all ranks.
+[[nodiscard]] inline at::Tensor broadcast(const at::Tensor& tensor, int root = 0,
+                                          const Communicator& comm = world(),
+                                          const CallOptions& options = {}) {
+  detail::require_plain(tensor);
+  const auto copy = [root](const detail::FlatCollectives& calls, const at::Tensor& flat) {
+    at::Tensor out = at::empty(flat.sizes(), flat.options());
+    calls.broadcast(flat, out, root);
+    return out;
+  };
+  const auto sum = [root](const detail::FlatCollectives& calls, const at::Tensor& flat) {
+    at::Tensor out = at::zeros(flat.sizes(), flat.options());
+    calls.reduce(flat, out, root);
+    return out;
+  };
+  return detail::run_and_record({"autograd::broadcast", copy, sum, comm, options}, tensor);
+}
+
+/// Collective. The ranks' tensors joined along the first dimension, whose length may differ; a
+/// scalar counts as one row. Its backward pass is a summing `reduce_scatter`.
+[[nodiscard]] inline at::Tensor all_gather(const at::Tensor& tensor,
+                                           const Communicator& comm = world(),
+                                           const CallOptions& options = {}) {
+  const at::Tensor input = detail::as_rows(tensor);
+  const char* name = "autograd::all_gather";
+  const detail::Rows rows = detail::FlatCollectives{comm, options}.rows_of_ranks(input, name);
+  return detail::run_and_record(detail::gathering(name, rows, comm, options), input);
+}
+
+/// Collective. This rank's rows of the reduction; the first ranks get the spare rows. Its backward
+/// pass is an `all_gather`. Operators are limited as for `all_reduce`.
+[[nodiscard]] inline at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::sum,
+                                               const Communicator& comm = world(),
+                                               const CallOptions& options = {}) {
+  const at::Tensor input = detail::as_rows(tensor);
+  const detail::Rows rows = detail::even_rows(input.size(0), comm.get_world_size());
+  const auto scatter = [rows, op](const detail::FlatCollectives& calls, const at::Tensor& flat) {
+    return calls.reduce_scatter(flat, rows, op);
+  };
+  const double scale = op.prescale * op.postscale / (op.op == Op::avg ? comm.get_world_size() : 1);
+  const detail::LinearCollective::Map gather = [rows, scale](const detail::FlatCollectives& calls,
+                                                             const at::Tensor& flat) {
+    return calls.all_gather(scale == 1 ? flat : flat * scale, rows);
+  };
+  return detail::run_and_record({"autograd::reduce_scatter", scatter,
+                                 detail::is_linear(op) ? gather : nullptr, comm, options},
+                                input);
+}
+
+/// Collective. Sends the next `rows[r]` rows to rank r, and returns the rows received, in rank
+/// order. Its backward pass sends each row's gradient back to where the row came from.
+[[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor, at::IntArrayRef rows,
+                                           const Communicator& comm = world(),
+                                           const CallOptions& options = {}) {
+  const at::Tensor input = detail::as_rows(tensor);
+  const auto exchange = [](const detail::Rows& from, const detail::Rows& to) {
+    return [from, to](const detail::FlatCollectives& calls, const at::Tensor& flat) {
+      return calls.all_to_all(flat, from, to);
+    };
+  };
+  const detail::Rows sent = rows.vec();
+  const detail::Rows received = detail::FlatCollectives{comm, options}.rows_to_receive(input, sent);
+  return detail::run_and_record(
+      {"autograd::all_to_all", exchange(sent, received), exchange(received, sent), comm, options},
+      input);
+}
+
+/// Collective. The same with blocks that are as even as can be; the first ranks get the spare rows.
+/// The ranks' first dimensions may differ.
+[[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor,
+                                           const Communicator& comm = world(),
+                                           const CallOptions& options = {}) {
+  const at::Tensor input = detail::as_rows(tensor);
+  return autograd::all_to_all(input, detail::even_rows(input.size(0), comm.get_world_size()), comm,
+                              options);
+}
+
+}  // namespace autograd
+}  // namespace cohort
