@@ -289,6 +289,15 @@ Close Group::finish_calls() noexcept {
   return close;
 }
 
+std::vector<std::shared_ptr<Group>> Group::with_its_groups() {
+  std::vector<std::shared_ptr<Group>> all{shared_from_this()};
+  const std::lock_guard lock(mutex_);
+  for (const auto& weak : groups_) {
+    if (auto group = weak.lock()) all.push_back(std::move(group));
+  }
+  return all;
+}
+
 void Group::disown() noexcept {
   closed_ = true;
   disowned_ = shared_from_this();

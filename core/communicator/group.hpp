@@ -58,6 +58,12 @@ class Group : public std::enable_shared_from_this<Group> {
   /// In a forked child: makes every later call throw, and `close` do nothing.
   void disown() noexcept;
 
+  /// For the world: itself, and the job's groups that this rank still holds.
+  [[nodiscard]] std::vector<std::shared_ptr<Group>> with_its_groups();
+
+  /// Whether every collective that this rank has made here has finished.
+  [[nodiscard]] bool is_at_rest() const noexcept { return collectives_.lane.is_empty(); }
+
   [[nodiscard]] bool is_closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Engine& engine() const { return *engine_; }

@@ -60,6 +60,9 @@ class Lane {
   /// Finishes what is queued. Later calls throw.
   void close() noexcept;
 
+  /// Whether no call is running or queued.
+  [[nodiscard]] bool is_empty() const noexcept { return gate_ == 0; }
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 

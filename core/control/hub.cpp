@@ -297,6 +297,13 @@ bool Hub::handle(int /*rank*/, const Erase& erase) {
   return true;
 }
 
+// Data loaders.
+
+bool Hub::handle(int rank, const PassReport& report) {
+  for (std::string& text : epochs_.add(rank, report)) send(rank, Warning{std::move(text)});
+  return true;
+}
+
 // Who is waiting, and who has gone.
 
 bool Hub::is_valid(const Wait& wait) const {
@@ -331,6 +338,7 @@ bool Hub::handle(int rank, const Close& close) {
   closing.closed[rank] = close;
   if (close.group == world_id) {
     views_[rank].left = true;
+    for (std::string& text : epochs_.leave(rank)) send(rank, Warning{std::move(text)});
   } else {
     views_[rank].histories.erase(close.group);
   }

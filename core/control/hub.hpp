@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "control/deadlock.hpp"
+#include "control/epochs.hpp"
 #include "control/messages.hpp"
 #include "control/report.hpp"
 #include "control/store.hpp"
@@ -100,6 +101,7 @@ class Hub {
   bool handle(int rank, const Set& set);
   bool handle(int rank, const Get& get);
   bool handle(int rank, const Erase& erase);
+  bool handle(int rank, const PassReport& report);
   bool handle(int rank, Status& status);
   bool handle(int rank, const Close& close);
   bool handle(int rank, const Failed& failed);
@@ -127,6 +129,7 @@ class Hub {
   int arrived_ = 0;
   int connected_ = 0;
   Store store_;
+  EpochComparison epochs_;
   std::map<std::string, Closing> closing_;
   std::vector<OpenInquiry> inquiries_;
   std::uint64_t poll_ = 0;

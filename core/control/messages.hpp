@@ -197,6 +197,16 @@ struct Failed {
   auto fields() { return std::tie(failure); }
 };
 
+/// A pass over a data loader, for `EpochComparison`.
+struct PassReport {
+  std::uint64_t loader = 0;  ///< A digest of the sampler's options.
+  std::uint64_t moment = 0;  ///< A digest of the collectives made before the pass.
+  std::uint64_t epoch = 0;
+  std::uint64_t first_batch = 0;
+  bool is_quiet = false;  ///< It reached the end of the data without a collective.
+  auto fields() { return std::tie(loader, moment, epoch, first_batch, is_quiet); }
+};
+
 // From the server to a rank.
 
 struct Refusal {
@@ -241,7 +251,7 @@ struct Retired {
 };
 
 using Message = std::variant<Hello, Refusal, Admitted, Welcome, Set, Get, Erase, Reply, Status,
-                             Poll, Close, Inquiry, Warning, Failed, Retired>;
+                             Poll, Close, Inquiry, Warning, Failed, Retired, PassReport>;
 
 /// A frame's body.
 std::string encode_message(Message message);

@@ -5,4 +5,4 @@ set_source_files_properties(agenda.cpp negotiator.cpp TARGET_DIRECTORY cohort_in
 target_sources(cohort_core PRIVATE
   adasum.cpp batch.cpp compression.cpp coordinator.cpp scheduler.cpp gradient_sync.cpp job.cpp
   join_order.cpp one_rank.cpp replicas.cpp sampler.cpp shuffle.cpp)
-target_sources(cohort_core PRIVATE tensor_calls.cpp)
+target_sources(cohort_core PRIVATE loader_passes.cpp tensor_calls.cpp)

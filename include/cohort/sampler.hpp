@@ -9,6 +9,9 @@
 #include "cohort/constants.h"
 
 namespace cohort {
+namespace detail {
+struct SamplerView;
+}
 
 /// What happens to samples that do not divide evenly.
 enum class Tail : std::uint8_t {
@@ -69,6 +72,8 @@ class COHORT_API DistributedSampler {
                                            std::size_t first = 0) const;
 
  private:
+  friend struct detail::SamplerView;
+
   [[nodiscard]] std::vector<std::size_t> order(std::uint64_t epoch) const;
 
   std::size_t count_;

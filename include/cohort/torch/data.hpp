@@ -2,91 +2,205 @@
 #pragma once
 
 #include <torch/data/dataloader.h>
-#include <torch/data/samplers/base.h>
-#include <torch/data/samplers/serialize.h>
-#include <torch/serialize/archive.h>
 
+#include <memory>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "cohort/sampler.hpp"
+#include "cohort/torch/codec.hpp"
+#include "cohort/torch/shard_sampler.hpp"
 #include "cohort/world.hpp"
 
 namespace cohort {
+namespace detail {
 
-/// A `DistributedSampler` as a libtorch sampler. The batch size that it is asked for is the global
-/// one. Each pass over the loader is the next epoch, and an empty share is skipped. Pass it to
-/// `auto_dataloader`.
-class ShardSampler : public torch::data::samplers::Sampler<> {
- public:
-  /// To resume, name the first pass's epoch and the batch at which it starts.
-  explicit ShardSampler(DistributedSampler sampler, std::uint64_t epoch = 0,
-                        std::size_t first_batch = 0)
-      : sampler_(std::move(sampler)), epoch_(epoch), next_(first_batch) {}
-
-  /// Moves on to the next epoch, unless this one has not begun. Throws `Error` for a new size.
-  void reset(std::optional<std::size_t> new_size = std::nullopt) override {
-    if (new_size) throw Error("a ShardSampler cannot change its size");
-    if (!batches_) return;
-    batches_.reset();
-    ++epoch_;
-    next_ = 0;
-    is_over_ = false;
-  }
-
-  /// This rank's share of the next global batch, or nothing at the end of the epoch.
-  std::optional<std::vector<std::size_t>> next(std::size_t global_size) override {
-    if (!batches_) batches_ = sampler_.batches(epoch_, global_size);
-    while (next_ < batches_->size()) {
-      std::vector<std::size_t>& indices = (*batches_)[next_++].indices;
-      if (!indices.empty()) return std::move(indices);
+// Collective. All ranks' rows, sorted by the sample that each belongs to. A sample of -1 marks a
+// row to leave out. The checks follow the exchange, so that all ranks throw or none.
+inline at::Tensor gather_by_sample(const std::vector<at::Tensor>& results,
+                                   const std::vector<std::int64_t>& samples,
+                                   const Communicator& comm, const CallOptions& options) {
+  const at::Tensor mine = results.empty() ? at::Tensor() : at::cat(at::atleast_1d(results));
+  std::vector<at::Tensor> parts;
+  std::vector<std::int64_t> all_samples;
+  int next_rank = 0;
+  for (const auto& [rows, numbers] : comm.all_gather_value(std::pair(mine, samples), options)) {
+    const int rank = comm.to_world_rank(next_rank++);
+    const std::int64_t count = rows.defined() ? rows.size(0) : 0;
+    if (count != std::ssize(numbers)) {
+      throw Error(c10::str("a loader's gather needs one row for each sample, but rank ", rank,
+                           " got ", numbers.size(), " samples and passed ", count, " rows"),
+                  rank);
     }
-    is_over_ = true;
-    return std::nullopt;
+    if (count == 0) continue;
+    const at::Tensor& first = parts.empty() ? rows : parts.front();
+    if (rows.sizes().slice(1) != first.sizes().slice(1) || rows.dtype() != first.dtype()) {
+      throw Error(c10::str("a loader's gather needs rows of one shape and type, but rank ", rank,
+                           " passed ", rows.scalar_type(), rows.sizes(), " and an earlier rank ",
+                           first.scalar_type(), first.sizes()),
+                  rank);
+    }
+    parts.push_back(rows);
+    all_samples.insert(all_samples.end(), numbers.begin(), numbers.end());
+  }
+  if (parts.empty()) return at::empty({0});
+  const at::Tensor numbers = at::tensor(all_samples);
+  const at::Tensor order = numbers.argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+  return at::cat(parts).index_select(0, order.slice(0, std::ranges::count(all_samples, -1)));
+}
+
+/// What a `ShardLoader` points to: libtorch's loader, with a position. Only `gather` is collective.
+template <class Dataset>
+class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSampler> {
+  using Stateless = torch::data::StatelessDataLoader<Dataset, ShardSampler>;
+  using Base = typename Stateless::super;
+
+ public:
+  // The base class's copy of the sampler is private, so it is left unused.
+  ShardLoaderImpl(Dataset dataset, ShardSampler sampler, torch::data::DataLoaderOptions loader)
+      : Stateless(std::move(dataset), sampler, loader), shards_(std::move(sampler)) {
+    shards_.reset();
+    shards_.move_to(shards_.own_position());
   }
 
-  /// Writes the epoch and the number of the next batch; after a whole pass, the next epoch's first.
-  /// A loader with workers has fetched ahead of the training loop.
-  void save(torch::serialize::OutputArchive& archive) const override {
-    archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch_ + (is_over_ ? 1 : 0))));
-    archive.write("batch", c10::IValue(static_cast<std::int64_t>(is_over_ ? 0 : next_)));
+  /// Starts the next pass. Unlike libtorch's, it also does so while workers are still fetching for
+  /// a pass that was left early.
+  auto begin() {
+    this->shuttle_.drain();
+    return Base::begin();
   }
 
-  /// Goes on from where `save` was called.
-  void load(torch::serialize::InputArchive& archive) override {
-    c10::IValue value;
-    archive.read("epoch", value);
-    epoch_ = value.toInt();
-    archive.read("batch", value);
-    next_ = value.toInt();
-    is_over_ = false;
-    batches_.reset();
+  /// The epoch of the next batch. After a whole pass, that is the next epoch.
+  [[nodiscard]] std::uint64_t epoch() const { return shards_.own_position().epoch; }
+
+  /// The number of the next global batch that the training loop gets, however far workers have
+  /// fetched ahead. Without `enforce_ordering`, some later ones may have been delivered already.
+  [[nodiscard]] std::size_t batch() const { return shards_.own_position().batch; }
+
+  /// Makes the next pass start at this batch of this epoch.
+  void set_epoch(std::uint64_t epoch, std::size_t first_batch = 0) {
+    shards_.assign({epoch, first_batch});
+  }
+
+  /// Writes `epoch()` and `batch()`, as a `ShardSampler` does. `torch::save(*loader, ...)` calls
+  /// it.
+  void save(torch::serialize::OutputArchive& archive) const {
+    shards_.own_position().save(archive);
+  }
+
+  /// Goes on from where a loader or a `ShardSampler` was saved. Throws `Error` for another archive.
+  void load(torch::serialize::InputArchive& archive) {
+    shards_.assign(DataPosition::load(archive));
+  }
+
+  /// How many rows at the end of the latest batch are repeats that `Tail::pad` has added.
+  [[nodiscard]] std::int64_t padding() const {
+    const std::optional<EpochPass>& pass = shards_.pass_;
+    if (!pass || pass->deliveries() == 0) return 0;
+    return static_cast<std::int64_t>(pass->delivery(pass->deliveries() - 1).padding);
+  }
+
+  /// Collective. `results` has a row for each sample that the latest pass gave this rank, such as
+  /// one tensor of predictions per batch. Returns all ranks' rows in the dataset's order, without
+  /// the padding, on the CPU. Every rank throws `Error` if one's rows do not fit.
+  [[nodiscard]] at::Tensor gather(const std::vector<at::Tensor>& results,
+                                  const Communicator& comm = world(),
+                                  const CallOptions& call = {}) const {
+    std::vector<std::int64_t> samples;
+    for (std::size_t n = 0; shards_.pass_ && n < shards_.pass_->deliveries(); ++n) {
+      const EpochPass::Share& share = shards_.pass_->delivery(n);
+      samples.insert(samples.end(), share.indices.begin(), share.indices.end() - share.padding);
+      samples.insert(samples.end(), share.padding, -1);
+    }
+    return gather_by_sample(results, samples, comm, call);
+  }
+
+  friend torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                                     const ShardLoaderImpl& loader) {
+    loader.save(archive);
+    return archive;
+  }
+
+  friend torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                                    ShardLoaderImpl& loader) {
+    loader.load(archive);
+    return archive;
   }
 
  private:
-  DistributedSampler sampler_;
-  std::uint64_t epoch_;
-  std::size_t next_;
-  bool is_over_ = false;
-  std::optional<std::vector<Batch>> batches_;
+  using Result = typename Base::Result;
+  using Sequencer = torch::data::detail::sequencers::Sequencer<Result>;
+
+  // Workers' batches reach the training loop through a sequencer. This one tells the sampler.
+  struct Announcer final : Sequencer {
+    Announcer(std::unique_ptr<Sequencer> wrapped, ShardLoaderImpl& owner)
+        : inner(std::move(wrapped)), loader(owner) {}
+
+    std::optional<Result> next(typename Sequencer::ResultProducer produce) override {
+      std::optional<Result> result = inner->next(std::move(produce));
+      loader.shards_.deliver(result ? std::optional(result->sequence_number) : std::nullopt);
+      return result;
+    }
+
+    std::unique_ptr<Sequencer> inner;
+    ShardLoaderImpl& loader;
+  };
+
+  void reset() override {
+    shards_.reset();
+    Base::reset();  // NOLINT(bugprone-parent-virtual-call): the parent would reset its own copy.
+    this->sequencer_ = std::make_unique<Announcer>(std::move(this->sequencer_), *this);
+  }
+
+  std::optional<std::vector<std::size_t>> get_batch_request() override {
+    const std::size_t size = this->options_.batch_size;
+    return this->options_.workers == 0 ? shards_.next(size) : shards_.fetch(size);
+  }
+
+  ShardSampler shards_;
+};
+
+}  // namespace detail
+
+/// The result of `auto_dataloader`. It is the `std::unique_ptr` that `make_data_loader` returns,
+/// whose `->` also reaches the members of `detail::ShardLoaderImpl`.
+template <class Dataset>
+class ShardLoader
+    : public std::unique_ptr<torch::data::StatelessDataLoader<Dataset, ShardSampler>> {
+  using Pointer = std::unique_ptr<torch::data::StatelessDataLoader<Dataset, ShardSampler>>;
+  using Impl = detail::ShardLoaderImpl<Dataset>;
+
+ public:
+  /// No loader.
+  ShardLoader(std::nullptr_t = nullptr) {}
+
+  /// Throws `Error` for `drop_last`, with which libtorch would drop every share.
+  ShardLoader(Dataset dataset, ShardSampler sampler, torch::data::DataLoaderOptions loader) {
+    if (loader.drop_last()) throw Error("with a ShardSampler, use Tail::drop instead of drop_last");
+    this->reset(new Impl(std::move(dataset), std::move(sampler), loader));
+  }
+
+  Impl& operator*() const { return dynamic_cast<Impl&>(Pointer::operator*()); }
+  Impl* operator->() const { return &**this; }
 };
 
 /// The loader for a sampler of your own. `loader.batch_size()` is the global batch. Not collective.
 /// Throws `Error` for `drop_last`, with which libtorch would drop every share; use `Tail::drop`.
 template <class Dataset>
-[[nodiscard]] auto auto_dataloader(Dataset dataset, torch::data::DataLoaderOptions loader,
-                                   ShardSampler sampler) {
-  if (loader.drop_last()) throw Error("with a ShardSampler, use Tail::drop instead of drop_last");
-  return torch::data::make_data_loader(std::move(dataset), std::move(sampler), loader);
+[[nodiscard]] ShardLoader<Dataset> auto_dataloader(Dataset dataset,
+                                                   torch::data::DataLoaderOptions loader,
+                                                   ShardSampler sampler) {
+  return ShardLoader<Dataset>(std::move(dataset), std::move(sampler), loader);
 }
 
 /// Like `torch::data::make_data_loader`, with `loader.batch_size()` as the global batch, which the
 /// ranks split without changing its size. Not collective. Throws `Error` if the dataset has no
 /// size.
 template <class Dataset>
-[[nodiscard]] auto auto_dataloader(Dataset dataset, torch::data::DataLoaderOptions loader,
-                                   SamplerOptions sampling = {}) {
+[[nodiscard]] ShardLoader<Dataset> auto_dataloader(Dataset dataset,
+                                                   torch::data::DataLoaderOptions loader,
+                                                   SamplerOptions sampling = {}) {
   const std::optional<std::size_t> size = dataset.size();
   if (!size) throw Error("auto_dataloader needs a dataset that knows its size");
   if (loader.drop_last()) sampling.tail = Tail::drop;
@@ -96,7 +210,8 @@ template <class Dataset>
 }
 
 /// Collective. The factor for this rank's mean loss that makes the ranks' average the mean over the
-/// global batch. It is 1 where the shares are equal, and 0 for an empty one.
+/// global batch. It is 1 where the shares are equal, and 0 for an empty one. Repeats that pad the
+/// last batch count as samples, unless the loss and `local_size` leave out `loader->padding()`.
 [[nodiscard]] inline double batch_weight(std::int64_t local_size,
                                          const Communicator& comm = world(),
                                          const CallOptions& options = {}) {
