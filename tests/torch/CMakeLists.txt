@@ -19,6 +19,21 @@ if(COHORT_HAS_TORCH)
     # A library's code is compiled with -fPIC and a program's with -fPIE, but the two must agree.
     target_compile_options(${name} PRIVATE -fPIC)
   endforeach()
+
+  # The manual's `c++` samples need libtorch, which tests/docs lacks, so they are compiled here.
+  set(samples "")
+  foreach(page torch-collectives.md torch-data.md)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/${page})
+    file(READ ${PROJECT_SOURCE_DIR}/docs/${page} text)
+    while(text MATCHES "```c\\+\\+\n([^`]*)```(.*)")
+      string(APPEND samples "{\n${CMAKE_MATCH_1}}\n")
+      set(text "${CMAKE_MATCH_2}")
+    endwhile()
+  endforeach()
+  file(CONFIGURE OUTPUT manual_samples.inc CONTENT "@samples@" @ONLY)
+  target_sources(loader_test PRIVATE manual_samples.cpp)
+  target_include_directories(loader_test PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
   if(TARGET torch_cnn)
     add_dependencies(torch_test torch_cnn torch_cnn_single)
   endif()
