@@ -183,8 +183,8 @@ TEST(ShmMemory, NamesTheLimitOnMappings) {
   const auto use_up_mappings = [most] {
     // Neighbours with different rights cannot be merged.
     for (std::size_t count = lines_in("/proc/self/maps"); count + 100 < most; ++count) {
-      (void)::mmap(nullptr, 1, count % 2 == 0 ? PROT_NONE : PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS,
-                   -1, 0);
+      const int rights = count % 2 == 0 ? PROT_NONE : PROT_READ;
+      if (::mmap(nullptr, 1, rights, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED) break;
     }
   };
   const auto allocate_many = [] {
