@@ -23,19 +23,24 @@ bool can_make_namespaces() {
 }
 
 RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int ranks,
-                       Environment environment) {
+                       Environment environment, const std::string& redirections) {
+  const auto add = [&](std::vector<std::string> words) {
+    words.insert(words.end(), command.begin(), command.end());
+    if (!redirections.empty())
+      words.insert(words.begin(), {"sh", "-c", "exec \"$@\" " + redirections, "sh"});
+    processes_.emplace_back(words, environment);
+  };
   environment["TMPDIR"] = scratch_.path();
   environment["OMPI_MCA_btl_vader_backing_directory"] = scratch_.path();
   if (command[1] == "nccl") environment["LD_LIBRARY_PATH"] = standin_folder();
   if (start == Start::spawned) {
     environment["COHORT_NPROC_PER_NODE"] = std::to_string(ranks);
-    processes_.emplace_back(command, environment);
+    add({});
+  } else if (start == Start::supervised) {
+    add({program("cohort"), "run", "-n", std::to_string(ranks), "--"});
   } else if (uses_mpi(command[1])) {
-    std::vector<std::string> launch{
-        "mpirun", "-n",  std::to_string(ranks), "--bind-to", "none", "--mca", "pml", "ob1",
-        "--mca",  "btl", "self,vader"};
-    launch.insert(launch.end(), command.begin(), command.end());
-    processes_.emplace_back(launch, environment);
+    add({"mpirun", "-n", std::to_string(ranks), "--bind-to", "none", "--mca", "pml", "ob1", "--mca",
+         "btl", "self,vader"});
   } else {
     environment["WORLD_SIZE"] = std::to_string(ranks);
     environment["MASTER_ADDR"] = "127.0.0.1";
@@ -43,7 +48,7 @@ RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int
     environment["COHORT_TOKEN"] = scratch_.path();
     for (int rank = 0; rank < ranks; ++rank) {
       environment["RANK"] = std::to_string(rank);
-      processes_.emplace_back(command, environment);
+      add({});
     }
   }
 }

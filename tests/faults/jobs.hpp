@@ -14,6 +14,8 @@ enum class Start {
   /// Under mpirun for an MPI backend. Otherwise as separate processes with RANK and WORLD_SIZE,
   /// where nobody kills the survivors, so each has to find its own way out.
   launched,
+  /// Under `cohort run`, which cannot start an MPI backend.
+  supervised,
 };
 
 bool uses_mpi(const std::string& backend);
@@ -28,9 +30,10 @@ bool can_make_namespaces();
 
 class RunningJob {
  public:
-  /// `command[1]` is the backend.
+  /// `command[1]` is the backend. `redirections` are a shell's, such as "2>&-", for each process
+  /// that this starts.
   RunningJob(const std::vector<std::string>& command, Start start, int ranks,
-             Environment environment = {});
+             Environment environment = {}, const std::string& redirections = "");
 
   /// The parent or the launcher, or else the given rank.
   Process& process(int rank = 0);
