@@ -258,6 +258,17 @@ TEST(FailedPass, ThatIsNotCaughtEndsTheJobWithItsCause) {
               AllOf(HasSubstr("rank 1"), HasSubstr(planned_failure)));
 }
 
+// The other ranks wait in the norm's backward, which the failed rank never calls.
+TEST(FailedPass, BeforeACollectiveOfTheModelFailsTheJob) {
+  on_three_ranks([](int rank) {
+    SyncBatchNorm norm(1);
+    const Replica replica = auto_model(norm);
+    const auto forward = [&] { return norm(torch::rand({2, 1}).requires_grad_()).sum(); };
+    if (rank == 1) fails_as_planned(fail_in_backward(forward()));
+    EXPECT_THAT(error_of<MismatchError>([&] { forward().backward(); }), HasSubstr("rank 1"));
+  });
+}
+
 TEST(Replica, CombinesTheSameElementsInAnyMemoryFormat) {
   on_three_ranks([](int rank) {
     const auto make = [] { return nn::Conv2d(nn::Conv2dOptions(2, 3, 2).bias(false)); };

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cohort/communicator.hpp"
+#include "cohort/torch/elements.hpp"
 #include "cohort/torch/gradient.hpp"
 
 namespace cohort::detail {
@@ -18,17 +19,19 @@ inline std::uint64_t fingerprint(const at::Tensor& tensor) {
     const at::Tensor merged = tensor.coalesce();
     return (fingerprint(merged.indices()) * 31) + fingerprint(merged.values());
   }
-  at::Tensor words = tensor.detach().resolve_conj().resolve_neg().contiguous();
-  words = words.as_strided({words.numel()}, {1}).view(at::kShort);
-  // A large tensor is first folded, on its own device, into the sums of its rows and columns.
-  if (constexpr std::int64_t width = 1021; words.numel() > 64 * width) {
-    const std::int64_t whole = words.numel() / width * width;
-    const at::Tensor rows = words.slice(0, 0, whole).view({-1, width});
-    words = at::cat(
-        {rows.sum(0, false, at::kShort), rows.sum(1, false, at::kShort), words.slice(0, whole)});
+  const at::Tensor flat = flat_form(tensor);
+  at::Tensor bytes = flat.as_strided({flat.numel()}, {1}).view(at::kByte);
+  // A large tensor is first folded, on its own device, into the sums of its rows and columns of
+  // 64-bit words. Their width is a prime, so that it is unlike any dimension of a model.
+  if (constexpr std::int64_t width = 1021, row_bytes = width * 8; bytes.numel() > 16 * row_bytes) {
+    if (bytes.storage_offset() % 8 != 0) bytes = bytes.clone();
+    const std::int64_t whole = bytes.numel() / row_bytes * row_bytes;
+    const at::Tensor rows = bytes.slice(0, 0, whole).view(at::kLong).view({-1, width});
+    bytes =
+        at::cat({rows.sum(0).view(at::kByte), rows.sum(1).view(at::kByte), bytes.slice(0, whole)});
   }
-  words = words.cpu();
-  return std::hash<std::string_view>()({static_cast<char*>(words.data_ptr()), words.nbytes()});
+  bytes = bytes.cpu();
+  return std::hash<std::string_view>()({static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
 }
 
 // Collective. Whether the application has given some rank other gradients since the exchange. A

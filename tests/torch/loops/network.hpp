@@ -95,6 +95,7 @@ struct Forward {
   /// The sum of the ranks' losses.
   [[nodiscard]] Tensor loss() const {
     std::vector<Tensor> rows;
+    rows.reserve(ranks.size());
     for (const auto& entry : ranks) rows.push_back(noise({rows_per_rank, width}, key(entry.first)));
     const Tensor x = torch::cat(rows).requires_grad_();
     const Tensor total = (run(program.nodes, x) - x.detach().cos()).square().sum() / 32;

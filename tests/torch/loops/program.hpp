@@ -245,8 +245,8 @@ class Generator {
   void choose_nodes() {
     Program& p = program_;
     const int head = static_cast<int>(p.layers.size()) - 1;
-    std::vector<Node> uses;
-    for (int layer = 0; layer < head; ++layer) uses.push_back({.layer = layer});
+    std::vector<Node> uses(head);
+    for (int layer = 0; layer < head; ++layer) uses[layer].layer = layer;
     while (take("a layer used twice", 40)) {
       // A norm's second use would change buffers that its first has saved for backward.
       const int layer = below(head);
