@@ -24,18 +24,40 @@ std::vector<std::uint32_t> indices_of_bits(const std::vector<std::uint64_t>& wor
 }  // namespace
 
 void Agenda::add(Item& item) {
-  item.list_ = &unreported_;
-  item.in_list_ = unreported_.insert(unreported_.end(), &item);
-  item.in_deadlines_ = deadlines_.emplace_hint(deadlines_.end(), item.deadline, &item);
+  if (spare_nodes_.empty()) spare_nodes_.emplace_back();
+  spare_nodes_.front() = &item;
+  item.list_ = &spare_nodes_;
+  item.in_list_ = spare_nodes_.begin();
+  move_to(unreported_, item);
+  added_.push_back(&item);
+  if (most_urgent_added_ == nullptr || item.deadline < most_urgent_added_->deadline) {
+    most_urgent_added_ = &item;
+  }
   find_slot(item);
   has_new_names_ = has_new_names_ || !item.slot_;
 }
 
 void Agenda::remove(Item& item) {
-  item.list_->erase(item.in_list_);
-  deadlines_.erase(item.in_deadlines_);
+  move_to(spare_nodes_, item);
+  if (item.in_deadlines_) deadlines_.erase(*item.in_deadlines_);
   by_slot_[*item.slot_] = nullptr;
   slot_bits_[*item.slot_ / 64] &= ~bit_in_word(*item.slot_);
+}
+
+const Agenda::Item* Agenda::most_urgent() const {
+  const Item* added = most_urgent_added_;
+  if (deadlines_.empty() || (added != nullptr && added->deadline < deadlines_.begin()->first))
+    return added;
+  return deadlines_.begin()->second;
+}
+
+void Agenda::watch_deadlines() {
+  for (Item* item : added_) {
+    if (item->is_ready_) continue;
+    item->in_deadlines_ = deadlines_.emplace_hint(deadlines_.end(), item->deadline, item);
+  }
+  added_.clear();
+  most_urgent_added_ = nullptr;
 }
 
 void Agenda::find_slot(Item& item) {
@@ -72,7 +94,14 @@ Agenda::Round Agenda::negotiate(Peers& peers, Presence presence, std::uint64_t f
   Round round{common_flags & ~nothing_to_report};
   if ((common_flags & nothing_to_report) != 0) {
     round.batches = negotiator_.agree(common_slots(peers, joined));
+    for (const auto& batch : round.batches) {
+      for (const std::uint32_t slot : batch) {
+        if (!joined) at(slot).is_ready_ = true;
+      }
+    }
+    watch_deadlines();
   } else {
+    watch_deadlines();
     exchange_reports(peers, presence, round);
     find_overdue(now, round);
   }
@@ -84,10 +113,11 @@ bool Agenda::must_report(Presence presence, Deadline now) const {
   const auto has_stalled = [&](const std::list<Item*>& list) {
     return !list.empty() && now - list.front()->submitted >= stall_warning_;
   };
+  const Item* urgent = most_urgent();
   // Only a report shows that a name needs a rank that is leaving.
   return has_new_names_ || presence != reported_presence_ ||
          (negotiator_.has_leaving_rank() && !unreported_.empty()) || has_stalled(unreported_) ||
-         has_stalled(reported_) || (!deadlines_.empty() && now >= deadlines_.begin()->first);
+         has_stalled(reported_) || (urgent != nullptr && now >= urgent->deadline);
 }
 
 // `message_` holds the AND of all ranks' `slot_bits_` or, if those are many, `unchanged_words_`.

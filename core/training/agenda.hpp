@@ -41,7 +41,8 @@ class Agenda {
     std::optional<std::uint32_t> slot_;
     std::list<Item*>* list_ = nullptr;
     std::list<Item*>::iterator in_list_;
-    std::multimap<Deadline, Item*>::iterator in_deadlines_;
+    std::optional<std::multimap<Deadline, Item*>::iterator> in_deadlines_;
+    bool is_ready_ = false;
   };
 
   struct Round {
@@ -63,6 +64,7 @@ class Agenda {
 
   /// Takes items in the order of their submission. No two may have the same name.
   void add(Item& item);
+  /// For each item of a round's batches, before the next round.
   void remove(Item& item);
 
   /// Collective. `flags` holds up to 63 bits of the caller's. Throws what `Negotiator` throws.
@@ -72,9 +74,7 @@ class Agenda {
   [[nodiscard]] Item& at(std::uint32_t slot) const { return *by_slot_[slot]; }
 
   /// The item with the earliest deadline, or null.
-  [[nodiscard]] const Item* most_urgent() const {
-    return deadlines_.empty() ? nullptr : deadlines_.begin()->second;
-  }
+  [[nodiscard]] const Item* most_urgent() const;
 
   /// Who is missing for an item that a round has found stalled or expired.
   [[nodiscard]] Absence absence(const Item& item) const { return negotiator_.absence(*item.slot_); }
@@ -86,6 +86,7 @@ class Agenda {
   [[nodiscard]] std::vector<std::uint32_t> common_slots(Peers& peers, bool joined);
   void exchange_reports(Peers& peers, Presence presence, Round& round);
   void find_overdue(Deadline now, Round& round);
+  void watch_deadlines();
   void find_slot(Item& item);
   void move_to(std::list<Item*>& list, Item& item);
 
@@ -99,6 +100,11 @@ class Agenda {
   std::list<Item*> unreported_;
   std::list<Item*> reported_;
   std::list<Item*> stalled_;
+  std::list<Item*> spare_nodes_;
+
+  // Most items are ready in their first round, and so never need a place among the deadlines.
+  std::vector<Item*> added_;
+  const Item* most_urgent_added_ = nullptr;
   std::multimap<Deadline, Item*> deadlines_;
 
   std::vector<Item*> by_slot_;

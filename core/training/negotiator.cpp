@@ -199,6 +199,7 @@ Batches Negotiator::fuse(const std::vector<std::uint32_t>& ready) const {
     std::size_t bytes;
   };
   std::map<Form, Open> open;
+  auto last = open.end();  // Neighbours are mostly alike, which spares the search.
   Batches batches;
   for (const std::uint32_t slot : ready) {
     require_runnable(at(slot));
@@ -209,7 +210,9 @@ Batches Negotiator::fuse(const std::vector<std::uint32_t>& ready) const {
       continue;
     }
     form.count = 0;
-    Open& same = open.try_emplace(form, Open{batches.size(), 0}).first->second;
+    if (last == open.end() || last->first != form)
+      last = open.try_emplace(form, Open{batches.size(), 0}).first;
+    Open& same = last->second;
     if (same.bytes + bytes > fusion_bytes_) same = {batches.size(), 0};
     if (same.batch == batches.size()) batches.emplace_back();
     batches[same.batch].push_back(slot);

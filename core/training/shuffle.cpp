@@ -6,9 +6,8 @@
 namespace cohort::detail {
 namespace {
 
-// With more than one position in this many, making the whole order is faster than following them,
-// and takes at most a few times their memory.
-constexpr std::size_t fewest_samples_per_followed = 32;
+// With more than one position in this many, making the whole order is faster than following them.
+constexpr std::size_t fewest_samples_per_followed = 64;
 
 // Follows a few positions among many through a series of swaps.
 //
