@@ -1,6 +1,7 @@
 #include "cohort/torch/tensors.hpp"
 
 #include "../training/capture.hpp"
+#include "cohort/torch/autograd.hpp"
 #include "cohort/torch/codec.hpp"
 #include "support/command.hpp"
 #include "tensor_checks.hpp"
@@ -132,7 +133,7 @@ TEST(Tensors, AllToAllTakesUnevenRows) {
   });
 }
 
-TEST(Tensors, EqualCountsOfOtherShapesOrTypesDoNotMeet) {
+TEST(Tensors, ComplexAndRealOfEqualSizeDoNotMeet) {
   const std::vector<std::function<void(const Tensor&)>> calls{
       [](const Tensor& x) { all_reduce(x); }, [](const Tensor& x) { broadcast(x); },
       [](const Tensor& x) { broadcast_tensors({x}); },
@@ -140,20 +141,23 @@ TEST(Tensors, EqualCountsOfOtherShapesOrTypesDoNotMeet) {
       [](const Tensor& x) { static_cast<void>(all_to_all(x)); }};
   for (const auto& call : calls) {
     with_torch(2, [&](int rank) {
-      const Tensor x = rank == 0 ? torch::zeros({2, 4}) : torch::zeros({4, 2});
-      EXPECT_THAT(error_of<MismatchError>([&] { call(x); }),
-                  AllOf(HasSubstr("[2, 4]"), HasSubstr("[4, 2]")));
-    });
-    with_torch(2, [&](int rank) {
       const Tensor x = rank == 0 ? torch::zeros({4}) : torch::zeros({2}, at::kComplexFloat);
       EXPECT_THAT(error_of<MismatchError>([&] { call(x); }), HasSubstr("ComplexFloat"));
     });
   }
 }
 
-TEST(Tensors, AVectorMatchesAColumnAndAPlainBuffer) {
+TEST(Tensors, DifferentiableCallsCompareShapes) {
+  with_torch(2, [](int rank) {
+    const Tensor x = rank == 0 ? torch::zeros({2, 4}) : torch::zeros({4, 2});
+    EXPECT_THAT(error_of<MismatchError>([&] { return autograd::all_reduce(x); }),
+                AllOf(HasSubstr("[2, 4]"), HasSubstr("[4, 2]")));
+  });
+}
+
+TEST(Tensors, AMatrixMatchesAVectorAndAPlainBuffer) {
   with_torch(3, [](int rank) {
-    const Tensor x = rank == 0 ? torch::ones({4, 1}) : torch::ones({4});
+    const Tensor x = rank == 0 ? torch::ones({2, 2}) : torch::ones({4});
     rank == 2 ? all_reduce(as_buffer(x)) : all_reduce(x);
     EXPECT_EQ(x.sum().item<float>(), 12);
     EXPECT_THAT(error_of([&] { broadcast_tensors({x, x.to_sparse()}); }),

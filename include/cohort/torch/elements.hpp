@@ -116,8 +116,7 @@ inline Buffer memory_of(const at::Tensor& flat) {
 }
 
 // What ranks must agree on beyond the count and type of `memory_of(flat)`. Dimensions of length 1
-// do not change which elements meet and are left out. A real vector needs no description, and so
-// matches a plain buffer on another rank.
+// do not change which elements meet and are left out.
 inline std::string describe_elements(const at::Tensor& flat, at::IntArrayRef shape) {
   std::string text;
   if (std::ranges::count(shape, 0) == 0 && std::ssize(shape) - std::ranges::count(shape, 1) > 1) {

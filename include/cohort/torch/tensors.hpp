@@ -2,8 +2,9 @@
 // of autograd.hpp are for use inside a loss. A CUDA tensor's call is ordered on the current stream
 // unless `options.stream` names another.
 //
-// They throw as `Communicator`'s methods do, and `MismatchError` also where the ranks' shapes
-// differ. The first one that gets a tensor that needs a gradient, in grad mode, prints a warning.
+// They throw as `Communicator`'s methods do, and `MismatchError` also for a complex tensor against
+// a real one. The first one that gets a tensor that needs a gradient, in grad mode, prints a
+// warning.
 #pragma once
 
 #include <torch/types.h>
@@ -151,9 +152,10 @@ struct FlatCollectives {
     return counts;
   }
 
-  // `shape` is one that all ranks have in common.
+  // `shape` is one that all ranks have in common. Only a call with a purpose compares it: a plain
+  // one also matches a flattened tensor or a buffer on another rank.
   void call(TensorCall request, const at::Tensor& flat, at::IntArrayRef shape) const {
-    std::string description = describe_elements(flat, shape);
+    std::string description = describe_elements(flat, purpose.empty() ? at::IntArrayRef() : shape);
     if (!purpose.empty()) description.append(description.empty() ? "" : ", ").append(purpose);
     request.description = description;
     call_on_tensors(request, comm, on_stream_of(flat, options));
@@ -181,7 +183,7 @@ inline void broadcast_named(const std::vector<std::pair<std::string, at::Tensor>
     std::string& text = descriptions.emplace_back(name);
     text.append(" of ").append(std::to_string(memory.count())).append(" ");
     text.append(name_of(memory.type())).append(flat.is_cuda() ? " on a GPU" : "");
-    const std::string elements = describe_elements(flat, flat.sizes());
+    const std::string elements = describe_elements(flat, {});
     if (!elements.empty()) text.append(" (").append(elements).append(")");
     call = on_stream_of(flat, call);
   }
