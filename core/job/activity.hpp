@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <set>
 
+#include "util/stopwatch.hpp"
 #include "util/threads.hpp"
 
 namespace cohort::detail {
@@ -49,6 +50,9 @@ class Activity {
    private:
     Activity& activity_;
   };
+
+  /// For the deadlines that the watchdog does not enforce. The watchdog keeps it going.
+  RunningClock clock;
 
   [[nodiscard]] std::set<pid_t> waiting_threads() const {
     std::set<pid_t> ids;

@@ -166,8 +166,9 @@ void Watchdog::tick() {
   if (const auto failure = link_.receive_failure()) client_.send_fatal(Failed{*failure}, *failure);
 
   // Time in which this whole process was stopped is not time spent waiting.
+  const Deadline running = activity_.clock.now();
+  const Seconds elapsed = running - std::exchange(last_tick_, running);
   const Deadline now = Clock::now();
-  const Seconds elapsed = std::min<Seconds>(now - std::exchange(last_tick_, now), 500ms);
 
   const std::lock_guard lock(mutex_);
   update_blocked_time(elapsed);

@@ -77,7 +77,7 @@ class Watchdog final : public Client::Observer {
   bool blocked_announced_ = false;
   std::optional<Failure> failure_;
   bool waits_announced_ = false;
-  Deadline last_tick_ = Clock::now();
+  Deadline last_tick_ = activity_.clock.now();
   Deadline last_status_{};
 };
 

@@ -68,7 +68,7 @@ class GroupPeers final : public Agenda::Peers {
 class Scheduler::Task final : public Completion, public Agenda::Item {
  public:
   Task(std::shared_ptr<Scheduler> scheduler, Submission submission, Seconds timeout)
-      : Item(std::move(submission), Clock::now(), to_nanoseconds(timeout)),
+      : Item(std::move(submission), scheduler->job_.activity.clock.now(), to_nanoseconds(timeout)),
         scheduler_(std::move(scheduler)) {}
 
   void wait() override {
@@ -87,6 +87,8 @@ class Scheduler::Task final : public Completion, public Agenda::Item {
 
   void release() noexcept override { delete this; }
 
+  /// By `Clock`, whereas the times of an item leave out the time for which the job was stopped.
+  const Deadline created = Clock::now();
   std::exception_ptr error;
   std::atomic<bool> finished = false;
 
@@ -161,7 +163,7 @@ Work Scheduler::submit(Submission submission) {
   submitted_.push_back(task.get());
   has_news_ = true;
   if (waiters_ != 0) changed_.notify_all();
-  schedule(task->submitted + linger);
+  schedule(task->created + linger);
   return task.release()->handle();
 }
 
@@ -257,7 +259,9 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
       drive(lock);
     } else if (!driving_) {
       changed_.wait_until(lock, Deadline(resting_until_));
-    } else if (changed_.wait_until(lock, patience) == std::cv_status::timeout && !done()) {
+    } else if (const auto left = patience - job_.activity.clock.now(); left > 0s) {
+      changed_.wait_for(lock, left);
+    } else {
       // The driver is held in a round that began before this deadline was known.
       const std::string waiting = name_pending();
       lock.unlock();
@@ -304,7 +308,7 @@ void Scheduler::run_round(Lock& lock) {
   CallOptions options = join_ ? join_->options : agenda_.most_urgent()->options;
   options.timeout = options.timeout.value_or(settings_.timeout);
   GroupPeers peers(*group_, options);
-  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, Clock::now());
+  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, job_.activity.clock.now());
   check_stalls(round);
   for (const auto& slots : round.batches) {
     const Activity::Working working(job_.activity);
@@ -324,10 +328,11 @@ void Scheduler::run_round(Lock& lock) {
 }
 
 void Scheduler::check_stalls(const Agenda::Round& round) const {
-  const auto describe = [](const Agenda::Item& item, const Absence& absence) {
+  const auto describe = [this](const Agenda::Item& item, const Absence& absence) {
     return fmt::format("tensor {} at {} has waited {} for {}", quote(item.request.name),
                        name_place(item.options.file, item.options.line),
-                       name_duration(Clock::now() - item.submitted), name_ranks(absence.missing));
+                       name_duration(job_.activity.clock.now() - item.submitted),
+                       name_ranks(absence.missing));
   };
   if (round.expired != nullptr) {
     const Absence absence = agenda_.absence(*round.expired);
@@ -368,7 +373,7 @@ void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& 
     Task& task = static_cast<Task&>(agenda_.at(slot));
     agenda_.remove(task);
     if (tracer != nullptr) {
-      tracer->record_tensor(task.request.name, task.request.form.operation, task.submitted, start);
+      tracer->record_tensor(task.request.name, task.request.form.operation, task.created, start);
     }
     pending_.erase(task.request.name);
     task.finished.store(true, std::memory_order_release);

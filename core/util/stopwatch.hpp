@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "util/deadline.hpp"
@@ -40,6 +41,21 @@ class Stopwatch {
 
   Deadline last_reading_ = Clock::now();
   Seconds elapsed_{0};
+};
+
+/// A `Stopwatch` as a clock that threads share. One of them must read it once per period. Its times
+/// fall behind those of `Clock`, and mean nothing to a timed wait.
+class RunningClock {
+ public:
+  Deadline now() const {
+    const std::lock_guard lock(mutex_);
+    return start_ + to_nanoseconds(stopwatch_.elapsed());
+  }
+
+ private:
+  Deadline start_ = Clock::now();
+  mutable std::mutex mutex_;
+  mutable Stopwatch stopwatch_;
 };
 
 }  // namespace cohort::detail

@@ -27,9 +27,13 @@ void announce(const std::string& what) {
 }
 
 // The test makes this file to let the job go on.
-void await_release() {
+bool is_released() {
   const char* const release = std::getenv("RELEASE_FILE");
-  while (release != nullptr && !std::filesystem::exists(release)) std::this_thread::sleep_for(10ms);
+  return release == nullptr || std::filesystem::exists(release);
+}
+
+void await_release() {
+  while (!is_released()) std::this_thread::sleep_for(10ms);
 }
 
 [[noreturn]] void idle() {
@@ -86,6 +90,7 @@ void check_standard_descriptors() {
 
 void make_groups() {
   std::vector<cohort::Communicator> groups;
+  groups.reserve(victim);
   for (int i = 0; i < victim; ++i) groups.push_back(cohort::world().split(0, 0).value());
   for (const auto& group : groups) group.barrier();
 }
@@ -96,10 +101,26 @@ void print_in_some_way() {
   (scenario == "print_error" ? std::cerr : std::cout) << "the result\n";
 }
 
+// One name stays pending on all ranks but the victim, while they go on negotiating others.
+void submit_late(bool is_victim) {
+  cohort::Coordinator coordinator;
+  float late = 1;
+  cohort::Work pending;
+  if (!is_victim) pending = coordinator.all_reduce("late", {&late, 1});
+  announce("a rank");
+  for (float released = 0; released == 0; std::this_thread::sleep_for(10ms)) {
+    released = is_released() ? 1 : 0;
+    coordinator.all_reduce("released", {&released, 1}).wait();
+  }
+  if (is_victim) pending = coordinator.all_reduce("late", {&late, 1});
+  pending.wait();
+}
+
 void work(int /*local_rank*/) {
   const bool is_victim = cohort::get_rank() == victim;
   if (scenario.starts_with("print")) return print_in_some_way();
   if (scenario == "descriptors") check_standard_descriptors();
+  if (scenario == "late_name") submit_late(is_victim);
   if (scenario == "groups") make_groups();
   if (scenario == "child_throws") let_child_throw();
   if (scenario.starts_with("helpers")) fork_helpers();

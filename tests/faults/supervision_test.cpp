@@ -226,6 +226,10 @@ TEST_P(SupervisionOfRun, CtrlZCountsTowardNoTimeoutAtTheEndOfAScope) {
   expect_to_survive_ctrl_z("shm late_end 1", 2);
 }
 
+TEST_P(SupervisionOfRun, CtrlZCountsTowardNoTimeoutOfANamedOperation) {
+  expect_to_survive_ctrl_z("shm late_name 1", 2);
+}
+
 TEST_P(SupervisionOfRun, AWorkerThatExitsBeforeJoiningIsNamedAtOnce) {
   for (const int absent : {0, 2}) {
     for (const char* order :
