@@ -126,7 +126,7 @@ void work(int /*local_rank*/) {
   if (scenario.starts_with("helpers")) fork_helpers();
   if (scenario == "read" && is_victim) {
     std::string line;
-    say("type a line");
+    announce("the reader");
     std::getline(std::cin, line);
     say("read <" + line + '>');
   }

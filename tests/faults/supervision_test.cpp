@@ -149,9 +149,12 @@ TEST_P(Supervision, AStopSignalToTheSupervisorAloneStopsAndContinuesTheJob) {
 TEST_P(Supervision, AWorkerReadsTheTerminalBeforeAndAfterCtrlZ) {
   Terminal terminal({});
   terminal.type(job("shm read 1") + '\n');
-  ASSERT_TRUE(terminal.wait_for_output("type a line")) << terminal.output();
+  ASSERT_TRUE(terminal.wait_for_output("the reader is process ")) << terminal.output();
   terminal.type("\x1a");
   ASSERT_TRUE(terminal.wait_for_output("Stopped")) << terminal.output();
+  // Until the reader has taken its signal, it could still take the line that is meant for the
+  // shell.
+  ASSERT_TRUE(all_become(announced(terminal.output()), ProcessState::stopped));
   terminal.type("fg; echo status $?.\nsome words\n");
   EXPECT_TRUE(terminal.wait_for_output("read <some words>")) << terminal.output();
   EXPECT_TRUE(terminal.wait_for_output("status 0.")) << terminal.output();
