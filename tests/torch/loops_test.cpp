@@ -44,7 +44,8 @@ double largest_gap(const std::vector<double>& a, const std::vector<double>& b) {
 }
 
 void run_program(const Program& program) {
-  SCOPED_TRACE(c10::str("seed ", program.seed, ": ", c10::Join(", ", program.features)));
+  const auto title = c10::str("seed ", program.seed, " (", c10::Join(", ", program.features), ")");
+  SCOPED_TRACE(title);
   if (program.mistake != Mistake::none) {
     EXPECT_THAT(error_of<std::exception>([&] { Trainer(program).train(); }),
                 testing::HasSubstr(cause_of_mistake(program)));
@@ -56,7 +57,9 @@ void run_program(const Program& program) {
     trainer.train();
     state = trainer.state();
   } catch (const std::exception& error) {
-    throw std::runtime_error(c10::str("seed ", program.seed, ": ", error.what()));
+    // If the job has failed, its report holds the first cause and not this exception.
+    std::cerr << title + ": " + error.what() + '\n';
+    throw;
   }
   const auto states = world().all_gather_value(state);
   if (get_rank() != 0) return;

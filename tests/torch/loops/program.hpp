@@ -107,7 +107,7 @@ struct Program {
   }
 };
 
-/// Draws features freely, and leaves out only the combinations that docs/torch.md rules out or that
+/// Draws features freely, and leaves out only the combinations that the manual rules out or that
 /// have no counterpart in one process.
 class Generator {
  public:
@@ -253,10 +253,14 @@ class Generator {
       if (p.layers[layer].kind >= Layer::batch_norm) continue;
       uses.insert(uses.begin() + below(static_cast<int>(uses.size()) + 1), {.layer = layer});
     }
+    // Every rank must run a `SyncBatchNorm` and its backward. `autograd::grad` leaves that out on a
+    // rank where no trained layer precedes it.
+    const bool needs_first_layer = sets_by_hand_ && p.has(Layer::sync_batch_norm);
     for (Node& use : uses) {
-      use.is_branch = take("unused branches", 25,
-                           p.options.find_unused && is_correct() &&
-                               p.layers[*use.layer].kind != Layer::sync_batch_norm);
+      const bool is_needed = p.layers[*use.layer].kind == Layer::sync_batch_norm ||
+                             (use.layer == 0 && needs_first_layer);
+      use.is_branch =
+          take("unused branches", 25, p.options.find_unused && is_correct() && !is_needed);
     }
     uses.push_back({.layer = head});
     // `autograd::grad` cannot see into a segment.
