@@ -11,13 +11,13 @@ target_include_directories(cohort_headers INTERFACE
 # The parts without process-wide state. The cohort command and the unit tests link them as well.
 add_library(cohort_internal STATIC)
 target_include_directories(cohort_internal PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(cohort_internal PUBLIC cohort_headers fmt::fmt Threads::Threads)
+target_link_libraries(cohort_internal PUBLIC cohort_headers fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(cohort_core SHARED)
 add_library(cohort::core ALIAS cohort_core)
 set_target_properties(cohort_core PROPERTIES
   OUTPUT_NAME cohort EXPORT_NAME core VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal ${CMAKE_DL_LIBS})
+target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal)
 
 # It registers exit and fork handlers, so it must stay loaded.
 target_link_options(cohort_core PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)

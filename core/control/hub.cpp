@@ -145,8 +145,13 @@ void Hub::fail_for_unreachable_nodes() {
   }
   if (lost.empty()) return;
   std::sort(lost.begin(), lost.end());
-  fail(explain_unreachable(lost, views_[lost.front()].host,
-                           std::min(longest, admission_.node_timeout)));
+  constexpr std::size_t most_hosts = 12;
+  std::vector<std::string> hosts;
+  for (const int rank : lost) {
+    const std::string& host = views_[rank].host;
+    if (hosts.size() < most_hosts && std::ranges::count(hosts, host) == 0) hosts.push_back(host);
+  }
+  fail(explain_unreachable(lost, join(hosts, ", "), std::min(longest, admission_.node_timeout)));
 }
 
 void Hub::out_of_descriptors(Deadline now) {

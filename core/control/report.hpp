@@ -38,7 +38,7 @@ Failure explain_wait(const RankViews& ranks, const Wait& wait, bool timed_out);
 /// What each rank passed to the call on which they differ.
 Failure explain_mismatch(const RankViews& ranks, const Wait& wait);
 
-/// That no packet has come from these ranks for so long. `host` is that of the first.
+/// That no packet has come from these ranks for so long. `host` may list several.
 Failure explain_unreachable(const std::vector<int>& lost, const std::string& host, Seconds time);
 
 /// What every rank is doing.

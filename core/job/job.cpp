@@ -77,8 +77,10 @@ void Job::report(const Failure& failure) {
   if (client_ == nullptr) return;
   watchdog_->send_status();
   client_->send_fatal(Failed{failure}, failure);
-  client_->await_failure();
-  mark_seen();
+  // The application has an exception of its own. That stands for the same on another rank, which
+  // may have come first, but not for a mismatch or a timeout.
+  const Failure& first = client_->await_failure();
+  if (first.kind == Failure::Kind::peer || first.message == failure.message) mark_seen();
 }
 
 void Job::wait_while_unwinding(const std::function<bool()>& done) {

@@ -102,7 +102,7 @@ std::atomic<bool> failure_was_unseen = false;
 
 }  // namespace
 
-void note_unseen_failure() noexcept { failure_was_unseen = true; }
+void set_unseen_failure(bool has_one) noexcept { failure_was_unseen = has_one; }
 
 bool has_unseen_failure() noexcept { return failure_was_unseen; }
 
@@ -118,9 +118,6 @@ void run_exit_hooks() {
   for (const auto& [function, hook] : std::exchange(exit_hooks(), {})) hook.run();
 }
 
-void forget_exit_duties() noexcept {
-  failure_was_unseen = false;
-  exit_hooks().clear();
-}
+void forget_exit_hooks() noexcept { exit_hooks().clear(); }
 
 }  // namespace cohort::detail

@@ -6,9 +6,9 @@
 
 namespace cohort::detail {
 
-/// Notes that a job failed and that no call told the application, so that the process does not end
+/// Whether a job has failed with no call telling the application, so that the process must not end
 /// with status 0.
-void note_unseen_failure() noexcept;
+void set_unseen_failure(bool has_one) noexcept;
 [[nodiscard]] bool has_unseen_failure() noexcept;
 
 /// Has the backend's `at_exit` called when this process exits with status 0. If that stalls there
@@ -18,7 +18,7 @@ void call_at_exit(const Backend& backend, const Settings& settings, int rank);
 /// Does that now. A forked worker must, since it does not run its parent's exit handlers.
 void run_exit_hooks();
 
-/// In a forked child, which is no rank: forgets the failure and the hooks.
-void forget_exit_duties() noexcept;
+/// Sees to it that none is called.
+void forget_exit_hooks() noexcept;
 
 }  // namespace cohort::detail

@@ -40,7 +40,7 @@ void print_unseen_failure(const Job& job) {
     job.raise_if_unseen();
   } catch (const Error&) {
     print_line(text_of(std::current_exception()));
-    note_unseen_failure();
+    set_unseen_failure(true);
   }
 }
 
@@ -50,17 +50,22 @@ void abandon(Group& world, const Failure& failure) {
   world.job().detach();
 }
 
-void at_exit(int status, void* /*unused*/) {
+void at_exit(int code, void* /*unused*/) {
+  const int status = code & 0xFF;
   if (Group* world = open_world) {
     Job& job = world->job();
     flush_output();
     if (status != 0 || job.has_call_in_progress()) {
-      return abandon(*world, {Failure::Kind::peer, job.rank,
-                              fmt::format("rank {} exited with status {} inside its scope",
-                                          job.rank, status)});
+      const Job::Unseen unseen;
+      abandon(*world,
+              {Failure::Kind::peer, job.rank,
+               fmt::format("rank {} exited with status {} inside its scope", job.rank, code)});
+      // A backend's `at_exit` may wait for the ranks that this has just failed.
+      forget_exit_hooks();
+    } else {
+      close_scope(*world);
     }
-    close_scope(*world);
-    print_unseen_failure(job);
+    if (status == 0) print_unseen_failure(job);
   }
   if (status != 0) return;
   // glibc goes on with the remaining handlers and destructors, so the application loses no output.
@@ -71,6 +76,7 @@ void at_exit(int status, void* /*unused*/) {
 
 // It cannot tell the status, so even one that is not 0 becomes 1.
 void at_quick_exit() {
+  if (const Group* world = open_world) print_unseen_failure(world->job());
   if (has_unseen_failure()) ::_exit(1);
 }
 
@@ -87,7 +93,8 @@ void at_quick_exit() {
 // use or close the scope either.
 void after_fork_in_child() {
   SupervisorLink::close_in_child();
-  forget_exit_duties();
+  forget_exit_hooks();
+  set_unseen_failure(false);
   Group* world = open_world.exchange(nullptr);
   if (world == nullptr) return;
   current_handle = nullptr;

@@ -4,41 +4,64 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "communicator/access.hpp"
 
 namespace cohort::detail {
 
-struct BucketLabels {
-  /// Makes the labels for the calls that follow on `group`. Each step is one call for each of
-  /// `buckets`, in order, and with `shares_usage` one more.
-  static std::shared_ptr<BucketLabels> attach(const Communicator& group, std::size_t buckets,
-                                              bool shares_usage) {
+/// One thread at a time calls its methods, while the watchdog may read the labels.
+class BucketLabels {
+ public:
+  /// Labels the calls on `group`. A step begins with one call for each of `buckets`, in order; pass
+  /// 0 if it does not.
+  static std::shared_ptr<BucketLabels> attach(const Communicator& group, std::size_t buckets) {
     Recorder& recorder = Access::group(group).recorder();
-    auto labels = std::make_shared<BucketLabels>();
-    recorder.set_subject([=, first = recorder.entered() + 1](std::uint64_t number) {
-      const std::uint64_t calls_per_step = buckets + (shares_usage ? 1 : 0);
-      std::uint64_t step = labels->step;
-      if (number < first) return fmt::format("step {}", step);
-      if (const std::int64_t bucket = labels->bucket; bucket >= 0) {
-        return fmt::format("bucket {} of step {}", bucket, step);
-      }
-      // A call on a GPU may be of an earlier step than the host has reached.
-      if (buckets != 0) step = (number - first) / calls_per_step;
-      const std::uint64_t place = (number - first) % std::max<std::uint64_t>(calls_per_step, 1);
-      return place < buckets ? fmt::format("bucket {} of step {}", place, step)
-                             : fmt::format("the end of step {}", step);
-    });
+    const std::shared_ptr<BucketLabels> labels(new BucketLabels(recorder, buckets));
+    recorder.set_subject([labels](std::uint64_t number) { return labels->describe(number); });
     return labels;
   }
 
-  std::atomic<std::uint64_t> step = 0;  ///< How many have ended.
-  /// Set while a bucket that takes several calls is under way, and otherwise -1.
-  std::atomic<std::int64_t> bucket = -1;
+  /// Comes before a step's first call, while the group has none queued. Repeating it does nothing.
+  void begin_step() {
+    if (std::exchange(is_in_step_, true)) return;
+    first_calls_[steps_begun_ % first_calls_.size()] = recorder_.entered() + 1;
+    ++steps_begun_;
+  }
+  void end_step() { is_in_step_ = false; }
+
+  /// Names the bucket of the calls that follow, where it takes several; -1 ends that.
+  void set_bucket(std::int64_t bucket) { bucket_ = bucket; }
+
+ private:
+  BucketLabels(const Recorder& recorder, std::size_t buckets)
+      : recorder_(recorder), buckets_(buckets) {}
+
+  [[nodiscard]] std::string describe(std::uint64_t number) const {
+    const std::uint64_t begun = steps_begun_;
+    // A call on a GPU may be of an earlier step than the host has reached.
+    for (std::uint64_t age = 0; age < std::min<std::uint64_t>(begun, first_calls_.size()); ++age) {
+      const std::uint64_t step = begun - 1 - age;
+      if (number == 0) return fmt::format("step {}", step);
+      const std::uint64_t first = first_calls_[step % first_calls_.size()];
+      if (number < first) continue;
+      const std::int64_t bucket =
+          number - first < buckets_ ? static_cast<std::int64_t>(number - first) : bucket_.load();
+      return bucket >= 0 ? fmt::format("bucket {} of step {}", bucket, step)
+                         : fmt::format("the end of step {}", step);
+    }
+    return "";
+  }
+
+  const Recorder& recorder_;
+  std::size_t buckets_;
+  bool is_in_step_ = false;
+  std::atomic<std::uint64_t> steps_begun_ = 0;
+  std::array<std::atomic<std::uint64_t>, 16> first_calls_{};  // Of the latest steps.
+  std::atomic<std::int64_t> bucket_ = -1;
 };
 
 }  // namespace cohort::detail

@@ -140,8 +140,7 @@ class GradientSync::State {
     }
     usage_.resize((slots_.size() / 8) + 1);
     const bool one_call_each = !coordinator_ && options_.combine != Combine::adasum;
-    labels_ = detail::BucketLabels::attach(group_, one_call_each ? buckets_.size() : 0,
-                                           options_.find_unused);
+    labels_ = detail::BucketLabels::attach(group_, one_call_each ? buckets_.size() : 0);
   }
 
   struct Slot {
@@ -274,6 +273,7 @@ class GradientSync::State {
 
   // Fills the wire, and says how to reduce it. Dividing first keeps a float16 sum from overflowing.
   Reduction pack(Bucket& bucket) {
+    labels_->begin_step();
     bucket.started = true;
     const bool averages = options_.combine == Combine::average;
     const double share = averages ? 1.0 / group_.get_world_size() : 1;
@@ -301,9 +301,9 @@ class GradientSync::State {
       if (coordinator_ || bucket.data.device() != Device{}) {
         start(bucket, call);
       } else if (const Reduction op = pack(bucket); options_.combine == Combine::adasum) {
-        labels_->bucket = &bucket - buckets_.data();
+        labels_->set_bucket(&bucket - buckets_.data());
         detail::adasum(group_, bucket.wire, bucket.starts, call);
-        labels_->bucket = -1;
+        labels_->set_bucket(-1);
       } else {
         group_.all_reduce(bucket.wire, op, call);
       }
@@ -320,9 +320,8 @@ class GradientSync::State {
     }
     next_ = 0;
     pass_ = 0;
-    const bool any_active = share_usage(active, call);
-    ++labels_->step;
-    return any_active;
+    labels_->end_step();
+    return share_usage(active, call);
   }
 
   // One bit per parameter, and one more for being active.

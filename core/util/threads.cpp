@@ -1,11 +1,14 @@
 #include "util/threads.hpp"
 
+#include <dlfcn.h>
 #include <fmt/core.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -119,6 +122,27 @@ bool waits_for_a_sibling(pid_t id) {
          timeout == 0 && ((operation & FUTEX_PRIVATE_FLAG) != 0 || is_in_private_memory(address));
 }
 
+// Whether the application handles a signal that can come while all of its threads wait. Such a
+// handler may wake one of them. cohort's own handlers only set a flag.
+bool handles_signals() {
+  constexpr std::array caused_by_a_thread{SIGSEGV, SIGBUS, SIGFPE,  SIGILL,
+                                          SIGABRT, SIGSYS, SIGTRAP, SIGPIPE};
+  Dl_info cohort{};
+  ::dladdr(reinterpret_cast<void*>(&handles_signals), &cohort);
+  for (int signal = 1; signal < NSIG; ++signal) {
+    struct sigaction action{};
+    if (std::ranges::count(caused_by_a_thread, signal) != 0 ||
+        ::sigaction(signal, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
+        action.sa_handler == SIG_IGN) {
+      continue;
+    }
+    Dl_info owner{};
+    ::dladdr(reinterpret_cast<void*>(action.sa_handler), &owner);
+    if (owner.dli_fbase != cohort.dli_fbase) return true;
+  }
+  return false;
+}
+
 void run_as_cohort_thread(const char* name, const std::function<void()>& body) {
   ::pthread_setname_np(::pthread_self(), name);
   started_by_cohort = true;
@@ -190,6 +214,7 @@ ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
   // Without /proc nothing is known, so any thread may be there.
   ThreadSurvey survey{.free = all.empty() ? 1 : 0};
   std::string sleepers;
+  const bool signals_may_wake = handles_signals();
   for (const pid_t id : all) {
     if (of_cohort.contains(id)) continue;
     const ThreadStatus status(id);
@@ -199,7 +224,7 @@ ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
     if (has_exited || is_waiting || (of_backends.contains(id) && status.may_be_a_backends())) {
       continue;
     }
-    if (status.state == 'S' && waits_for_a_sibling(id)) {
+    if (status.state == 'S' && waits_for_a_sibling(id) && !signals_may_wake) {
       sleepers += fmt::format("{}:{} ", id, status.sleeps);
     } else {
       ++survey.free;

@@ -36,7 +36,8 @@ class BackendThreads {
 };
 
 struct ThreadSurvey {
-  /// The application's threads that run, or that a timer, a file or another process may wake.
+  /// The application's threads that run, or that a timer, a signal, a file or another process may
+  /// wake.
   int free = 0;
   /// The same in two surveys only if none of the application's sleeping threads ran in between.
   std::uint64_t stamp = 0;

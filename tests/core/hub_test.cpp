@@ -145,12 +145,12 @@ TEST_F(HubTest, AGroupsKeysGoWhenItsLastMemberClosesIt) {
 }
 
 TEST_F(HubTest, AllRanksBehindACutAreNamedThoughOneIsOverdueFirst) {
-  join_all();
+  for (const int rank : {0, 1, 2}) join(rank, {.host = "n" + std::to_string(rank)});
   hub.unheard({{1, 58s}, {2, 59s}});
   EXPECT_TRUE(failures.empty());
   hub.unheard({{1, 59s}, {2, 60s}});
   EXPECT_THAT(failures.at(0).message,
-              HasSubstr("rank 1 and rank 2 have been unreachable for 60 s"));
+              HasSubstr("rank 1 and rank 2 have been unreachable for 60 s [host n1, n2]"));
 }
 
 TEST_F(HubTest, ARankThatHasLeftMayBecomeUnreachable) {

@@ -1,5 +1,8 @@
 // deadlock_job BACKEND SCENARIO: a job whose ranks wait for each other, for good or only for a
 // while. With COHORT_NPROC_PER_NODE it spawns, and otherwise it joins.
+#include <semaphore.h>
+
+#include <csignal>
 #include <future>
 #include <map>
 #include <thread>
@@ -53,11 +56,21 @@ void after_a_rank_has_left() {
 }
 
 void skipped_backward() {
-  cohort::GradientSync sync({{"first", 16}, {"second", 16}, {"third", 16}}, {.bucket_bytes = 64});
+  // The libtorch adapter makes calls of its own in the group that the allocator is given.
+  std::optional<Communicator> inner;
+  std::array<float, 48> memory{};
+  std::size_t used = 0;
+  const auto allocator = [&](const Communicator& group, std::size_t count, cohort::DataType) {
+    inner = group;
+    return cohort::Buffer(&memory.at(std::exchange(used, used + count)), count);
+  };
+  cohort::GradientSync sync({{"first", 16}, {"second", 16}, {"third", 16}},
+                            {.bucket_bytes = 64, .allocator = allocator});
   for (int step = 0;; ++step) {
     if (get_rank() != 1 || step != 41) {
       for (const int index : {2, 1, 0}) sync.ready(index);
       sync.finish();
+      inner->barrier();
     }
     cohort::barrier();
   }
@@ -76,6 +89,7 @@ void join_against_a_barrier() {
 
 // One thread sleeps on a condition, as an idle pool's do, and the main one waits for the third.
 void with_idle_threads() {
+  const cohort::StopRequest whose_handler_wakes_nobody;
   std::promise<void> done;
   const std::jthread idle([finished = done.get_future()] { finished.wait(); });
   const std::unique_ptr<std::promise<void>, void (*)(std::promise<void>*)> release(
@@ -108,6 +122,23 @@ void rescued_through_a_condition() {
   model.barrier();
 }
 
+// The same, but a signal's handler wakes the thread, as when a checkpoint is asked for.
+void rescued_by_a_signal() {
+  const Communicator data = named_group("data");
+  const Communicator model = named_group("model");
+  if (get_rank() != 1) return cross(data, model);
+  static sem_t asked;
+  ::sem_init(&asked, 0, 0);
+  std::signal(SIGALRM, [](int /*signal*/) { ::sem_post(&asked); });
+  ::alarm(5);
+  const std::jthread late([&] {
+    while (::sem_wait(&asked) != 0) {
+    }
+    data.barrier();
+  });
+  model.barrier();
+}
+
 // It ends without having made the call.
 void abandoned_by_a_thread() {
   std::jthread late;
@@ -131,7 +162,8 @@ const std::map<std::string, void (*)()> scenarios{
     {"backward", skipped_backward},       {"tensors", different_tensors},
     {"join", join_against_a_barrier},     {"idle", with_idle_threads},
     {"rescued", rescued_by_a_thread},     {"condition", rescued_through_a_condition},
-    {"abandoned", abandoned_by_a_thread}, {"busy", busy_with_a_pending_call},
+    {"signal", rescued_by_a_signal},      {"abandoned", abandoned_by_a_thread},
+    {"busy", busy_with_a_pending_call},
 };
 
 }  // namespace

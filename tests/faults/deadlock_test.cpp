@@ -80,7 +80,7 @@ TEST(Deadlock, IsFoundThoughARankHasLeft) {
 TEST(Deadlock, IsFoundThoughThreadsSleepThatNothingCanWake) { deadlock_in("shm", "idle"); }
 
 TEST(Deadlock, AThreadThatMayYetMakeTheCallGetsOneWarning) {
-  for (const char* scenario : {"rescued", "condition"}) {
+  for (const char* scenario : {"rescued", "condition", "signal"}) {
     const Ended ended = run_scenario("shm", scenario);
     EXPECT_EQ(ended.status, 0) << ended.output;
     EXPECT_EQ(occurrences(ended.output, "finished"), 3);

@@ -38,9 +38,17 @@ void fail(const std::string& scenario) {
     } catch (const cohort::MismatchError& error) {
       cohort::test::say_caught("worker", error);
     }
-  } else {
+  } else if (scenario == "exit_in_call") {
+    static const cohort::Work work = cohort::recv_async(data, 1 - cohort::get_rank());
+    cohort::barrier();
+    std::this_thread::sleep_for(200ms);
+    std::exit(0);
+  } else if (scenario != "only_throw") {
     const cohort::Work dropped = cohort::all_reduce_async(uneven());
   }
+  if (scenario == "quick_exit_inside") std::quick_exit(0);
+  if (scenario == "exit_256") std::exit(256);
+  if (scenario.ends_with("throw")) throw std::logic_error("the application's own");
 }
 
 }  // namespace
@@ -53,9 +61,11 @@ int main(int argc, char** argv) {
     fail(scenario);
     return 0;
   }
-  {
+  try {
     const cohort::Parallel parallel(argv[1]);
     fail(scenario);
+  } catch (const std::logic_error& error) {
+    say(error.what());
   }
   if (scenario == "second_scope") {
     const cohort::Parallel again(argv[1]);

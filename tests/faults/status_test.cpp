@@ -13,8 +13,8 @@ std::vector<Ended> statuses_of(const std::string& scenario) {
 }
 
 TEST(ExitStatus, AFailureThatNoCallThrewIsPrintedAndEndsInStatusOne) {
-  for (const char* scenario :
-       {"dropped", "never_waited", "exit", "no_finalize", "named", "unreceived", "second_scope"}) {
+  for (const char* scenario : {"dropped", "never_waited", "exit", "no_finalize", "named",
+                               "unreceived", "second_scope", "exit_256", "then_throw"}) {
     for (const Ended& ended : statuses_of(scenario)) {
       SCOPED_TRACE(scenario + (": " + ended.output));
       EXPECT_EQ(ended.status, 1);
@@ -25,7 +25,17 @@ TEST(ExitStatus, AFailureThatNoCallThrewIsPrintedAndEndsInStatusOne) {
 }
 
 TEST(ExitStatus, QuickExitIsNoWayAround) {
-  for (const Ended& ended : statuses_of("quick_exit")) EXPECT_EQ(ended.status, 1);
+  for (const char* scenario : {"quick_exit", "quick_exit_inside"}) {
+    for (const Ended& ended : statuses_of(scenario)) EXPECT_EQ(ended.status, 1) << scenario;
+  }
+}
+
+TEST(ExitStatus, NorIsExitDuringACall) {
+  for (const Ended& ended : statuses_of("exit_in_call")) EXPECT_EQ(ended.status, 1) << ended.output;
+}
+
+TEST(ExitStatus, AnExceptionThatAllRanksCatchIsTheApplicationsAffair) {
+  for (const Ended& ended : statuses_of("only_throw")) EXPECT_EQ(ended.status, 0) << ended.output;
 }
 
 TEST(ExitStatus, TheApplicationsOwnStatusStands) {

@@ -150,7 +150,32 @@ TEST(Loader, IsStillLibtorchsPointer) {
 
     const Plain own = torch::data::make_data_loader(Numbers(), sampler, 100);
     EXPECT_EQ(batches_of(own) + batches_of(own), 6);
-    EXPECT_EQ(sampler.epoch(), 2U);
+  });
+}
+
+TEST(Loader, ACopyOfItsSamplerIsOnItsOwn) {
+  with_torch(1, [](int /*rank*/) {
+    const DistributedSampler order(12);
+    ShardSampler sampler(order);
+    const auto loader = auto_dataloader(Numbers(12), 4, sampler);
+    EXPECT_EQ(std::distance(loader->begin(), loader->end()), 3);
+    ShardSampler copy = sampler;
+    EXPECT_EQ(copy.next(4), order.batches(1, 4)[0].indices);
+    ShardSampler in_mid_epoch = copy;
+    copy.set_epoch(9);
+    EXPECT_EQ(in_mid_epoch.next(4), order.batches(1, 4)[1].indices);
+    EXPECT_EQ(saved_place(sampler), Place(1, 0));
+    EXPECT_EQ(indices_in(*loader->begin()), order.batches(1, 4)[0].indices);
+  });
+}
+
+TEST(Loader, GatherRefusesSharesThatOverlap) {
+  with_torch(2, [](int rank) {
+    const auto loader = auto_dataloader(Numbers(), 100);
+    loader->set_epoch(rank);
+    std::vector<Tensor> shares;
+    for (const Tensor& share : *loader) shares.push_back(share);
+    EXPECT_THAT(error_of([&] { return loader->gather(shares); }), HasSubstr("twice"));
   });
 }
 

@@ -10,6 +10,10 @@
 #include "support/ranks.hpp"
 #include "util/text.hpp"
 
+// An application may have a codec of its own for tensors.
+template <>
+struct cohort::Codec<at::Tensor> : cohort::detail::TensorCodec {};
+
 namespace cohort::test {
 namespace {
 

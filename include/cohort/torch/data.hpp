@@ -18,10 +18,12 @@ namespace detail {
 
 // Collective. All ranks' rows, sorted by the sample that each belongs to. A sample of -1 marks a
 // row to leave out. The checks follow the exchange, so that all ranks throw or none.
-inline at::Tensor gather_by_sample(const std::vector<at::Tensor>& results,
-                                   const std::vector<std::int64_t>& samples,
-                                   const Communicator& comm, const CallOptions& options) {
-  const at::Tensor mine = results.empty() ? at::Tensor() : at::cat(at::atleast_1d(results));
+// It is a template so that an application can still declare a `Codec<at::Tensor>` of its own.
+template <class Tensor>
+Tensor gather_by_sample(const std::vector<Tensor>& results,
+                        const std::vector<std::int64_t>& samples, const Communicator& comm,
+                        const CallOptions& options) {
+  const Tensor mine = results.empty() ? Tensor() : at::cat(at::atleast_1d(results));
   std::vector<at::Tensor> parts;
   std::vector<std::int64_t> all_samples;
   int next_rank = 0;
@@ -47,7 +49,14 @@ inline at::Tensor gather_by_sample(const std::vector<at::Tensor>& results,
   if (parts.empty()) return at::empty({0});
   const at::Tensor numbers = at::tensor(all_samples);
   const at::Tensor order = numbers.argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
-  return at::cat(parts).index_select(0, order.slice(0, std::ranges::count(all_samples, -1)));
+  std::ranges::sort(all_samples);
+  const auto real = std::ranges::upper_bound(all_samples, -1);
+  if (const auto twice = std::adjacent_find(real, all_samples.end()); twice != all_samples.end()) {
+    throw Error(c10::str("a loader's gather got sample ", *twice,
+                         " twice; the ranks' loaders need the same seed and epoch, and an order "
+                         "without repeats"));
+  }
+  return at::cat(parts).index_select(0, order.slice(0, real - all_samples.begin()));
 }
 
 /// What a `ShardLoader` points to: libtorch's loader, with a position. Only `gather` is collective.
@@ -58,8 +67,9 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
 
  public:
   // The base class's copy of the sampler is private, so it is left unused.
-  ShardLoaderImpl(Dataset dataset, ShardSampler sampler, torch::data::DataLoaderOptions loader)
-      : Stateless(std::move(dataset), sampler, loader), shards_(std::move(sampler)) {
+  ShardLoaderImpl(Dataset dataset, const ShardSampler& sampler,
+                  torch::data::DataLoaderOptions loader)
+      : Stateless(std::move(dataset), sampler, loader), shards_(sampler, ShardSampler::InTouch()) {
     shards_.reset();
     shards_.move_to(shards_.own_position());
   }
@@ -103,7 +113,8 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
 
   /// Collective. `results` has a row for each sample that the latest pass gave this rank, such as
   /// one tensor of predictions per batch. Returns all ranks' rows in the dataset's order, without
-  /// the padding, on the CPU. Every rank throws `Error` if one's rows do not fit.
+  /// the padding, on the CPU. Every rank throws `Error` if one's rows do not fit, or a sample came
+  /// twice.
   [[nodiscard]] at::Tensor gather(const std::vector<at::Tensor>& results,
                                   const Communicator& comm = world(),
                                   const CallOptions& call = {}) const {
@@ -176,9 +187,9 @@ class ShardLoader
   ShardLoader(std::nullptr_t = nullptr) {}
 
   /// Throws `Error` for `drop_last`, with which libtorch would drop every share.
-  ShardLoader(Dataset dataset, ShardSampler sampler, torch::data::DataLoaderOptions loader) {
+  ShardLoader(Dataset dataset, const ShardSampler& sampler, torch::data::DataLoaderOptions loader) {
     if (loader.drop_last()) throw Error("with a ShardSampler, use Tail::drop instead of drop_last");
-    this->reset(new Impl(std::move(dataset), std::move(sampler), loader));
+    this->reset(new Impl(std::move(dataset), sampler, loader));
   }
 
   Impl& operator*() const { return dynamic_cast<Impl&>(Pointer::operator*()); }
@@ -190,8 +201,8 @@ class ShardLoader
 template <class Dataset>
 [[nodiscard]] ShardLoader<Dataset> auto_dataloader(Dataset dataset,
                                                    torch::data::DataLoaderOptions loader,
-                                                   ShardSampler sampler) {
-  return ShardLoader<Dataset>(std::move(dataset), std::move(sampler), loader);
+                                                   const ShardSampler& sampler) {
+  return ShardLoader<Dataset>(std::move(dataset), sampler, loader);
 }
 
 /// Like `torch::data::make_data_loader`, with `loader.batch_size()` as the global batch, which the

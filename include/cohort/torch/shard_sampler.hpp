@@ -27,6 +27,8 @@ struct DataPosition {
   std::uint64_t epoch = 0;
   std::size_t batch = 0;
 
+  friend bool operator==(const DataPosition&, const DataPosition&) = default;
+
   void save(torch::serialize::OutputArchive& archive) const {
     archive.write("epoch", c10::IValue(static_cast<std::int64_t>(epoch)));
     archive.write("batch", c10::IValue(static_cast<std::int64_t>(batch)));
@@ -121,9 +123,8 @@ class EpochPass {
 /// one. Each pass over the loader is the next epoch, and an empty share is skipped. Pass it to
 /// `auto_dataloader`. Nothing here is collective.
 ///
-/// A loader holds a copy, and copies stay in touch: `epoch`, `batch` and `save` tell where the one
-/// that moved last is, and `set_epoch` and `load` move them all. Reading one copy does not change
-/// what another yields.
+/// The loaders that `auto_dataloader` makes from it stay in touch with it: `epoch`, `batch` and
+/// `save` tell where the one that moved last is, and `set_epoch` and `load` move them all.
 class ShardSampler : public torch::data::samplers::Sampler<> {
  public:
   /// To resume, name the first pass's epoch and the batch at which it starts.
@@ -132,6 +133,19 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
       : sampler_(std::make_shared<const DistributedSampler>(std::move(sampler))) {
     assign_to_copies({epoch, first_batch});
   }
+
+  /// A copy starts where this one is, and is on its own from then on.
+  ShardSampler(const ShardSampler& other) : ShardSampler(other, InTouch()) {
+    const detail::DataPosition now = latest();
+    catch_up();
+    shared_ = std::make_shared<Shared>();
+    assignments_seen_ = 0;
+    if (now != position_) pass_.reset();
+    move_to(now);
+  }
+  ShardSampler& operator=(const ShardSampler& other) { return *this = ShardSampler(other); }
+  ShardSampler(ShardSampler&&) = default;
+  ShardSampler& operator=(ShardSampler&&) = default;
 
   /// The epoch of the next batch. After a whole pass, that is the next epoch.
   [[nodiscard]] std::uint64_t epoch() const { return latest().epoch; }
@@ -171,7 +185,17 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   template <class Dataset>
   friend class detail::ShardLoaderImpl;
 
-  // What all copies share. Loaders on different threads may hold them.
+  // The copy that a loader holds.
+  struct InTouch {};
+  ShardSampler(const ShardSampler& other, InTouch /*tag*/)
+      : sampler_(other.sampler_),
+        shared_(other.shared_),
+        assignments_seen_(other.assignments_seen_),
+        position_(other.position_),
+        pass_(other.pass_),
+        follows_pass_(other.follows_pass_) {}
+
+  // What a sampler shares with its loaders' copies, which may be on different threads.
   struct Shared {
     std::mutex mutex;
     detail::DataPosition latest;
