@@ -53,6 +53,12 @@ class PassMember {
   PassMember& operator=(const PassMember&) = delete;
   virtual ~PassMember() = default;
 
+  // Asked before a pass: whether the application has zeroed the gradients of an unfinished step,
+  // of which the other ranks have not been told.
+  virtual bool has_dropped_step() = 0;
+  // Whether the optimiser has stepped with gradients that are not zeroed yet, so that no pass of a
+  // training loop can be meant for this member.
+  virtual bool is_between_steps() = 0;
   // A pass begins, which may or may not reach this member's parameters.
   virtual void pass_begins() = 0;
   // The pass that this member has entered starts a nested backward.
@@ -116,6 +122,7 @@ class PassMember {
   }
 
   std::vector<int> ranks_;
+  std::atomic<bool> was_in_nested_pass_ = false;
   std::atomic<std::thread::id> thread_ = std::this_thread::get_id();  // It ran the latest pass.
 };
 
@@ -164,6 +171,12 @@ class BackwardPass final : public c10::DebugInfoBase {
   [[nodiscard]] bool has_nested() const { return has_nested_; }
 
  private:
+  // The members that a pass has reached, or would have.
+  struct Reach {
+    PassMember::List involved;
+    PassMember::List possible;  // These too, and those that a checkpointed segment may hide.
+  };
+
   class Engine final : public torch::autograd::Engine {
    public:
     using Base = torch::autograd::Engine;
@@ -190,7 +203,7 @@ class BackwardPass final : public c10::DebugInfoBase {
       const auto pass = std::make_shared<BackwardPass>();
       torch::autograd::variable_list results;
       try {
-        pass->begin();
+        pass->begin(accumulate_grad ? roots : torch::autograd::edge_list());
         const c10::DebugInfoGuard inside(info_kind(), pass);
         results = run();
       } catch (...) {
@@ -231,8 +244,18 @@ class BackwardPass final : public c10::DebugInfoBase {
     return members;
   }
 
-  void begin() {
+  // An exception outside the engine, such as in a forward pass, shows only in that the application
+  // has zeroed an unfinished step. That step ends as a failed one does, before the next begins.
+  void begin(const torch::autograd::edge_list& roots) {
     begun_ = members_of_thread();
+    PassMember::List dropped = begun_;
+    std::erase_if(dropped, [](const auto& member) { return !member->has_dropped_step(); });
+    // Another model's pass may be this rank's alone.
+    if (!dropped.empty() && std::ranges::any_of(reach(roots).possible, [&](const auto& member) {
+          return std::ranges::count(dropped, member) != 0;
+        })) {
+      give_up({dropped, dropped}, "its gradients were zeroed before passes_per_step passes");
+    }
     for (const auto& member : begun_) member->pass_begins();
   }
 
@@ -246,6 +269,9 @@ class BackwardPass final : public c10::DebugInfoBase {
     is_over_ = true;
     const PassMember::List entered = std::exchange(entered_, {});
     const PassMember::List begun = std::exchange(begun_, {});
+    for (const auto& member : entered) {
+      if (has_nested_) member->was_in_nested_pass_ = true;
+    }
     std::exception_ptr first_error;
     for (const auto& member : PassMember::all()) {
       if (std::ranges::count(entered, member) + std::ranges::count(begun, member) == 0) continue;
@@ -259,18 +285,20 @@ class BackwardPass final : public c10::DebugInfoBase {
   }
 
   void fail(const std::string& cause, const torch::autograd::edge_list& roots) noexcept {
-    const PassMember::List involved = involved_members(roots);
-    for (const auto& member : PassMember::all()) {
-      const auto is_linked = [&](const auto& other) { return member->fails_with(*other); };
-      if (std::ranges::any_of(involved, is_linked)) {
-        member->give_up(cause, std::ranges::count(involved, member) != 0);
-      }
-    }
+    give_up(reach(roots), cause);
     end();  // No member has an exchange left to make, so nothing is thrown.
   }
 
-  // The members that a failed pass has reached, or would have.
-  PassMember::List involved_members(const torch::autograd::edge_list& roots) {
+  static void give_up(const Reach& reached, const std::string& cause) noexcept {
+    for (const auto& member : PassMember::all()) {
+      const auto is_linked = [&](const auto& other) { return member->fails_with(*other); };
+      if (std::ranges::any_of(reached.possible, is_linked)) {
+        member->give_up(cause, std::ranges::count(reached.involved, member) != 0);
+      }
+    }
+  }
+
+  Reach reach(const torch::autograd::edge_list& roots) {
     const PassMember::List members = PassMember::all();
     PassMember::List involved = entered();
     bool may_hide_parameters = false;
@@ -289,7 +317,15 @@ class BackwardPass final : public c10::DebugInfoBase {
         if (std::ranges::count(involved, member) == 0) involved.push_back(member);
       }
     }
-    return involved.empty() && may_hide_parameters ? members_of_thread() : involved;
+    Reach reached{involved, involved};
+    if (!may_hide_parameters) return reached;
+    for (const auto& member : members_of_thread()) {
+      if (member->was_in_nested_pass_ || (involved.empty() && !member->is_between_steps())) {
+        reached.possible.push_back(member);
+      }
+    }
+    if (involved.empty()) reached.involved = reached.possible;
+    return reached;
   }
 
   std::thread::id thread_ = std::this_thread::get_id();

@@ -1,11 +1,12 @@
 // The traffic of one step between the ranks' reducers. None of it is public.
 //
 // Every exchange reduces all buckets, whatever has happened on a rank, so the ranks' calls always
-// match. One extra element in the last bucket says whether any rank has something unusual to
+// match. Three extra elements in the last bucket say whether any rank has something unusual to
 // report. Only then do the ranks also share a `Status`, and after a failure its cause.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -27,11 +28,15 @@ class Status {
     involved = 2,  // If it is void, so is this rank's step.
     joined = 4,    // The rank has run out of data.
     idle = 8,      // It has run no backward pass in this step.
+    stepped = 16,  // It has data, and has changed its parameters since the last exchange.
+    stood = 32,    // It has data, and has not.
+    doubts = 64,   // It has reason to think that the ranks' parameters differ.
   };
   enum GradientFlag : std::uint8_t {
-    used = 1,   // It is defined.
-    late = 2,   // Autograd added to it after it was sent.
-    dense = 4,  // It travels as a sparse tensor, but is not one.
+    used = 1,     // It is defined.
+    late = 2,     // Autograd added to it after it was sent.
+    dense = 4,    // It travels as a sparse tensor, but is not one.
+    altered = 8,  // It includes an earlier sum that the application has changed in place.
   };
 
   Status(int ranks, std::size_t gradients) : ranks_(ranks), flags_(ranks + gradients) {}
@@ -55,9 +60,14 @@ class Status {
     return std::nullopt;
   }
 
-  // If this holds on all ranks, merging tells them nothing new.
+  [[nodiscard]] int count_without(RankFlag flag) const {
+    return static_cast<int>(std::count_if(flags_.begin(), flags_.begin() + ranks_,
+                                          [&](std::uint8_t flags) { return (flags & flag) == 0; }));
+  }
+
+  // If this holds on all ranks, and all or none have stepped, merging tells them nothing new.
   [[nodiscard]] bool is_usual() const {
-    return !any(gave_up) && !any(joined) && !any(idle) &&
+    return !any(gave_up) && !any(joined) && !any(idle) && !any(doubts) &&
            std::all_of(flags_.begin() + ranks_, flags_.end(),
                        [](std::uint8_t flags) { return flags == used; });
   }
@@ -78,7 +88,7 @@ class Exchange {
       : combine_(options.combine), call_(call), group_(comm) {
     if (!gradients.empty()) device_ = gradients.front().parameter.device();
     std::vector<Gradient*> members;
-    std::vector<Parameter> slots{{"status", 1}};
+    std::vector<Parameter> slots{{"status", 3}};
     std::vector<std::vector<std::int64_t>> strides;
     for (Gradient& gradient : gradients) {
       const at::Tensor& parameter = gradient.parameter;
@@ -106,7 +116,7 @@ class Exchange {
                                type_in_bucket(parameter, options));
     }
     alert_ = view_of(
-        0, {1}, {1},
+        0, {3}, {1},
         members.empty() ? at::kFloat : c10::toRealValueType(members[0]->view.scalar_type()));
   }
 
@@ -124,10 +134,14 @@ class Exchange {
     const CallOptions call = on_current_stream(device_, call_);
     // Adasum cannot run in the background for a rank that gives up, so there the status goes first.
     if (combine_ != Combine::adasum) {
-      alert_.fill_(status.is_usual() ? 0 : 1);
+      std::array<bool, 3> own{!status.is_usual(), status.any(Status::stepped),
+                              status.any(Status::stood)};
+      alert_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
       sync_->ready(0, call);
       sync_->finish(call);
-      if (alert_.item<double>() == 0) return std::nullopt;
+      const at::Tensor merged = alert_.to(at::Device(at::kCPU), at::kBool);
+      const bool* const any = merged.const_data_ptr<bool>();
+      if (!any[0] && !(any[1] && any[2])) return std::nullopt;
     }
     group_.all_reduce(status.buffer(), Op::bit_or, call_);
     if (status.any(Status::gave_up)) return failure_of_peers();
@@ -301,7 +315,7 @@ class Exchange {
   std::shared_ptr<void> memory_;
   std::optional<GradientSync> sync_;
   std::size_t slot_count_ = 0;
-  at::Tensor alert_;  // Slot 0. It is not zero if some rank's status is unusual.
+  at::Tensor alert_;  // Slot 0. Whether some rank is unusual, has stepped, and has stood.
   std::optional<Abandoned> abandoned_;
 };
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -30,6 +31,7 @@ class Gradient {
   bool is_sent = false;      // The bucket holds it, and may be on its way.
   bool awaits_step = false;  // It has been exchanged since the optimiser's last step.
   bool is_cleared = false;   // The optimiser has zeroed it since the exchange.
+  at::Tensor altered_sum;    // What this step began with, if that was a sum changed in place.
 
   [[nodiscard]] at::Tensor& value() const { return parameter.mutable_grad(); }
 
@@ -72,22 +74,81 @@ class Gradient {
       view.copy_(now.clone());
     }
     is_sent = true;
+    note_local_value();
+  }
+
+  // Throws if the application has changed the value since `pack`, since the bucket lacks that.
+  void require_as_sent() const {
+    const at::Tensor& now = aside_.defined() ? aside_ : value();
+    if (now.unsafeGetTensorImpl() == local_._unsafe_get_target() &&
+        (local_sample_ ? sample_of(now) == *local_sample_ : version_of(now) == local_version_)) {
+      return;
+    }
+    throw Error("the gradient of " + name +
+                " was changed during backward, after it was sent; change it after backward, or "
+                "run that pass under no_sync() and then call synchronize()");
+  }
+
+  // Remembers this rank's own value and the parameter's stamp, to see what becomes of them.
+  void note_local_value() {
+    const at::Tensor& now = value();
+    local_ = Weak(now.getIntrusivePtr());
+    has_local_ = now.defined();
+    local_version_ = version_of(now);
+    // Parts of one tensor share a version, which then says nothing about any one of them.
+    const bool is_part =
+        now.defined() && now.has_storage() && now.storage().use_count() > 1 && !is_in_bucket(now);
+    local_sample_ = is_part ? std::optional(sample_of(now)) : std::nullopt;
+    parameter_stamp_at_local_ = parameter_stamp();
+  }
+
+  // What has happened since `note_local_value`.
+  [[nodiscard]] bool had_local_value() const { return has_local_; }
+  [[nodiscard]] bool has_dropped_local_value() const {
+    const bool is_untouched =
+        value().unsafeGetTensorImpl() == local_._unsafe_get_target() && version() == local_version_;
+    return !is_untouched && is_zero();
+  }
+  [[nodiscard]] bool has_stepped_since_local_value() const {
+    return parameter_stamp() != parameter_stamp_at_local_;
+  }
+
+  // Whether the parameter has been changed in place since `note_parameter`, as an optimiser does.
+  [[nodiscard]] bool has_stepped() const { return parameter_stamp() != parameter_stamp_; }
+  void note_parameter() { parameter_stamp_ = parameter_stamp(); }
+
+  [[nodiscard]] bool is_zero() const {
+    const at::Tensor& now = value();
+    return !now.defined() || !(now.is_sparse() ? now._values() : now).any().item<bool>();
   }
 
   // Hides the value from autograd, so that what arrives next makes a tensor of its own.
   void set_aside() {
     if (!aside_.defined()) aside_ = std::exchange(value(), {});
   }
+  // The same for a sum that was changed in place. `keep_share` then fills `altered_sum`.
+  void set_aside_altered() {
+    set_aside();
+    is_altered_ = true;
+  }
   [[nodiscard]] bool is_set_aside() const { return aside_.defined(); }
 
   // What has arrived since `set_aside`, if anything has.
   [[nodiscard]] at::Tensor late_part() const { return aside_.defined() ? value() : at::Tensor(); }
 
-  // Undoes `set_aside`: the value is the hidden one divided by `divisor`, plus what came later.
-  void put_back(int divisor = 1) {
+  // `put_back`, with the hidden value divided.
+  void keep_share(double divisor) {
+    if (!aside_.defined()) return;
+    if (is_altered_) altered_sum = aside_.clone();
+    if (divisor != 1) aside_.div_(divisor);
+    put_back();
+  }
+
+  // Undoes `set_aside`: the value is the hidden one plus what came later.
+  void put_back() {
+    is_altered_ = false;
     if (!aside_.defined()) return;
     const at::Tensor hidden = std::exchange(aside_, {});
-    if (divisor != 1) hidden.div_(divisor);
     if (!value().defined()) {
       value() = hidden;
     } else {
@@ -107,8 +168,14 @@ class Gradient {
     put_back();
     if (is_in_bucket(value())) {
       const bool was_result = is_result();
+      const bool was_marked = is_marked_tensor();
       value() = value().clone();
-      if (was_result) mark_as_result();
+      if (was_result) {
+        mark_as_result();
+      } else if (was_marked) {
+        result_ = Weak(value().getIntrusivePtr());
+        result_version_ = version() - 2;  // More than autograd's one addition.
+      }
     }
     is_sent = false;
   }
@@ -152,14 +219,20 @@ class Gradient {
  private:
   using Weak = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
 
-  [[nodiscard]] std::int64_t version() const {
-    return value().defined() && !value().is_inference() ? value()._version() : 0;
+  static std::int64_t version_of(const at::Tensor& tensor) {
+    return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+  }
+  [[nodiscard]] std::int64_t version() const { return version_of(value()); }
+  [[nodiscard]] std::uint64_t sample() const { return sample_of(value()); }
+
+  // The version alone would miss libtorch's SGD, which writes through `data()`.
+  [[nodiscard]] std::uint64_t parameter_stamp() const {
+    return sample_of(parameter) + static_cast<std::uint64_t>(version_of(parameter));
   }
 
   // Writes through `data()` or a pointer do not move the version. The address and a few elements
   // give most of them away.
-  [[nodiscard]] std::uint64_t sample() const {
-    const at::Tensor& now = value();
+  static std::uint64_t sample_of(const at::Tensor& now) {
     if (!now.defined() || now.layout() != at::kStrided) return 0;
     const auto* const bytes = static_cast<const char*>(now.const_data_ptr());
     std::uint64_t hash = reinterpret_cast<std::uintptr_t>(bytes);
@@ -189,6 +262,13 @@ class Gradient {
   Weak result_{at::Tensor().getIntrusivePtr()};
   std::int64_t result_version_ = 0;
   std::uint64_t result_sample_ = 0;
+  Weak local_{at::Tensor().getIntrusivePtr()};
+  std::int64_t local_version_ = 0;
+  std::optional<std::uint64_t> local_sample_;
+  std::uint64_t parameter_stamp_at_local_ = 0;
+  std::uint64_t parameter_stamp_ = 0;
+  bool has_local_ = false;
+  bool is_altered_ = false;
   bool is_lost_ = false;
 };
 

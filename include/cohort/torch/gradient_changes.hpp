@@ -1,8 +1,10 @@
-// Finds the gradients that an application has changed since their exchange. None of it is public.
+// Finds what an application has changed since an exchange, in gradients and in parameters. None of
+// it is public.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -32,6 +34,37 @@ inline std::uint64_t fingerprint(const at::Tensor& tensor) {
   }
   bytes = bytes.cpu();
   return std::hash<std::string_view>()({static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
+}
+
+// Collective. The index of the first tensor that is not the same on all ranks that have a say.
+inline std::optional<std::size_t> first_difference(const std::vector<at::Tensor>& tensors,
+                                                   bool has_say, const Communicator& group,
+                                                   const CallOptions& call) {
+  // The maximum of a number and that of its complement tell whether it is the same on all ranks.
+  std::vector<std::uint64_t> votes(2 * tensors.size());
+  for (std::size_t index = 0; has_say && index < tensors.size(); ++index) {
+    votes[2 * index] = fingerprint(tensors[index]);
+    votes[(2 * index) + 1] = ~votes[2 * index];
+  }
+  group.all_reduce(votes, Op::max, call);
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    if (votes[2 * index] != ~votes[(2 * index) + 1]) return index;
+  }
+  return std::nullopt;
+}
+
+// Collective. Throws on every rank unless those that have a say hold the same parameters.
+inline void require_equal_parameters(const std::vector<Gradient>& gradients, bool has_say,
+                                     const Communicator& group, const CallOptions& call) {
+  std::vector<at::Tensor> parameters;
+  parameters.reserve(gradients.size());
+  for (const Gradient& gradient : gradients) parameters.push_back(gradient.parameter.detach());
+  if (const auto index = first_difference(parameters, has_say, group, call)) {
+    throw Error("parameter " + gradients[*index].name +
+                " differs between the ranks: an optimiser has stepped before passes_per_step "
+                "passes or synchronize(), on some ranks only, or with a state that join() left "
+                "different");
+  }
 }
 
 // Collective. Whether the application has given some rank other gradients since the exchange. A

@@ -77,8 +77,9 @@ class [[nodiscard]] Replica {
   void synchronize() { reducer_->synchronize(); }
 
   /// For a rank that has run out of data. Until all ranks have joined, it adds zeros to the others'
-  /// steps and calls `update`, which should step the optimiser. It cannot stand in for other
-  /// collectives in their loop, such as those of `SyncBatchNorm`. Needs `find_unused`.
+  /// steps and calls `update`, which should step the optimiser. All ranks then get the parameters
+  /// and buffers of one that joined last. Collective. It cannot stand in for other collectives in
+  /// their loop, such as those of `SyncBatchNorm`. Throws `Error` without `find_unused`.
   void join(const std::function<void()>& update) { reducer_->join(update); }
 
   /// Collective. Throws an `Error` that names the parameter, on every rank, unless all hold the

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -55,20 +56,74 @@ class SharedOptimizerState {
   std::remove_reference_t<decltype(optimizer_.state())> own_state_;
 };
 
-}  // namespace detail
+// Lets an optimiser load into a blank state and copies of its groups. Unless `keep` is called, it
+// gets back what it had.
+class TentativeLoad {
+ public:
+  explicit TentativeLoad(torch::optim::Optimizer& optimizer)
+      : optimizer_(optimizer), groups_(optimizer.param_groups()) {
+    swap();
+  }
+  TentativeLoad(const TentativeLoad&) = delete;
+  TentativeLoad& operator=(const TentativeLoad&) = delete;
+  ~TentativeLoad() {
+    if (!is_kept_) swap();
+  }
 
-/// Collective. Gives every rank's optimiser the root's state, such as momentum, and its options.
-/// Parameters that `ReducerOptions::ignore` names keep their own. If saving or loading the state
-/// fails on any rank, all of them throw `Error`, and the scope stays usable.
-inline void broadcast_optimizer_state(torch::optim::Optimizer& optimizer, int root = 0,
-                                      const Communicator& comm = world(),
-                                      const CallOptions& options = {}) {
+  // The options go into the objects that were there, to which the application may have references.
+  // An optimiser that saves nothing has not loaded any.
+  void keep(bool has_loaded) {
+    is_kept_ = true;
+    if (!has_loaded) return groups_.swap(optimizer_.param_groups());
+    try {
+      for (std::size_t i = 0; i < groups_.size(); ++i) {
+        torch::serialize::OutputArchive output;
+        optimizer_.param_groups().at(i).options().serialize(output);
+        std::stringstream stream;
+        output.save_to(stream);
+        torch::serialize::InputArchive input;
+        input.load_from(stream);
+        groups_[i].options().serialize(input);
+      }
+    } catch (const c10::Error&) {
+      return;  // A class of options need not be serializable. The loaded copies then stay.
+    }
+    groups_.swap(optimizer_.param_groups());
+  }
+
+ private:
+  void swap() {
+    groups_.swap(optimizer_.param_groups());
+    state_.swap(optimizer_.state());
+  }
+
+  torch::optim::Optimizer& optimizer_;
+  std::vector<torch::optim::OptimizerParamGroup> groups_;
+  std::remove_reference_t<decltype(optimizer_.state())> state_;
+  bool is_kept_ = false;
+};
+
+inline std::size_t count_parameters_with_state(const torch::optim::Optimizer& optimizer) {
+  std::size_t count = 0;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (state != optimizer.state().end() && state->second != nullptr) ++count;
+    }
+  }
+  return count;
+}
+
+// Collective. `broadcast_optimizer_state`, except that it returns false, and changes nothing, if
+// the optimiser's `save` and `load` leave state out.
+inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
+                                 const Communicator& comm, const CallOptions& options) {
   const auto run_on = [&](bool is_this_rank, const char* verb, const auto& action) {
     std::string cause;
     try {
       if (is_this_rank) action();
     } catch (...) {
-      cause = detail::cause_of(std::current_exception());
+      cause = cause_of(std::current_exception());
     }
     const std::vector<std::string> causes = comm.all_gather_value(cause, options);
     for (int rank = 0; rank < comm.get_world_size(); ++rank) {
@@ -78,18 +133,42 @@ inline void broadcast_optimizer_state(torch::optim::Optimizer& optimizer, int ro
                   comm.to_world_rank(rank));
     }
   };
-  const detail::SharedOptimizerState shared(optimizer, comm);
+  const SharedOptimizerState shared(optimizer, comm);
   std::stringstream stream;
   run_on(comm.get_rank() == root, "save", [&] { torch::save(optimizer, stream); });
   stream.str(comm.broadcast_value(stream.str(), root, options));
+  std::optional<TentativeLoad> load;
+  bool has_loaded = false;
   run_on(comm.get_rank() != root, "load", [&] {
     std::optional<at::Device> device;
     for (const auto& group : optimizer.param_groups()) {
       if (!group.params().empty()) device = group.params().front().device();
     }
-    optimizer.state().clear();
-    torch::load(optimizer, stream, device);
+    load.emplace(optimizer);
+    torch::serialize::InputArchive archive;
+    archive.load_from(stream, device);
+    has_loaded = !archive.keys().empty();
+    optimizer.load(archive);
   });
+  const auto counts = comm.all_gather_value(count_parameters_with_state(optimizer), options);
+  if (std::ranges::min(counts) < counts[root]) return false;
+  if (load) load->keep(has_loaded);
+  return true;
+}
+
+}  // namespace detail
+
+/// Collective. Gives every rank's optimiser the root's state, such as momentum, and its options.
+/// Parameters that `ReducerOptions::ignore` names keep their own. If the optimiser's `save` or
+/// `load` fails on any rank or leaves state out, all of them throw `Error` and keep what they had,
+/// and the scope stays usable.
+inline void broadcast_optimizer_state(torch::optim::Optimizer& optimizer, int root = 0,
+                                      const Communicator& comm = world(),
+                                      const CallOptions& options = {}) {
+  if (detail::copy_optimizer_state(optimizer, root, comm, options)) return;
+  throw Error(c10::str("the optimiser's state on rank ", comm.to_world_rank(root),
+                       " cannot be copied, since its save() and load() leave it out; override "
+                       "them, or call auto_optim before the first step"));
 }
 
 /// Steps an optimiser with the ranks' combined gradients, which travel during `backward()`. It
@@ -185,9 +264,14 @@ class [[nodiscard]] DistributedOptimizer {
   }
 
   /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until
-  /// all have joined. Throws as `synchronize()` does.
+  /// all have joined. All ranks then get the parameters of one that joined last, and the state and
+  /// options that its optimiser saves. Collective. Throws as `synchronize()` does.
   void join() {
-    only_reducer().join([this] { optimizer_->step(); });
+    detail::Reducer& reducer = only_reducer();
+    if (const std::optional<int> source = reducer.join([this] { optimizer_->step(); })) {
+      // A state that cannot be copied is mostly equal already. If not, the next step shows it.
+      detail::copy_optimizer_state(*optimizer_, *source, reducer.group(), call_);
+    }
   }
 
  private:

@@ -109,15 +109,23 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     for (const at::Tensor& parameter : parameters) gradient_of(parameter)->awaits_step = false;
   }
 
-  // Collective. Adds zeros to the other ranks' exchanges until all of them have joined.
-  void join(const std::function<void()>& update) {
+  // Collective. Adds zeros to the other ranks' exchanges until all of them have joined. If some did
+  // so earlier than others, all then get the model of one of the last, whose rank is returned.
+  std::optional<int> join(const std::function<void()>& update) {
     if (!options_.find_unused) throw Error("join() needs the option find_unused");
     const auto leave = [](Reducer* reducer) { reducer->is_joining_ = false; };
     const std::unique_ptr<Reducer, decltype(leave)> joining(this, leave);
     for (bool is_first = true; is_first || has_joined_ranks_; is_first = false) {
       if (shadow_one_exchange() && update) update();
     }
+    const Access access(*this);
+    const std::optional<int> source = std::exchange(last_with_data_, std::nullopt);
+    if (source) copy_model(*source);
+    return source;
   }
+
+  // The same ranks, with a sequence of calls that is this object's own.
+  [[nodiscard]] const Communicator& group() const { return exchange_.group(); }
 
  private:
   struct Hook final : torch::autograd::PostAccumulateGradHook {
@@ -192,20 +200,66 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     return hook != nullptr && &hook->reducer == this;
   }
 
-  [[nodiscard]] const Communicator& group() const { return exchange_.group(); }
   [[nodiscard]] Status blank_status() const {
     return {group().get_world_size(), gradients_.size()};
   }
 
-  // All ranks hold the last exchange's sum. If the pass adds to it, each may keep only its share,
-  // or the next exchange would count that sum once per rank.
-  void pass_begins() override {
-    if (options_.combine != Combine::sum) return;
+  [[nodiscard]] bool has_stepped() const {
+    return has_exchanged_ && std::ranges::any_of(gradients_, &Gradient::has_stepped);
+  }
+
+  bool is_between_steps() override {
     const Access access(*this);
-    if (pass_ != nullptr) return;
+    return holds_results_ &&
+           std::ranges::all_of(
+               gradients_, [](const Gradient& gradient) { return gradient.is_marked_tensor(); }) &&
+           std::ranges::any_of(gradients_, [](const Gradient& gradient) {
+             return gradient.has_stepped() && !gradient.is_zero();
+           });
+  }
+
+  bool has_dropped_step() override {
+    const Access access(*this);
+    if (pass_ != nullptr || !is_behind_) return false;
+    bool has_dropped = false;
+    bool has_kept = false;
+    for (Gradient& gradient : gradients_) {
+      if (!gradient.had_local_value() || (passes_ == 0 && !gradient.altered_sum.defined()))
+        continue;
+      if (!gradient.has_dropped_local_value()) {
+        has_kept = true;
+        continue;
+      }
+      has_dropped = true;
+      gradient.altered_sum.reset();
+      // The count then goes on, so that an exchange comes and looks into it.
+      doubts_parameters_ |= passes_ != 0 && gradient.has_stepped_since_local_value();
+    }
+    if (passes_ == 0 || !has_dropped || has_kept || doubts_parameters_) return false;
+    if (has_given_up_) end_step(false);
+    return !has_given_up_;
+  }
+
+  // All ranks hold the last exchange's result. If a pass adds to it, each divides it by this, so
+  // that the next exchange counts it once. Ranks in `join` do not keep it.
+  [[nodiscard]] double share_divisor() const {
+    const double ranks = group().get_world_size();
+    if (options_.combine == Combine::adasum) return 1;
+    return (ranks - joined_count_) / (options_.combine == Combine::sum ? 1 : ranks);
+  }
+
+  void pass_begins() override {
+    const Access access(*this);
+    const bool sums = options_.combine == Combine::sum;
+    if (pass_ != nullptr || (!sums && joined_count_ == 0)) return;
     saw_pass_begin_ = true;
     for (Gradient& gradient : gradients_) {
-      if (gradient.is_result()) gradient.set_aside();
+      if (gradient.is_result()) {
+        gradient.set_aside();
+      } else if (sums && holds_results_ && !gradient.is_cleared && gradient.is_marked_tensor() &&
+                 !gradient.is_zero()) {
+        gradient.set_aside_altered();
+      }
     }
   }
 
@@ -217,12 +271,12 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
                   " still holds the last sum, to which only a backward from C++ on the same "
                   "thread can add; zero the gradients, or accumulate under no_sync()");
     }
-    for (const Gradient& gradient : gradients_) keep_share_of_sum(gradient);
+    for (const Gradient& gradient : gradients_) keep_share_of_result(gradient);
   }
 
-  void keep_share_of_sum(const Gradient& gradient) const {
-    if (options_.combine == Combine::sum && gradient.value().defined() && gradient.is_result()) {
-      gradient.value().div_(group().get_world_size());
+  void keep_share_of_result(const Gradient& gradient) const {
+    if (share_divisor() != 1 && gradient.value().defined() && gradient.is_result()) {
+      gradient.value().div_(share_divisor());
     }
   }
 
@@ -267,8 +321,9 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     if (pass_ == nullptr) pass_ = BackwardPass::adopt_running_backward().get();
     pass_->enter(shared_from_this());
     is_behind_ = true;
-    const int ranks = group().get_world_size();
-    for (Gradient& gradient : gradients_) gradient.put_back(ranks);
+    holds_results_ = has_given_up_ = false;
+    const double divisor = share_divisor();
+    for (Gradient& gradient : gradients_) gradient.keep_share(divisor);
   }
 
   // Autograd must not add to a bucket that is on its way.
@@ -283,8 +338,11 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     const Access access(*this);
     if (pass_ != nullptr && pass_counts_ && passes_ >= options_.passes_per_step) {
       exchange(options_.find_unused);
-    } else if (pass_ != nullptr || options_.combine == Combine::sum) {
-      for (Gradient& gradient : gradients_) gradient.put_back();
+    } else if (pass_ != nullptr || saw_pass_begin_) {
+      for (Gradient& gradient : gradients_) {
+        gradient.put_back();
+        if (pass_ != nullptr) gradient.note_local_value();
+      }
       leave_pass();
     }
   }
@@ -299,7 +357,10 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   }
 
   void end_step(bool is_combined, bool stays_behind = false) {
-    for (Gradient& gradient : gradients_) gradient.awaits_step = is_combined;
+    for (Gradient& gradient : gradients_) {
+      gradient.awaits_step = is_combined;
+      gradient.altered_sum.reset();
+    }
     passes_ = 0;
     is_behind_ = stays_behind;
   }
@@ -316,6 +377,12 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     Status status = blank_status();
     status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
     if (!is_behind_) status.set(Status::idle, group().get_rank());
+    if (!is_joining_) {
+      const bool stepped = has_stepped();
+      status.set(stepped ? Status::stepped : Status::stood, group().get_rank());
+      doubts_parameters_ |= stepped && std::exchange(doubts_next_step_, false);
+      if (doubts_parameters_) status.set(Status::doubts, group().get_rank());
+    }
     for (std::size_t index = gradients_.size(); index-- != 0;) {
       Gradient& gradient = gradients_[index];
       const at::Tensor& value = gradient.value();
@@ -327,11 +394,15 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
                     "find_unused");
       }
       if (gradient.late_part().defined()) status.set(Status::late, index);
-      if (gradient.is_sent) continue;
+      if (gradient.altered_sum.defined()) status.set(Status::altered, index);
+      if (gradient.is_sent) {
+        gradient.require_as_sent();
+        continue;
+      }
       if (value.defined() && !value.is_sparse() && !gradient.view.defined()) {
         status.set(Status::dense, index);
       }
-      keep_share_of_sum(gradient);
+      keep_share_of_result(gradient);
       send(gradient);
     }
     return status;
@@ -365,9 +436,33 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     return status;
   }
 
+  // Collective. Each rank has kept its share of a sum that was changed in place, which is right if
+  // all made the same change. After an optimiser's step they may have filled in their own instead.
+  void check_altered_sum(const Gradient& gradient, const Status& status) {
+    if (!first_difference({gradient.altered_sum}, !is_joining_, group(), call_)) return;
+    if (!status.any(Status::stepped)) {
+      throw Error("the ranks have changed the summed gradient of " + gradient.name +
+                  " in different ways; reset it before setting it by hand");
+    }
+    at::Tensor rest;
+    if (gradient.altered_sum.defined()) rest = gradient.altered_sum * (1 - (1 / share_divisor()));
+    if (gradient.view.defined()) {
+      exchange_.add_late_parts(gradient.view, rest);
+    } else if (rest.defined() && gradient.value().defined()) {
+      gradient.value() = rest.is_sparse() ? gradient.value() + rest : rest + gradient.value();
+    }
+  }
+
   void take_results(const Status& status) {
+    const std::optional<int> active = status.first_without(Status::joined);
+    if (status.any(Status::doubts) || (status.any(Status::stepped) && status.any(Status::stood))) {
+      doubts_parameters_ = true;  // It stays so if they differ, and each later step fails too.
+      require_equal_parameters(gradients_, !is_joining_, group(), call_);
+      doubts_parameters_ = false;
+    }
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
       Gradient& gradient = gradients_[index];
+      if (status.has(Status::altered, index)) check_altered_sum(gradient, status);
       if (status.has(Status::late, index)) {
         exchange_.add_late_parts(gradient.view, gradient.late_part());
       } else if (status.has(Status::used, index) && !gradient.view.defined()) {
@@ -375,8 +470,9 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
         gradient.value() = status.has(Status::dense, index) ? total.to_dense() : total;
       }
     }
-    const std::optional<int> active = status.first_without(Status::joined);
     has_joined_ranks_ = active && status.any(Status::joined);
+    joined_count_ = active ? group().get_world_size() - status.count_without(Status::joined) : 0;
+    if (has_joined_ranks_) last_with_data_ = active;
     if (active && after_exchange_) {
       after_exchange_(status.first_without(Status::idle).value_or(*active), group());
     }
@@ -386,13 +482,16 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
         gradient.unpack(options_.gradient_as_bucket_view);
       }
       gradient.mark_as_result();
+      gradient.note_parameter();
       gradient.is_sent = false;
     }
+    has_exchanged_ = holds_results_ = true;
     leave_pass();
     end_step(active.has_value());
   }
 
   void discard_step() {
+    holds_results_ = false;
     for (Gradient& gradient : gradients_) gradient.leave_bucket();
     leave_pass();
     end_step(false);
@@ -421,6 +520,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       involved = true;
     }
     leave_pass();
+    has_given_up_ = true;
     if (involved) end_step(false);
   }
 
@@ -442,6 +542,16 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     return !is_void && has_joined_ranks_;
   }
 
+  // Collective. An `update` in `join` need not do all that the loop does, such as clipping.
+  void copy_model(int source) {
+    NamedTensors parameters;
+    for (const Gradient& each : gradients_) parameters.emplace_back(each.name, each.parameter);
+    broadcast_named(parameters, source, group(), call_);
+    if (after_exchange_) after_exchange_(source, group());
+    for (Gradient& gradient : gradients_) gradient.note_parameter();
+    doubts_next_step_ = true;
+  }
+
   ReducerOptions options_;
   CallOptions call_;
   NamedSet ignored_;
@@ -459,6 +569,13 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   bool is_behind_ = false;  // A pass has produced gradients that no exchange has covered.
   bool is_joining_ = false;
   bool has_joined_ranks_ = false;
+  int joined_count_ = 0;               // The ranks in `join` at the last exchange that succeeded.
+  std::optional<int> last_with_data_;  // A rank that was not among them, if there were any.
+  bool has_exchanged_ = false;
+  bool holds_results_ = false;  // No pass has added to the gradients since their exchange.
+  bool has_given_up_ = false;   // An exchange was given up since the last of these passes began.
+  bool doubts_parameters_ = false;  // The next exchange compares them.
+  bool doubts_next_step_ = false;   // The optimisers' states may differ since `join`.
 };
 
 }  // namespace cohort::detail

@@ -91,6 +91,8 @@ struct Program {
   bool joins = false;
   bool keeps_zeroed_gradients = false;  ///< `zero_grad(false)`.
   bool clips = false;
+  bool halves = false;          ///< The head's gradient is halved in place between passes.
+  bool drops_steps = false;     ///< Every second step is begun, zeroed, and begun again.
   bool changes_format = false;  ///< Rank 1 changes its convolutions' memory format in step 1.
   enum Optimizer { plain, momentum, decay, adam } optimizer = plain;
 
@@ -122,6 +124,7 @@ class Generator {
     choose_layers();
     choose_nodes();
     choose_optimizer();
+    choose_changes_within_steps();
   }
 
   int below(int bound) { return static_cast<int>(random_() % bound); }
@@ -157,16 +160,14 @@ class Generator {
     if (take("accumulation", 55)) p.passes = 2 + below(2);
     p.accumulation =
         take("no_sync", 40, p.passes > 1 && p.wrapper != Wrapper::optimizer) ? Accumulation::no_sync
-        : take("an exchange in each pass", 30, p.passes > 1 && !p.joins) ? Accumulation::every_pass
-        : take("a step cut short", 20, p.wrapper != Wrapper::model)      ? Accumulation::cut_short
-                                                                         : Accumulation::counted;
+        : take("an exchange in each pass", 30, p.passes > 1)        ? Accumulation::every_pass
+        : take("a step cut short", 20, p.wrapper != Wrapper::model) ? Accumulation::cut_short
+                                                                    : Accumulation::counted;
     if (p.accumulation == Accumulation::counted) p.options.passes_per_step = p.passes;
     if (p.accumulation == Accumulation::cut_short) p.options.passes_per_step = p.passes + 1;
     sets_by_hand_ = take("gradients set by hand", 40,
                          p.wrapper != Wrapper::model && p.passes == 1 && is_correct());
-    p.clips = take("clipping", 35,
-                   p.accumulation != Accumulation::cut_short && !sets_by_hand_ &&
-                       !(p.joins && p.wrapper == Wrapper::optimizer));
+    p.clips = take("clipping", 35, p.accumulation != Accumulation::cut_short && !sets_by_hand_);
   }
 
   void choose_steps() {
@@ -318,6 +319,16 @@ class Generator {
     p.optimizer = take("Adam", 25, !stays_sparse_ && !p.has(Layer::complex_linear)) ? Program::adam
                   : take("weight decay", 50, !stays_sparse_)                        ? Program::decay
                                                              : Program::momentum;
+  }
+
+  void choose_changes_within_steps() {
+    Program& p = program_;
+    p.halves = take("gradients changed between exchanges", 60,
+                    p.accumulation == Accumulation::every_pass && all_ranks_work_);
+    // A norm would count the rows of the dropped pass.
+    p.drops_steps = take("dropped steps", 50,
+                         p.options.passes_per_step > 1 && all_ranks_work_ && !sets_by_hand_ &&
+                             !p.has(Layer::batch_norm) && !p.has(Layer::sync_batch_norm));
   }
 
   std::mt19937 random_;

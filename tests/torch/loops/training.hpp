@@ -39,6 +39,10 @@ inline void clip(const Program& program, const Network& network) {
   if (last.defined()) last = last.tanh();
 }
 
+inline void halve_before_pass(const Program& program, int pass, const Network& network) {
+  if (program.halves && pass != 0) network.blocks.back()->weight.grad().mul_(0.5);
+}
+
 /// What a rank adds to the head's gradient in a step that `amends`. Rank 0 adds nothing.
 inline Tensor amendment(int rank) { return noise({width, width}, rank) * rank; }
 
@@ -120,6 +124,7 @@ class Reference {
 
     optimizer_->zero_grad(!program_.keeps_zeroed_gradients);
     for (int pass = 0; pass < program_.passes; ++pass) {
+      halve_before_pass(program_, pass, *networks_[0]);
       const bool fails = source->failing_pass == pass;
       const Forward forward{program_, index,
                             pass,     *networks_[0],
@@ -238,7 +243,14 @@ class Trainer {
   void run_step(int index) {
     const Step& step = program_.steps[index];
     plain_->zero_grad(!program_.keeps_zeroed_gradients);
-    for (int pass = 0; pass < program_.passes; ++pass) run_pass(index, pass, step.turns[rank_]);
+    if (program_.drops_steps && index % 2 == 1 && !step.fails) {
+      run_pass(index, 0, step.turns[rank_]);
+      plain_->zero_grad(!program_.keeps_zeroed_gradients);
+    }
+    for (int pass = 0; pass < program_.passes; ++pass) {
+      halve_before_pass(program_, pass, *network_);
+      run_pass(index, pass, step.turns[rank_]);
+    }
     if (step.amends) {
       Tensor& head = network_->blocks.back()->weight.mutable_grad();
       if (program_.options.combine == Combine::sum) distributed_->zero_grad();
