@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "backends/mpi/roll_call.hpp"
+#include "cohort/detail/limits.hpp"
 
 namespace cohort::mpi {
 namespace {
@@ -131,6 +132,9 @@ void start(const Host& host) {
     check(MPI_Query_thread(&level), "MPI_Query_thread");
   } else {
     make_library_global();
+    if (const std::string limits = detail::name_limits_near_mpi(1); !limits.empty()) {
+      host.log(COHORT_LOG_WARNING, limits);
+    }
     // Without a launcher, Open MPI 4 would start a daemon, and fail where there is no ssh.
     constexpr const char* isolated = "OMPI_MCA_ess_singleton_isolated";
     const bool is_alone = host.world_size() == 1 && std::getenv(isolated) == nullptr;

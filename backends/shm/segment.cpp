@@ -116,12 +116,23 @@ void hand_out(const Host& host, const std::string& key, std::uint64_t id, int me
   host.store_delete(key);
 }
 
+// Rank 0 closes its socket if it fails, as at its limit on open files. It knows the cause, so its
+// account gets this long to arrive.
+void await_failure_of_rank_0(const Host& host) {
+  for (int tries = 0; tries < 200; ++tries) {
+    host.check_job();
+    ::poll(nullptr, 0, 10);
+  }
+}
+
 int receive(const Host& host, std::uint64_t id) {
   const Descriptor connection = open_socket();
   const Address address(id);
   while (::connect(connection, address.get(), address.size) != 0) {
-    if (errno != EINTR)
-      fail("cannot reach rank 0, with which it must share a kernel and a network namespace");
+    const int code = errno;
+    if (code == EINTR) continue;
+    await_failure_of_rank_0(host);
+    fail("cannot reach rank 0, with which it must share a kernel and a network namespace", code);
   }
   if (!is_same_user(connection)) throw std::runtime_error("rank 0 runs as another user");
   await_input(host, connection);
@@ -131,8 +142,10 @@ int receive(const Host& host, std::uint64_t id) {
   // The kernel drops a descriptor for which this process has no room.
   if (arrived && (parcel.message.msg_flags & MSG_CTRUNC) != 0)
     fail("cannot receive the shared memory", EMFILE);
-  if (!arrived || attachment == nullptr)
+  if (!arrived || attachment == nullptr) {
+    await_failure_of_rank_0(host);
     throw std::runtime_error("rank 0 did not pass the memory on");
+  }
   int memory = -1;
   std::memcpy(&memory, CMSG_DATA(attachment), sizeof memory);
   return memory;

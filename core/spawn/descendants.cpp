@@ -10,7 +10,9 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <set>
 #include <thread>
+#include <tuple>
 
 #include "spawn/process.hpp"
 #include "util/deadline.hpp"
@@ -26,15 +28,14 @@ constexpr std::chrono::seconds longest_wait_for_the_killed{5};
 // No machine starts enough processes in this time to use all ids once.
 constexpr std::chrono::milliseconds short_job{50};
 
+// A mark is a 1 and so many random digits, in hexadecimal.
+constexpr int mark_digits = 15;
+
 rlim_t random_mark() {
-  constexpr int digits = 15;
-  return (rlim_t{1} << (4 * digits)) + std::stoull(random_token().substr(0, digits), nullptr, 16);
+  return std::stoull('1' + random_token().substr(0, mark_digits), nullptr, 16);
 }
 
-void set_mark(rlim_t mark) {
-  const rlimit limit{mark, RLIM_INFINITY};
-  ::setrlimit(RLIMIT_LOCKS, &limit);
-}
+bool is_mark(rlim_t limit) { return limit >> (4 * mark_digits) == 1; }
 
 // The id that the kernel gave out last, or 0 if it does not tell.
 pid_t newest_pid() {
@@ -90,7 +91,8 @@ Descendants::Descendants() : mark_(random_mark()) {
 }
 
 Descendants::~Descendants() {
-  if (may_exist()) kill_all();
+  // The first process of a container has orphans to reap even if all have ended.
+  if ((!have_ended_ || ::getpid() == 1) && may_exist()) kill_all();
   ::kill(guard_, SIGKILL);
   while (::waitpid(guard_, nullptr, 0) < 0 && errno == EINTR) {
   }
@@ -98,18 +100,63 @@ Descendants::~Descendants() {
 
 void Descendants::mark_this_process() const noexcept { set_mark(mark_); }
 
-bool Descendants::includes(pid_t pid) const noexcept {
-  rlimit limit{};
-  return ::prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) == 0 && limit.rlim_cur == mark_;
+bool Descendants::includes(pid_t pid) const noexcept { return mark_of(pid) == mark_; }
+
+// The workers of a nested job have replaced this mark by their own. Their parent still has it.
+void Descendants::signal_with_nested_jobs(int signal, pid_t spared) const {
+  std::set<rlim_t> marks{mark_};
+  for (std::size_t known = 0; known != marks.size();) {
+    known = marks.size();
+    for_each_process([&](pid_t pid) {
+      const rlim_t mark = mark_of(pid);
+      if (is_mark(mark) && !marks.contains(mark) && marks.contains(mark_of(parent_of(pid)))) {
+        marks.insert(mark);
+      }
+    });
+  }
+  for_each_process([&](pid_t pid) {
+    if (marks.contains(mark_of(pid)) && ::getpgid(pid) != spared) ::kill(pid, signal);
+  });
 }
 
-int Descendants::send_signal(int signal, pid_t spared) const noexcept {
-  int alive = 0;
-  for_each_process([&](pid_t pid) {
-    if (!includes(pid) || ::getpgid(pid) == spared || ::kill(pid, signal) != 0) return;
-    if (state_of(pid) != ProcessState::ended) ++alive;
-  });
+int Descendants::await_end(Seconds patience) {
+  const int alive = may_exist() ? repeat_signal(0, patience) : 0;
+  have_ended_ = alive == 0;
   return alive;
+}
+
+std::optional<Descendants::Resource> Descendants::choose_resource() {
+  for (const Resource resource : {RLIMIT_LOCKS, RLIMIT_RTTIME}) {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) == 0 && limit.rlim_max == RLIM_INFINITY) return resource;
+  }
+  return std::nullopt;
+}
+
+void Descendants::set_mark(rlim_t mark) const noexcept {
+  const rlimit limit{mark, RLIM_INFINITY};
+  if (resource_) ::setrlimit(*resource_, &limit);
+}
+
+rlim_t Descendants::mark_of(pid_t pid) const noexcept {
+  rlimit limit{};
+  const bool is_read = resource_ && pid > 0 && ::prlimit(pid, *resource_, nullptr, &limit) == 0;
+  return is_read ? limit.rlim_cur : RLIM_INFINITY;
+}
+
+// Signals the marked processes until none is left or `patience` is over. Returns how many are left.
+int Descendants::repeat_signal(int signal, Seconds patience) const noexcept {
+  const Deadline give_up = deadline_in(patience);
+  while (true) {
+    int alive = 0;
+    for_each_process([&](pid_t pid) {
+      if (includes(pid) && ::kill(pid, signal) == 0 && state_of(pid) != ProcessState::ended) {
+        ++alive;
+      }
+    });
+    if (alive == 0 || Clock::now() >= give_up) return alive;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
 }
 
 // Looking at every process of a large machine would take longer than a short job itself. But ids
@@ -122,10 +169,7 @@ bool Descendants::may_exist() const noexcept {
 }
 
 void Descendants::kill_all() const noexcept {
-  const Deadline give_up = deadline_in(longest_wait_for_the_killed);
-  while (send_signal(SIGKILL) > 0 && Clock::now() < give_up) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  std::ignore = repeat_signal(SIGKILL, longest_wait_for_the_killed);
   // The first process of a container inherits the orphans, and nobody else can reap them.
   if (::getpid() != 1) return;
   for_each_process([&](pid_t pid) {

@@ -4,10 +4,13 @@
 // orphans from the application's own, and a variable does not show in /proc after a plain fork. So
 // the workers carry a mark that fork, exec and setsid all keep, and that others can read: a random,
 // very large soft limit on file locks, a resource that Linux has not limited since version 2.4.
+// Where a hard limit forbids that, the limit on real-time CPU time carries the mark.
 #pragma once
 
 #include <sys/resource.h>
 #include <sys/types.h>
+
+#include <optional>
 
 #include "util/deadline.hpp"
 
@@ -24,21 +27,35 @@ class Descendants {
   /// Kills all marked processes and the guard, and waits until they have ended.
   ~Descendants();
 
+  /// False if hard limits leave no room for the mark, so that no process is ever found.
+  [[nodiscard]] bool can_mark() const { return resource_.has_value(); }
+
   /// Marks the calling process, which is a new worker, and with it all that it will start.
   void mark_this_process() const noexcept;
 
   [[nodiscard]] bool includes(pid_t pid) const noexcept;
 
-  /// Signals all marked processes that are not in the process group `spared`. Returns how many of
-  /// them had not ended yet.
-  int send_signal(int signal, pid_t spared = -1) const noexcept;
+  /// Signals all marked processes, and those of the jobs that they supervise in turn, except in the
+  /// process group `spared`.
+  void signal_with_nested_jobs(int signal, pid_t spared = -1) const;
+
+  /// Waits up to `patience` for all marked processes to end. Returns how many have not.
+  int await_end(Seconds patience);
 
  private:
+  using Resource = decltype(RLIMIT_LOCKS);
+
+  static std::optional<Resource> choose_resource();
+  void set_mark(rlim_t mark) const noexcept;
+  [[nodiscard]] rlim_t mark_of(pid_t pid) const noexcept;
+  [[nodiscard]] int repeat_signal(int signal, Seconds patience) const noexcept;
   [[nodiscard]] bool may_exist() const noexcept;
   void kill_all() const noexcept;
   [[noreturn]] void guard(pid_t parent) const noexcept;
 
+  std::optional<Resource> resource_ = choose_resource();
   rlim_t mark_;
+  bool have_ended_ = false;
   Deadline started_ = Clock::now();
   pid_t guard_ = -1;
 };

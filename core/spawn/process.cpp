@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <iostream>
 #include <system_error>
 
@@ -35,6 +37,26 @@ std::optional<std::string> find_loss(const char* name, std::ostream& stream, std
   if (!is_stuck && std::fflush(file) == 0 && std::ferror(file) == 0) return std::nullopt;
   return errno != 0 ? name + (": " + std::generic_category().message(errno)) : name;
 }
+
+struct ProcessStat {
+  char state = 'X';
+  pid_t parent = 0;
+};
+
+ProcessStat read_stat(pid_t pid) noexcept {
+  std::array<char, 128> text{};
+  std::snprintf(text.data(), text.size(), "/proc/%d/stat", pid);
+  const Fd file(::open(text.data(), O_RDONLY | O_CLOEXEC));
+  const ssize_t size = ::read(file.get(), text.data(), text.size() - 1);
+  // The file starts "PID (NAME) STATE PARENT", and the name may hold any character.
+  const std::string_view start(text.data(), std::max<ssize_t>(size, 0));
+  const auto name_end = start.rfind(')');
+  if (name_end == start.npos || name_end + 3 >= start.size()) return {};
+  return {start[name_end + 2], static_cast<pid_t>(std::strtol(&text[name_end + 3], nullptr, 10))};
+}
+
+// The errno of a failed `write_output`, or 0.
+std::atomic<int> unbuffered_loss = 0;
 
 }  // namespace
 
@@ -67,18 +89,12 @@ pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)()) noexcept {
 }
 
 ProcessState state_of(pid_t pid) noexcept {
-  std::array<char, 128> text{};
-  std::snprintf(text.data(), text.size(), "/proc/%d/stat", pid);
-  const Fd file(::open(text.data(), O_RDONLY | O_CLOEXEC));
-  const ssize_t size = ::read(file.get(), text.data(), text.size());
-  // The file starts "PID (NAME) STATE", and the name may hold any character.
-  const std::string_view start(text.data(), std::max<ssize_t>(size, 0));
-  const auto name_end = start.rfind(')');
-  const char state =
-      name_end != start.npos && name_end + 2 < start.size() ? start[name_end + 2] : 'X';
+  const char state = read_stat(pid).state;
   if (state == 'Z' || state == 'X') return ProcessState::ended;
   return state == 'T' ? ProcessState::stopped : ProcessState::running;
 }
+
+pid_t parent_of(pid_t pid) noexcept { return read_stat(pid).parent; }
 
 bool can_print(Seconds patience) {
   pollfd entry{STDERR_FILENO, POLLOUT, 0};
@@ -94,7 +110,25 @@ void flush_output() {
   std::fflush(nullptr);
 }
 
+void write_output(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = ::write(fd, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd entry{fd, POLLOUT, 0};
+      ::poll(&entry, 1, -1);
+    } else if (errno != EINTR) {
+      unbuffered_loss = errno;
+      return;
+    }
+  }
+}
+
 std::optional<std::string> find_lost_output() {
+  if (unbuffered_loss != 0 && ::fcntl(STDOUT_FILENO, F_GETFD) >= 0) {
+    return "standard output: " + std::generic_category().message(unbuffered_loss);
+  }
   if (auto loss = find_loss("standard output", std::cout, stdout, STDOUT_FILENO)) return loss;
   return find_loss("standard error", std::clog, stderr, STDERR_FILENO);
 }

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cohort/types.hpp"
@@ -47,11 +48,17 @@ enum class ProcessState { running, stopped, ended };
 
 ProcessState state_of(pid_t pid) noexcept;
 
+/// 0 for a process that is gone.
+pid_t parent_of(pid_t pid) noexcept;
+
 /// Whether standard error takes a line within `patience`: its reader has neither stalled nor gone.
 bool can_print(Seconds patience);
 
 /// Flushes the C and C++ streams, which a fork would double and `_exit` would lose.
 void flush_output();
+
+/// Writes to standard output or a copy of it, past the streams. `find_lost_output` sees a failure.
+void write_output(int fd, std::string_view text);
 
 /// Flushes standard output and standard error. If a write to one has ever failed, returns which
 /// and, if that is still known, why: "standard output: No space left on device".

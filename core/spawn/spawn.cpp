@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "cohort/codec.hpp"
+#include "cohort/detail/limits.hpp"
 #include "device/gpu.hpp"
 #include "scope/choice.hpp"
 #include "spawn/external_launcher.hpp"
@@ -200,6 +201,10 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
     if (launcher) launcher->start(supervisor);
     if (worker.empty()) warn_of_threads(settings_.log);
     outcome = supervisor.wait();
+  }
+  if (launcher && outcome.failure) {
+    const std::string limits = name_limits_near_mpi(plan.nproc_per_node);
+    if (!limits.empty()) outcome.failure->message += "; " + limits;
   }
   launcher.reset();
   return results_of(std::move(outcome), task.gathers_results);

@@ -35,6 +35,9 @@ constexpr auto unwinding_time = 500ms;
 // Ranks that wait for a stopped one give a fuller account, so they get this head start.
 constexpr auto peers_first = 4s;
 
+// After a job's success, a filter such as gzip that a worker has written to may still be at work.
+constexpr auto time_for_descendants = 1s;
+
 std::atomic<int> signal_socket = -1;
 
 void note_signal(int signal) {
@@ -149,10 +152,17 @@ struct Supervisor::State {
     for (const WorkerProcess& worker : workers) {
       if (worker.own_session || !from_terminal) worker.send_signal(SIGSTOP);
     }
-    descendants.send_signal(SIGSTOP, from_terminal ? ::getpgrp() : -1);
+    descendants.signal_with_nested_jobs(SIGSTOP, from_terminal ? ::getpgrp() : -1);
     if (stop_wanted.exchange(0) != 0) stop_this_process(signal);
-    descendants.send_signal(SIGCONT);
+    descendants.signal_with_nested_jobs(SIGCONT);
     for (const WorkerProcess& worker : workers) worker.send_signal(SIGCONT);
+  }
+
+  void let_descendants_finish() {
+    const int left = descendants.await_end(std::min<Seconds>(time_for_descendants, settings.grace));
+    if (left == 0 || !can_print(0s)) return;
+    settings.log.warning(fmt::format("killing {} process{} that the workers have left running",
+                                     left, left == 1 ? "" : "es"));
   }
 
   void handle(int signal) {
@@ -262,6 +272,11 @@ struct Supervisor::State {
 
 Supervisor::Supervisor(const Settings& settings, int world_size)
     : state_(new State{settings, world_size}) {
+  if (!state_->descendants.can_mark()) {
+    settings.log.warning(
+        "the workers' children may outlive the job: cohort cannot follow them while the hard "
+        "limits on file locks (ulimit -Hx) and real-time CPU time (ulimit -HR) are both finite");
+  }
   stop_wanted = 0;
   signal_socket = state_->signals.second.get();
   state_->handlers.install(SIGCHLD, note_signal);
@@ -343,6 +358,7 @@ JobOutcome Supervisor::wait() {
     state.signal_all_if_due(state.kill_at, SIGKILL);
     state.sleep();
   }
+  if (!state.is_ending) state.let_descendants_finish();
   state.take_signals();
   JobOutcome outcome = std::move(state.outcome);
   if (!outcome.failure && state.first_to_fail != nullptr) outcome.failure = state.first_cause();

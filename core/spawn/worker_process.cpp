@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "cohort/codec.hpp"
+#include "cohort/detail/limits.hpp"
 #include "net/socket.hpp"
 #include "spawn/link.hpp"
 #include "spawn/signals.hpp"
@@ -48,6 +49,14 @@ void take_link_frame(WorkerProcess& worker, std::string_view frame) {
   }
 }
 
+// The limit that this signal enforces, as the workers have inherited it, and the remedy.
+std::string limit_behind(int signal) {
+  if (signal == SIGXFSZ) return name_limit(EFBIG);
+  if (signal != SIGXCPU) return "";
+  const std::string limit = name_ulimit(RLIMIT_CPU, "seconds of CPU time", 't', false);
+  return limit.empty() ? "" : limit + "; raise it";
+}
+
 }  // namespace
 
 bool WorkerProcess::is_stopped() const {
@@ -66,7 +75,9 @@ int WorkerProcess::exit_status() const {
 
 std::string WorkerProcess::describe_end() const {
   if (WIFSIGNALED(*status)) {
-    return fmt::format("rank {} was killed by {}", rank, name_signal(WTERMSIG(*status)));
+    const std::string limit = limit_behind(WTERMSIG(*status));
+    return fmt::format("rank {} was killed by {}{}{}", rank, name_signal(WTERMSIG(*status)),
+                       limit.empty() ? "" : "; ", limit);
   }
   if (*status != 0) return fmt::format("rank {} exited with status {}", rank, WEXITSTATUS(*status));
   if (owes_result && !result) {
@@ -110,7 +121,8 @@ bool WorkerProcess::reap(int options) {
   const bool lost = ::waitid(P_PID, pid, &info, WEXITED | WNOWAIT | options) != 0;
   if (lost ? errno == EINTR : info.si_pid == 0) return false;
   // While it is a zombie its id cannot be reused, so this reaches only what it left behind.
-  if (own_session && !lost) ::kill(-pid, SIGKILL);
+  const bool has_succeeded = info.si_code == CLD_EXITED && info.si_status == 0;
+  if (own_session && !lost && !has_succeeded) ::kill(-pid, SIGKILL);
   int found = 0;
   ::waitpid(pid, &found, 0);
   status = found;

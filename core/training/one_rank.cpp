@@ -121,12 +121,7 @@ void force_print(std::string_view line) {
   const std::lock_guard lock(state.mutex);
   flush_output();
   const int output = state.real_output ? state.real_output.get() : STDOUT_FILENO;
-  const std::string text = std::string(line) + '\n';
-  for (std::string_view rest = text; !rest.empty();) {
-    const ssize_t written = ::write(output, rest.data(), rest.size());
-    if (written < 0 && errno != EINTR) return;
-    if (written > 0) rest.remove_prefix(written);
-  }
+  detail::write_output(output, std::string(line) + '\n');
 }
 
 }  // namespace cohort

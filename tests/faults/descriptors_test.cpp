@@ -39,6 +39,16 @@ TEST_P(Descriptors, AHardLimitThatStopsTheSupervisorIsNamed) {
   EXPECT_THAT(ended.output, HasSubstr("the limit on open files is 20 (ulimit -n); raise it"));
 }
 
+TEST_P(Descriptors, WhicheverDescriptorAHardLimitRefusesItIsNamed) {
+  int limit = 8;
+  for (; limit < 64; ++limit) {
+    const Ended ended = run_command(bash(fmt::format("ulimit -n {}; {}", limit, job("shm none"))));
+    if (ended.status == 0) break;
+    EXPECT_THAT(ended.output, HasSubstr(fmt::format("open files is {} (ulimit -n)", limit)));
+  }
+  EXPECT_THAT(limit, testing::AllOf(testing::Gt(8), testing::Lt(64)));
+}
+
 INSTANTIATE_TEST_SUITE_P(, Descriptors, SupervisedTest::supervisors(), backend_name);
 
 TEST(LaunchedDescriptors, AJobRunsWithStandardStreamsClosed) {

@@ -1,4 +1,4 @@
-// Limits on threads and on address space, wherever in a job's life they strike.
+// Limits on threads, address space and file size, wherever in a job's life they strike.
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -47,6 +47,15 @@ TEST(ThreadLimits, EveryLimitOnAddressSpaceIsNamedOrEnough) {
                                         std::to_string(mib * 1024) + " KiB (ulimit -v)"));
   }
   EXPECT_GT(failures, 0);
+}
+
+TEST(MpiLimits, ASpawnNamesALimitThatKeepsMpiFromStarting) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = run_command(
+      {"bash", "-c", R"(ulimit -c 0 -f 1024; exec "$0" mpi none)", program("supervised_job")},
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"COHORT_STARTUP_TIMEOUT", "5"}});
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, testing::ContainsRegex("main caught .*a file is 1024 KiB .ulimit -f"));
 }
 
 }  // namespace

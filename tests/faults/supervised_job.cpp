@@ -96,9 +96,18 @@ void make_groups() {
 }
 
 void print_in_some_way() {
+  if (scenario == "print_forced") return cohort::force_print("the result");
   if (scenario == "print_unsynced") std::ios::sync_with_stdio(false);
   if (scenario == "print_silenced") std::cout.setstate(std::ios::badbit);
   (scenario == "print_error" ? std::cerr : std::cout) << "the result\n";
+}
+
+// The filter sees the end of its input only when this process exits.
+void write_to_slow_filter() {
+  std::FILE* filter = ::popen("read -r line; cat; sleep 0.1; echo \"filtered $line\"", "w");
+  if (filter == nullptr) std::abort();
+  std::fputs("words\n", filter);
+  std::fflush(filter);
 }
 
 // One name stays pending on all ranks but the victim, while they go on negotiating others.
@@ -119,6 +128,7 @@ void submit_late(bool is_victim) {
 void work(int /*local_rank*/) {
   const bool is_victim = cohort::get_rank() == victim;
   if (scenario.starts_with("print")) return print_in_some_way();
+  if (scenario == "filter") write_to_slow_filter();
   if (scenario == "descriptors") check_standard_descriptors();
   if (scenario == "late_name") submit_late(is_victim);
   if (scenario == "groups") make_groups();

@@ -104,7 +104,38 @@ TEST_P(Supervision, DescendantsEndWithAJobThatSucceedsOrFails) {
     const Ended ended = run_command(bash(job(fmt::format("shm {} 1", scenario))));
     EXPECT_EQ(ended.status == 0, succeeds) << ended.output;
     EXPECT_EQ(announced(ended.output, "a helper").size(), 4U) << ended.output;
+    EXPECT_EQ(occurrences(ended.output, "killing 4 processes that the workers"), succeeds ? 1 : 0);
   }
+}
+
+TEST_P(Supervision, AFilterThatAWorkerWritesToMayFinish) {
+  const Ended ended = run_command(bash(job("shm filter")));
+  EXPECT_EQ(ended.status, 0);
+  EXPECT_EQ(occurrences(ended.output, "filtered words"), 2) << ended.output;
+}
+
+TEST_P(Supervision, DescendantsEndUnderAHardLimitOnFileLocks) {
+  // Root could raise the limit again.
+  const std::string start = ::geteuid() == 0 ? "setpriv --bounding-set=-sys_resource " : "";
+  const Ended ended = run_command(bash("ulimit -x 100; " + start + job("shm helpers")));
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  EXPECT_TRUE(all_become(announced(ended.output, "a helper"), ProcessState::ended));
+  EXPECT_THAT(run_command(bash("ulimit -x 100 -R 1000000; " + job("shm none"))).output,
+              HasSubstr("children may outlive the job"));
+}
+
+TEST_P(Supervision, AStopSignalReachesANestedJob) {
+  const std::string outer = fmt::format("exec {} run -- ", program("cohort"));
+  Process process({"env", "--default-signal", "bash", "-c", outer + job("shm helpers")}, held());
+  ASSERT_TRUE(process.wait_for_output(" is process ", 6)) << process.output();
+  const std::vector<pid_t> pids = announced(process.output());
+  ::kill(process.pid(), SIGTSTP);
+  EXPECT_TRUE(all_become(pids, ProcessState::stopped));
+  EXPECT_TRUE(all_become({process.pid()}, ProcessState::stopped));
+  ::kill(process.pid(), SIGCONT);
+  EXPECT_TRUE(all_become(pids, ProcessState::running));
+  release();
+  EXPECT_EQ(process.wait().status, 0);
 }
 
 TEST_P(Supervision, DescendantsEndWhenTheSupervisorOrItsProcessGroupIsKilled) {
@@ -162,7 +193,7 @@ TEST_P(Supervision, AWorkerReadsTheTerminalBeforeAndAfterCtrlZ) {
 }
 
 TEST_P(Supervision, OutputThatCannotBeWrittenFailsTheJob) {
-  for (const std::string scenario : {"print", "print_unsynced"}) {
+  for (const std::string scenario : {"print", "print_unsynced", "print_forced"}) {
     const Ended full = run_command(bash(job("shm " + scenario) + " >/dev/full"));
     EXPECT_EQ(full.status, 1);
     EXPECT_THAT(full.output, HasSubstr("to standard output: No space left on device"));
@@ -314,6 +345,17 @@ TEST_P(SupervisionOfRun, AJobThatHasSucceededWaitsForASlowReader) {
                   {{"COHORT_GRACE", "0.1"}});
   EXPECT_EQ(ended.status, 0);
   EXPECT_EQ(ended.output, "9000\n");
+}
+
+TEST_P(SupervisionOfRun, ASignalThatEnforcesALimitNamesIt) {
+  const auto output_of = [&](const std::string& limit, const std::string& text) {
+    return run_command(bash(fmt::format("ulimit -c 0 {}; {} run -- sh -c '{}'", limit,
+                                        program("cohort"), text)))
+        .output;
+  };
+  EXPECT_THAT(output_of("-f 1", "exec seq 9000 >" + (folder_.path() / "large").string()),
+              HasSubstr("SIGXFSZ; the limit on the size of a file is 1 KiB (ulimit -f); raise it"));
+  EXPECT_THAT(output_of("-St 1", "while :; do :; done"), HasSubstr("is 1 (ulimit -t); raise it"));
 }
 
 TEST_P(SupervisionOfRun, EveryKindOfFailureIsRestarted) {

@@ -71,9 +71,13 @@ inline std::string name_task_limit() {
   }
   ::munmap(trial, stack + (1 << 20));
   const std::string limit = name_ulimit(RLIMIT_NPROC, "processes and threads", 'u', false);
-  return limit.empty() ? "the limit on processes and threads is reached; raise the cgroup's "
-                         "pids.max or sysctl kernel.threads-max, or start fewer ranks"
-                       : limit + "; raise it or the cgroup's pids.max, or start fewer ranks";
+  const std::string tasks =
+      limit.empty() ? "the limit on processes and threads is reached; raise the cgroup's "
+                      "pids.max or sysctl kernel.threads-max, or start fewer ranks"
+                    : limit + "; raise it or the cgroup's pids.max, or start fewer ranks";
+  // Another thread may have given memory back between the failure and the trial.
+  const std::string memory = name_memory_limit();
+  return memory.empty() ? tasks : tasks + ". Or else " + memory;
 }
 
 /// The limit that an `errno` value stands for, and its remedy; nothing if it stands for none.
@@ -96,6 +100,24 @@ inline std::string name_limit(int code) {
     default:
       return "";
   }
+}
+
+/// The limits that are too low for a usual MPI to start so many ranks, or close to it, and the
+/// remedy; nothing if there are none. An MPI that meets one aborts or hangs without naming it.
+inline std::string name_limits_near_mpi(int ranks) {
+  std::string found;
+  const auto below = [&](auto resource, rlim_t enough, const char* what, char flag, bool in_kib) {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur >= enough) return;
+    found += name_ulimit(resource, what, flag, in_kib) + "; ";
+  };
+  const auto count = static_cast<rlim_t>(ranks);
+  below(RLIMIT_FSIZE, rlim_t{16} << 20, "the size of a file", 'f', true);
+  below(RLIMIT_AS, rlim_t{512} << 20, "address space", 'v', true);
+  below(RLIMIT_DATA, rlim_t{128} << 20, "data memory", 'd', true);
+  below(RLIMIT_NOFILE, 64 + (8 * count), "open files", 'n', false);
+  below(RLIMIT_NPROC, 16 + (8 * count), "processes and threads", 'u', false);
+  return found.empty() ? "" : "MPI may be unable to start: " + found + "raise it";
 }
 
 /// What the system says of an `errno` value, followed by `name_limit`.
