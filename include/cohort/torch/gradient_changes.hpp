@@ -1,5 +1,4 @@
-// Finds what an application has changed since an exchange, in gradients and in parameters. None of
-// it is public.
+// Finds the gradients that an application has changed since their exchange. None of it is public.
 #pragma once
 
 #include <array>
@@ -51,20 +50,6 @@ inline std::optional<std::size_t> first_difference(const std::vector<at::Tensor>
     if (votes[2 * index] != ~votes[(2 * index) + 1]) return index;
   }
   return std::nullopt;
-}
-
-// Collective. Throws on every rank unless those that have a say hold the same parameters.
-inline void require_equal_parameters(const std::vector<Gradient>& gradients, bool has_say,
-                                     const Communicator& group, const CallOptions& call) {
-  std::vector<at::Tensor> parameters;
-  parameters.reserve(gradients.size());
-  for (const Gradient& gradient : gradients) parameters.push_back(gradient.parameter.detach());
-  if (const auto index = first_difference(parameters, has_say, group, call)) {
-    throw Error("parameter " + gradients[*index].name +
-                " differs between the ranks: an optimiser has stepped before passes_per_step "
-                "passes or synchronize(), on some ranks only, or with a state that join() left "
-                "different");
-  }
 }
 
 // Collective. Whether the application has given some rank other gradients since the exchange. A

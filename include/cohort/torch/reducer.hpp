@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "cohort/torch/backward_pass.hpp"
+#include "cohort/torch/drift_watch.hpp"
+#include "cohort/torch/earlier_results.hpp"
 #include "cohort/torch/exchange.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/gradient_changes.hpp"
@@ -152,7 +154,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
         ignored_(tensors.ignored),
         after_exchange_(std::move(after_exchange)),
         gradients_(gradients_of(tensors, options)),
-        exchange_(gradients_, tensors.sparse, options, comm, call) {
+        exchange_(gradients_, tensors.sparse, options, comm, call),
+        results_(gradients_, options.combine, comm.get_world_size()) {
     std::size_t index = 0;
     for (const auto& [name, parameter] : tensors.parameters) {
       if (!parameter.requires_grad() && hook_of(parameter) != nullptr) continue;  // It is watched.
@@ -204,13 +207,9 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     return {group().get_world_size(), gradients_.size()};
   }
 
-  [[nodiscard]] bool has_stepped() const {
-    return has_exchanged_ && std::ranges::any_of(gradients_, &Gradient::has_stepped);
-  }
-
   bool is_between_steps() override {
     const Access access(*this);
-    return holds_results_ &&
+    return results_.are_fresh() &&
            std::ranges::all_of(
                gradients_, [](const Gradient& gradient) { return gradient.is_marked_tensor(); }) &&
            std::ranges::any_of(gradients_, [](const Gradient& gradient) {
@@ -233,51 +232,16 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       has_dropped = true;
       gradient.altered_sum.reset();
       // The count then goes on, so that an exchange comes and looks into it.
-      doubts_parameters_ |= passes_ != 0 && gradient.has_stepped_since_local_value();
+      if (passes_ != 0 && gradient.has_stepped_since_local_value()) drift_.doubt();
     }
-    if (passes_ == 0 || !has_dropped || has_kept || doubts_parameters_) return false;
+    if (passes_ == 0 || !has_dropped || has_kept || drift_.has_doubts()) return false;
     if (has_given_up_) end_step(false);
     return !has_given_up_;
   }
 
-  // All ranks hold the last exchange's result. If a pass adds to it, each divides it by this, so
-  // that the next exchange counts it once. Ranks in `join` do not keep it.
-  [[nodiscard]] double share_divisor() const {
-    const double ranks = group().get_world_size();
-    if (options_.combine == Combine::adasum) return 1;
-    return (ranks - joined_count_) / (options_.combine == Combine::sum ? 1 : ranks);
-  }
-
   void pass_begins() override {
     const Access access(*this);
-    const bool sums = options_.combine == Combine::sum;
-    if (pass_ != nullptr || (!sums && joined_count_ == 0)) return;
-    saw_pass_begin_ = true;
-    for (Gradient& gradient : gradients_) {
-      if (gradient.is_result()) {
-        gradient.set_aside();
-      } else if (sums && holds_results_ && !gradient.is_cleared && gradient.is_marked_tensor() &&
-                 !gradient.is_zero()) {
-        gradient.set_aside_altered();
-      }
-    }
-  }
-
-  // The same for a pass on another thread than the last, or of another engine, which shows only
-  // once autograd has added to the gradient `first`.
-  void share_sums(const Gradient& first) {
-    if (first.is_marked_tensor(1)) {
-      throw Error("the gradient of " + first.name +
-                  " still holds the last sum, to which only a backward from C++ on the same "
-                  "thread can add; zero the gradients, or accumulate under no_sync()");
-    }
-    for (const Gradient& gradient : gradients_) keep_share_of_result(gradient);
-  }
-
-  void keep_share_of_result(const Gradient& gradient) const {
-    if (share_divisor() != 1 && gradient.value().defined() && gradient.is_result()) {
-      gradient.value().div_(share_divisor());
-    }
+    if (pass_ == nullptr && results_.set_aside()) saw_pass_begin_ = true;
   }
 
   void on_gradient(const Hook& hook) {
@@ -291,7 +255,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     }
     Gradient& gradient = gradients_[*hook.index];
     gradient.require_same_parameter();
-    if (is_first && options_.combine == Combine::sum && !saw_pass_begin_) share_sums(gradient);
+    if (is_first && !saw_pass_begin_) results_.keep_shares_unannounced(gradient);
     ++gradient.arrivals;
     if (gradient.is_sent && !gradient.is_set_aside()) {
       throw Error("parameter " + hook.name +
@@ -321,9 +285,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     if (pass_ == nullptr) pass_ = BackwardPass::adopt_running_backward().get();
     pass_->enter(shared_from_this());
     is_behind_ = true;
-    holds_results_ = has_given_up_ = false;
-    const double divisor = share_divisor();
-    for (Gradient& gradient : gradients_) gradient.keep_share(divisor);
+    has_given_up_ = false;
+    results_.keep_shares();
   }
 
   // Autograd must not add to a bucket that is on its way.
@@ -377,12 +340,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     Status status = blank_status();
     status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
     if (!is_behind_) status.set(Status::idle, group().get_rank());
-    if (!is_joining_) {
-      const bool stepped = has_stepped();
-      status.set(stepped ? Status::stepped : Status::stood, group().get_rank());
-      doubts_parameters_ |= stepped && std::exchange(doubts_next_step_, false);
-      if (doubts_parameters_) status.set(Status::doubts, group().get_rank());
-    }
+    if (!is_joining_) drift_.report(status, group().get_rank());
     for (std::size_t index = gradients_.size(); index-- != 0;) {
       Gradient& gradient = gradients_[index];
       const at::Tensor& value = gradient.value();
@@ -402,7 +360,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       if (value.defined() && !value.is_sparse() && !gradient.view.defined()) {
         status.set(Status::dense, index);
       }
-      keep_share_of_result(gradient);
+      results_.keep_share_of(gradient);
       send(gradient);
     }
     return status;
@@ -436,33 +394,14 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     return status;
   }
 
-  // Collective. Each rank has kept its share of a sum that was changed in place, which is right if
-  // all made the same change. After an optimiser's step they may have filled in their own instead.
-  void check_altered_sum(const Gradient& gradient, const Status& status) {
-    if (!first_difference({gradient.altered_sum}, !is_joining_, group(), call_)) return;
-    if (!status.any(Status::stepped)) {
-      throw Error("the ranks have changed the summed gradient of " + gradient.name +
-                  " in different ways; reset it before setting it by hand");
-    }
-    at::Tensor rest;
-    if (gradient.altered_sum.defined()) rest = gradient.altered_sum * (1 - (1 / share_divisor()));
-    if (gradient.view.defined()) {
-      exchange_.add_late_parts(gradient.view, rest);
-    } else if (rest.defined() && gradient.value().defined()) {
-      gradient.value() = rest.is_sparse() ? gradient.value() + rest : rest + gradient.value();
-    }
-  }
-
   void take_results(const Status& status) {
     const std::optional<int> active = status.first_without(Status::joined);
-    if (status.any(Status::doubts) || (status.any(Status::stepped) && status.any(Status::stood))) {
-      doubts_parameters_ = true;  // It stays so if they differ, and each later step fails too.
-      require_equal_parameters(gradients_, !is_joining_, group(), call_);
-      doubts_parameters_ = false;
-    }
+    drift_.check(status, !is_joining_, group(), call_);
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
       Gradient& gradient = gradients_[index];
-      if (status.has(Status::altered, index)) check_altered_sum(gradient, status);
+      if (status.has(Status::altered, index)) {
+        results_.check_altered_sum(gradient, status, !is_joining_, exchange_, call_);
+      }
       if (status.has(Status::late, index)) {
         exchange_.add_late_parts(gradient.view, gradient.late_part());
       } else if (status.has(Status::used, index) && !gradient.view.defined()) {
@@ -471,7 +410,6 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       }
     }
     has_joined_ranks_ = active && status.any(Status::joined);
-    joined_count_ = active ? group().get_world_size() - status.count_without(Status::joined) : 0;
     if (has_joined_ranks_) last_with_data_ = active;
     if (active && after_exchange_) {
       after_exchange_(status.first_without(Status::idle).value_or(*active), group());
@@ -482,16 +420,17 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
         gradient.unpack(options_.gradient_as_bucket_view);
       }
       gradient.mark_as_result();
-      gradient.note_parameter();
       gradient.is_sent = false;
     }
-    has_exchanged_ = holds_results_ = true;
+    results_.note_exchange(active ? status.count_without(Status::joined)
+                                  : group().get_world_size());
+    drift_.note_parameters();
     leave_pass();
     end_step(active.has_value());
   }
 
   void discard_step() {
-    holds_results_ = false;
+    results_.note_failed_exchange();
     for (Gradient& gradient : gradients_) gradient.leave_bucket();
     leave_pass();
     end_step(false);
@@ -548,8 +487,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     for (const Gradient& each : gradients_) parameters.emplace_back(each.name, each.parameter);
     broadcast_named(parameters, source, group(), call_);
     if (after_exchange_) after_exchange_(source, group());
-    for (Gradient& gradient : gradients_) gradient.note_parameter();
-    doubts_next_step_ = true;
+    drift_.note_parameters();
+    drift_.doubt_next_step();  // The optimisers' states may still differ.
   }
 
   ReducerOptions options_;
@@ -558,6 +497,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   AfterExchange after_exchange_;
   std::vector<Gradient> gradients_;
   Exchange exchange_;
+  EarlierResults results_;
+  DriftWatch drift_{gradients_};
   std::vector<at::Tensor> hooked_;
 
   std::mutex mutex_;
@@ -569,13 +510,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   bool is_behind_ = false;  // A pass has produced gradients that no exchange has covered.
   bool is_joining_ = false;
   bool has_joined_ranks_ = false;
-  int joined_count_ = 0;               // The ranks in `join` at the last exchange that succeeded.
-  std::optional<int> last_with_data_;  // A rank that was not among them, if there were any.
-  bool has_exchanged_ = false;
-  bool holds_results_ = false;  // No pass has added to the gradients since their exchange.
-  bool has_given_up_ = false;   // An exchange was given up since the last of these passes began.
-  bool doubts_parameters_ = false;  // The next exchange compares them.
-  bool doubts_next_step_ = false;   // The optimisers' states may differ since `join`.
+  std::optional<int> last_with_data_;  // A rank that had data when others had joined.
+  bool has_given_up_ = false;  // An exchange was given up since the last of these passes began.
 };
 
 }  // namespace cohort::detail
