@@ -51,6 +51,10 @@ class Server::Loop final : Hub::Output {
         hub_(within_descriptor_limit(admission), *this),
         node_timeout_(admission.node_timeout),
         on_failure_(std::move(on_failure)) {
+    // Before any rank is accepted, since those may use up the descriptors.
+    auto [ours, theirs] = socket_pair();
+    own_connection_ = std::move(theirs);
+    adopt(std::move(ours), false);
     if (listener) accept_on(ranks_, std::move(listener), false);
     try {
       accept_on(observers_, listen_on(report_endpoint(::getpid())), true);
@@ -74,11 +78,7 @@ class Server::Loop final : Hub::Output {
     for (const auto& [id, link] : links_) ::shutdown(link->socket.native_handle(), SHUT_RDWR);
   }
 
-  Fd connect() {
-    auto [ours, theirs] = socket_pair();
-    asio::post(io_, [this, fd = ours.release()] { adopt(Fd(fd), false); });
-    return std::move(theirs);
-  }
+  Fd take_own_connection() { return std::move(own_connection_); }
 
   void close_in_child() noexcept {
     for (std::size_t fd = 0; fd < is_open_.size(); ++fd) {
@@ -267,6 +267,7 @@ class Server::Loop final : Hub::Output {
   Hub::Connection last_id_ = 0;
   std::array<char, 65536> chunk_;
   std::optional<Deadline> stop_by_;
+  Fd own_connection_;
   std::thread thread_;
 };
 
@@ -276,7 +277,7 @@ Server::Server(Fd listener, const Admission& admission,
 
 Server::~Server() = default;
 
-Fd Server::connect() { return loop_->connect(); }
+Fd Server::take_own_connection() { return loop_->take_own_connection(); }
 
 void Server::close_in_child() noexcept { loop_->close_in_child(); }
 

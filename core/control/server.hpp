@@ -23,8 +23,8 @@ class Server {
   /// Delivers what is queued, within a short time, and closes every connection.
   ~Server();
 
-  /// A connection for a rank in this process.
-  Fd connect();
+  /// The one connection for the rank in this process.
+  Fd take_own_connection();
 
   /// In a forked child: closes its copies of the sockets, which would hide this process's death.
   void close_in_child() noexcept;

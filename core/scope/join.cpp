@@ -177,7 +177,7 @@ class Joiner {
                                  [prints](const Failure& failure) {
                                    if (prints) print_line(failure.message);
                                  });
-    Fd connection = server->connect();
+    Fd connection = server->take_own_connection();
     std::string reason;
     send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
     if (!is_admitted(connection, greeting, "its own server", deadline_in(forever), reason))

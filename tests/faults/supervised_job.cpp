@@ -104,6 +104,7 @@ void print_in_some_way() {
 
 // The filter sees the end of its input only when this process exits.
 void write_to_slow_filter() {
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant, and popen is the point.
   std::FILE* filter = ::popen("read -r line; cat; sleep 0.1; echo \"filtered $line\"", "w");
   if (filter == nullptr) std::abort();
   std::fputs("words\n", filter);
