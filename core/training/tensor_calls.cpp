@@ -29,9 +29,12 @@ void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
   const Job& job = Access::group(comm).job();
   job.settings.log.warning(fmt::format(
       "{0} at {1} on rank {2} got a tensor that needs a gradient, but autograd does not record "
-      "this "
-      "call; inside a loss use cohort::autograd::{0}, and otherwise pass tensor.detach()",
+      "this call; inside a loss use cohort::autograd::{0}, and otherwise pass tensor.detach()",
       operation, name_place(options.file, options.line), job.rank));
+}
+
+void warn_on_first_rank(std::string_view text, const Communicator& comm) {
+  if (comm.get_rank() == 0) Access::group(comm).job().settings.log.warning(std::string(text));
 }
 
 }  // namespace cohort::detail

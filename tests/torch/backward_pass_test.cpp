@@ -220,6 +220,36 @@ TEST(BackwardPass, AddsToASumThatWasChangedInPlaceOnce) {
   });
 }
 
+TEST(BackwardPass, AddsToAChangedSumOnceBesideARankWithoutABatch) {
+  on_three_ranks([](int rank) {
+    for (const bool steps : {false, true}) {
+      Chain chain;
+      Replica replica = auto_model(chain, {.combine = Combine::sum});
+      chain.loss().backward();
+      if (steps) torch::optim::Adam(chain.parameters(), 0).step();
+      chain.weights[0].grad().clamp_max_(1);
+      if (steps) chain.weights[1].grad().fill_(rank + 1);
+      rank == 1 ? replica.synchronize() : chain.loss().backward();
+      chain.expect_gradients(5, 10, 10);
+    }
+  });
+}
+
+TEST(BackwardPass, TakesSumsThatWereDividedByTheRanksForShares) {
+  const std::string log = stderr_of([] {
+    on_three_ranks([](int) {
+      Chain chain;
+      const Replica replica = auto_model(chain, {.combine = Combine::sum});
+      for (int pass = 1; pass <= 3; ++pass) {
+        chain.loss().backward();
+        chain.expect_gradients(6 * pass, 6 * pass, 6 * pass);
+        for (const Tensor& weight : chain.weights) weight.grad().div_(3);
+      }
+    });
+  });
+  EXPECT_THAT(log, HasSubstr("each rank's share of the sum"));
+}
+
 TEST(BackwardPass, RefusesAChangeToAGradientThatWasSent) {
   on_three_ranks([](int rank) {
     Chain chain;
@@ -286,61 +316,6 @@ TEST(FailedPass, OfAPrivateModelBetweenStepsLeavesTrainingAlone) {
     const Tensor loss = chain.recomputed(0, chain.input()).sum();
     if (rank == 0) return fails_as_planned(fail_in_backward(loss));
     EXPECT_THAT(error_of([&] { loss.backward(); }), HasSubstr("failed on rank 0"));
-  });
-}
-
-TEST(DroppedStep, RestartsTheCount) {
-  on_three_ranks([](int) {
-    Chain chain;
-    const Replica replica = auto_model(chain, {.passes_per_step = 2});
-    for (const bool set_to_none : {true, false}) {
-      chain.zero_grad(set_to_none);
-      chain.loss().backward();
-      EXPECT_THROW(torch::zeros({}).backward(), c10::Error);
-      chain.zero_grad(set_to_none);
-      for (int pass = 0; pass < 2; ++pass) chain.loss().backward();
-      chain.expect_gradients(4, 4, 4);
-    }
-  });
-}
-
-TEST(DroppedStep, OfOneRankIsNamedOnTheOthers) {
-  on_three_ranks([](int rank) {
-    Chain chain;
-    const Replica replica = auto_model(chain, {.passes_per_step = 2});
-    chain.loss().backward();
-    if (rank != 2) {
-      EXPECT_THAT(error_of([&] { chain.loss().backward(); }),
-                  HasSubstr("failed on rank 2: its gradients were zeroed"));
-    }
-    chain.zero_grad();
-    for (int pass = 0; pass < 2; ++pass) (chain.loss() * 5).backward();
-    chain.expect_gradients(20, 20, 20);
-  });
-}
-
-TEST(Drift, FromAStepWithoutAnExchangeFailsOnEveryRank) {
-  on_three_ranks([](int) {
-    Chain chain;
-    const Replica replica = auto_model(chain, {.passes_per_step = 2});
-    torch::optim::SGD optimizer({chain.weights[1]}, 0.1);
-    chain.loss().backward();
-    optimizer.step();
-    optimizer.zero_grad();
-    EXPECT_THAT(error_of([&] { chain.loss().backward(); }), HasSubstr("parameter b differs"));
-  });
-}
-
-TEST(Drift, FromAStepThatOneRankSkipsFailsOnEveryRank) {
-  on_three_ranks([](int rank) {
-    Chain chain;
-    const Replica replica = auto_model(chain);
-    torch::optim::SGD optimizer(chain.parameters(), 0.1);
-    chain.loss().backward();
-    if (rank == 0) chain.weights[0].detach().mul_(1);  // A write that changes nothing is no drift.
-    chain.loss().backward();
-    if (rank != 1) optimizer.step();
-    EXPECT_THAT(error_of([&] { chain.loss().backward(); }), HasSubstr("parameter a differs"));
   });
 }
 

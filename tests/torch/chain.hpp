@@ -24,15 +24,23 @@ inline void on_three_ranks(const std::function<void(int)>& body, const Options& 
   on_ranks("shm", 3, run, options);
 }
 
-/// The bytes that one rank passes to an operation, from the job's summary.
-inline std::size_t bytes_sent(const std::string& operation, const std::function<void(int)>& body) {
-  const std::string summary =
-      stderr_of([&] { on_three_ranks(body, {.settings = {{"summary", "on"}}}); });
+struct Traffic {
   std::size_t calls = 0;
   std::size_t bytes = 0;
-  std::istringstream(summary.substr(summary.find(operation + ' ') + operation.size())) >> calls >>
-      bytes;
-  return bytes;
+};
+
+/// What one rank passes to an operation, from the job's summary.
+inline Traffic traffic_of(const std::string& operation, const std::function<void(int)>& body) {
+  const std::string summary =
+      stderr_of([&] { on_three_ranks(body, {.settings = {{"summary", "on"}}}); });
+  Traffic traffic;
+  std::istringstream(summary.substr(summary.find(operation + ' ') + operation.size())) >>
+      traffic.calls >> traffic.bytes;
+  return traffic;
+}
+
+inline std::size_t bytes_sent(const std::string& operation, const std::function<void(int)>& body) {
+  return traffic_of(operation, body).bytes;
 }
 
 inline bool all_equal(const Tensor& tensor, double value) {

@@ -192,22 +192,5 @@ TEST(Replica, JoinEndsWithTheModelOfOneProcess) {
   });
 }
 
-TEST(Replica, NoticesAnOptimizerThatJoinLeftBehind) {
-  on_three_ranks([](int rank) {
-    Chain chain;
-    Replica replica = auto_model(chain);
-    torch::optim::SGD optimizer(chain.parameters(), torch::optim::SGDOptions(0.1).momentum(0.5));
-    const auto step = [&] {
-      optimizer.zero_grad();
-      chain.loss().backward();
-      optimizer.step();
-    };
-    if (rank != 0) step();
-    replica.join(nullptr);
-    step();
-    EXPECT_THAT(error_of(step), HasSubstr("parameter a differs"));
-  });
-}
-
 }  // namespace
 }  // namespace cohort::test

@@ -40,4 +40,7 @@ COHORT_API void broadcast_described(const std::vector<Buffer>& buffers,
 COHORT_API void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
                                       const CallOptions& options);
 
+/// Logs a warning that every rank of `comm` has come to, on its first rank only.
+COHORT_API void warn_on_first_rank(std::string_view text, const Communicator& comm);
+
 }  // namespace cohort::detail

@@ -53,9 +53,6 @@ class PassMember {
   PassMember& operator=(const PassMember&) = delete;
   virtual ~PassMember() = default;
 
-  // Asked before a pass: whether the application has zeroed the gradients of an unfinished step,
-  // of which the other ranks have not been told.
-  virtual bool has_dropped_step() = 0;
   // Whether the optimiser has stepped with gradients that are not zeroed yet, so that no pass of a
   // training loop can be meant for this member.
   virtual bool is_between_steps() = 0;
@@ -203,7 +200,7 @@ class BackwardPass final : public c10::DebugInfoBase {
       const auto pass = std::make_shared<BackwardPass>();
       torch::autograd::variable_list results;
       try {
-        pass->begin(accumulate_grad ? roots : torch::autograd::edge_list());
+        pass->begin();
         const c10::DebugInfoGuard inside(info_kind(), pass);
         results = run();
       } catch (...) {
@@ -244,18 +241,8 @@ class BackwardPass final : public c10::DebugInfoBase {
     return members;
   }
 
-  // An exception outside the engine, such as in a forward pass, shows only in that the application
-  // has zeroed an unfinished step. That step ends as a failed one does, before the next begins.
-  void begin(const torch::autograd::edge_list& roots) {
+  void begin() {
     begun_ = members_of_thread();
-    PassMember::List dropped = begun_;
-    std::erase_if(dropped, [](const auto& member) { return !member->has_dropped_step(); });
-    // Another model's pass may be this rank's alone.
-    if (!dropped.empty() && std::ranges::any_of(reach(roots).possible, [&](const auto& member) {
-          return std::ranges::count(dropped, member) != 0;
-        })) {
-      give_up({dropped, dropped}, "its gradients were zeroed before passes_per_step passes");
-    }
     for (const auto& member : begun_) member->pass_begins();
   }
 
@@ -285,17 +272,14 @@ class BackwardPass final : public c10::DebugInfoBase {
   }
 
   void fail(const std::string& cause, const torch::autograd::edge_list& roots) noexcept {
-    give_up(reach(roots), cause);
-    end();  // No member has an exchange left to make, so nothing is thrown.
-  }
-
-  static void give_up(const Reach& reached, const std::string& cause) noexcept {
+    const Reach reached = reach(roots);
     for (const auto& member : PassMember::all()) {
       const auto is_linked = [&](const auto& other) { return member->fails_with(*other); };
       if (std::ranges::any_of(reached.possible, is_linked)) {
         member->give_up(cause, std::ranges::count(reached.involved, member) != 0);
       }
     }
+    end();  // No member has an exchange left to make, so nothing is thrown.
   }
 
   Reach reach(const torch::autograd::edge_list& roots) {

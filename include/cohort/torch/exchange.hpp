@@ -24,13 +24,14 @@ namespace cohort::detail {
 class Status {
  public:
   enum RankFlag : std::uint8_t {
-    gave_up = 1,   // The exchange is void.
-    involved = 2,  // If it is void, so is this rank's step.
-    joined = 4,    // The rank has run out of data.
-    idle = 8,      // It has run no backward pass in this step.
-    stepped = 16,  // It has data, and has changed its parameters since the last exchange.
-    stood = 32,    // It has data, and has not.
-    doubts = 64,   // It has reason to think that the ranks' parameters differ.
+    gave_up = 1,     // The exchange is void.
+    involved = 2,    // If it is void, so is this rank's step.
+    joined = 4,      // The rank has run out of data.
+    idle = 8,        // It has run no backward pass in this step.
+    stepped = 16,    // It has data, and has changed its parameters since the last exchange.
+    stood = 32,      // It has data, and has not.
+    doubts = 64,     // It has reason to think that the ranks' parameters differ.
+    recounts = 128,  // Its gradients were zeroed within a step, so it keeps two counts of passes.
   };
   enum GradientFlag : std::uint8_t {
     used = 1,     // It is defined.
@@ -53,6 +54,16 @@ class Status {
                        [&](std::uint8_t flags) { return (flags & flag) != 0; });
   }
 
+  // Whether, apart from the ranks with `excused`, some have `flag` and some do not. Before merging,
+  // only this rank has any flags, and the answer is no.
+  [[nodiscard]] bool splits(RankFlag flag, RankFlag excused) const {
+    std::array<bool, 2> seen{};
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (flags_[rank] != 0 && !has(excused, rank)) seen[has(flag, rank) ? 1 : 0] = true;
+    }
+    return seen[0] && seen[1];
+  }
+
   [[nodiscard]] std::optional<int> first_without(RankFlag flag) const {
     for (int rank = 0; rank < ranks_; ++rank) {
       if (!has(flag, rank)) return rank;
@@ -67,7 +78,7 @@ class Status {
 
   // If this holds on all ranks, and all or none have stepped, merging tells them nothing new.
   [[nodiscard]] bool is_usual() const {
-    return !any(gave_up) && !any(joined) && !any(idle) && !any(doubts) &&
+    return !any(gave_up) && !any(joined) && !any(idle) && !any(doubts) && !any(recounts) &&
            std::all_of(flags_.begin() + ranks_, flags_.end(),
                        [](std::uint8_t flags) { return flags == used; });
   }

@@ -103,11 +103,10 @@ class Gradient {
   }
 
   // What has happened since `note_local_value`.
-  [[nodiscard]] bool had_local_value() const { return has_local_; }
   [[nodiscard]] bool has_dropped_local_value() const {
     const bool is_untouched =
         value().unsafeGetTensorImpl() == local_._unsafe_get_target() && version() == local_version_;
-    return !is_untouched && is_zero();
+    return has_local_ && !is_untouched && is_zero();
   }
   [[nodiscard]] bool has_stepped_since_local_value() const {
     return parameter_stamp() != parameter_stamp_at_local_;

@@ -18,6 +18,7 @@
 #include "cohort/torch/exchange.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/gradient_changes.hpp"
+#include "cohort/torch/pass_count.hpp"
 #include "cohort/torch/reducer_options.hpp"
 
 namespace cohort::detail {
@@ -86,6 +87,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   // Collective. Ends the step with the gradients as they are.
   void synchronize() {
     const Access access(*this);
+    if (pass_ == nullptr) notice_changes();
     exchange(options_.find_unused);
   }
 
@@ -94,6 +96,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     const Access access(*this);
     if (is_joining_) return;
     settle();
+    notice_changes();
     const auto is_stale = [](const at::Tensor& each) { return !gradient_of(each)->awaits_step; };
     if (is_behind_ || std::ranges::any_of(parameters, is_stale)) {
       exchange(options_.find_unused || !is_behind_);
@@ -109,6 +112,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       exchange(true);
     }
     for (const at::Tensor& parameter : parameters) gradient_of(parameter)->awaits_step = false;
+    count_.reset();
   }
 
   // Collective. Adds zeros to the other ranks' exchanges until all of them have joined. If some did
@@ -151,11 +155,12 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       : PassMember(comm),
         options_(options),
         call_(call),
+        count_(options.passes_per_step),
         ignored_(tensors.ignored),
         after_exchange_(std::move(after_exchange)),
         gradients_(gradients_of(tensors, options)),
         exchange_(gradients_, tensors.sparse, options, comm, call),
-        results_(gradients_, options.combine, comm.get_world_size()) {
+        results_(gradients_, options.combine, comm) {
     std::size_t index = 0;
     for (const auto& [name, parameter] : tensors.parameters) {
       if (!parameter.requires_grad() && hook_of(parameter) != nullptr) continue;  // It is watched.
@@ -169,7 +174,6 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
 
   static std::vector<Gradient> gradients_of(const Replicated& tensors,
                                             const ReducerOptions& options) {
-    if (options.passes_per_step < 1) throw Error("passes_per_step must be at least 1");
     std::vector<Gradient> gradients;
     for (const auto& [name, tensor] : tensors.parameters) {
       if (hook_of(tensor) == nullptr && torch::autograd::impl::post_acc_grad_hooks(tensor))
@@ -217,31 +221,23 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
            });
   }
 
-  bool has_dropped_step() override {
-    const Access access(*this);
-    if (pass_ != nullptr || !is_behind_) return false;
-    bool has_dropped = false;
-    bool has_kept = false;
-    for (Gradient& gradient : gradients_) {
-      if (!gradient.had_local_value() || (passes_ == 0 && !gradient.altered_sum.defined()))
-        continue;
-      if (!gradient.has_dropped_local_value()) {
-        has_kept = true;
-        continue;
-      }
-      has_dropped = true;
-      gradient.altered_sum.reset();
-      // The count then goes on, so that an exchange comes and looks into it.
-      if (passes_ != 0 && gradient.has_stepped_since_local_value()) drift_.doubt();
-    }
-    if (passes_ == 0 || !has_dropped || has_kept || drift_.has_doubts()) return false;
-    if (has_given_up_) end_step(false);
-    return !has_given_up_;
-  }
-
   void pass_begins() override {
     const Access access(*this);
-    if (pass_ == nullptr && results_.set_aside()) saw_pass_begin_ = true;
+    if (pass_ != nullptr) return;
+    notice_changes();
+    if (results_.set_aside()) saw_pass_begin_ = true;
+  }
+
+  // Looks at what the application has done since the last pass of an unfinished step.
+  void notice_changes() {
+    if (!is_behind_ && !count_.is_zero() && drift_.has_stepped()) count_.reset();
+    results_.forget_zeroed_sums();
+    if (count_.is_zero()) return;
+    if (std::ranges::any_of(gradients_, &Gradient::has_stepped_since_local_value)) drift_.doubt();
+    if (!std::ranges::any_of(gradients_, &Gradient::has_dropped_local_value)) return;
+    count_.note_zeroing();
+    // The failure of another model's pass may have reached each rank at a different count.
+    if (has_given_up_) end_step(false);
   }
 
   void on_gradient(const Hook& hook) {
@@ -265,7 +261,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     if (pauses_ != 0) return;
     if (!std::exchange(pass_counts_, true)) {
       settle();
-      ++passes_;
+      count_.add_pass();
     }
 
     // Nothing says whether a later nested backward will add to this gradient, so earlier passes
@@ -273,7 +269,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     const bool looks_complete = gradient.most_arrivals == 0
                                     ? !pass_->has_nested()
                                     : gradient.arrivals >= gradient.most_arrivals;
-    if (passes_ >= options_.passes_per_step && looks_complete && !gradient.is_sent &&
+    if (count_.is_due() && looks_complete && !gradient.is_sent &&
         options_.combine != Combine::adasum && gradient.value().defined()) {
       send(gradient);
       if (gradient.is_sent && pass_->has_nested()) gradient.set_aside();
@@ -299,7 +295,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
 
   void pass_ends() override {
     const Access access(*this);
-    if (pass_ != nullptr && pass_counts_ && passes_ >= options_.passes_per_step) {
+    if (pass_ != nullptr && pass_counts_ && count_.is_due()) {
       exchange(options_.find_unused);
     } else if (pass_ != nullptr || saw_pass_begin_) {
       for (Gradient& gradient : gradients_) {
@@ -324,7 +320,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       gradient.awaits_step = is_combined;
       gradient.altered_sum.reset();
     }
-    passes_ = 0;
+    count_.reset();
     is_behind_ = stays_behind;
   }
 
@@ -340,6 +336,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     Status status = blank_status();
     status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
     if (!is_behind_) status.set(Status::idle, group().get_rank());
+    if (count_.is_due() && count_.is_ambiguous()) status.set(Status::recounts, group().get_rank());
+    if (!is_behind_) results_.note_unshared_sums();
     if (!is_joining_) drift_.report(status, group().get_rank());
     for (std::size_t index = gradients_.size(); index-- != 0;) {
       Gradient& gradient = gradients_[index];
@@ -352,7 +350,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
                     "find_unused");
       }
       if (gradient.late_part().defined()) status.set(Status::late, index);
-      if (gradient.altered_sum.defined()) status.set(Status::altered, index);
+      if (is_behind_ && gradient.altered_sum.defined()) status.set(Status::altered, index);
       if (gradient.is_sent) {
         gradient.require_as_sent();
         continue;
@@ -426,7 +424,15 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
                                   : group().get_world_size());
     drift_.note_parameters();
     leave_pass();
+    const PassCount count = count_;
     end_step(active.has_value());
+    // A second count brings exchanges of its own, so all ranks with data must keep it, or none.
+    if (!status.has(Status::recounts, group().get_rank()) ||
+        status.splits(Status::recounts, Status::joined)) {
+      return;
+    }
+    count_ = count.wrapped();
+    for (Gradient& gradient : gradients_) gradient.note_local_value();
   }
 
   void discard_step() {
@@ -472,7 +478,12 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   // One exchange of a rank in `join`. Returns whether it has left gradients to step with.
   bool shadow_one_exchange() {
     const Access access(*this);
-    if (is_behind_) throw Error("join() in the middle of a step would lose gradients");
+    if (is_behind_ && !std::ranges::all_of(gradients_, &Gradient::is_zero)) {
+      throw Error(
+          "join() in the middle of a step would lose gradients; zero them, or call synchronize() "
+          "and step");
+    }
+    is_behind_ = false;
     is_joining_ = true;
     for (const Gradient& gradient : gradients_) gradient.value().reset();
     ignored_.reset_gradients();  // Or the optimiser would apply the last ones again and again.
@@ -488,11 +499,12 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     broadcast_named(parameters, source, group(), call_);
     if (after_exchange_) after_exchange_(source, group());
     drift_.note_parameters();
-    drift_.doubt_next_step();  // The optimisers' states may still differ.
+    drift_.doubt();  // The optimisers' states and schedules may still differ.
   }
 
   ReducerOptions options_;
   CallOptions call_;
+  PassCount count_;
   NamedSet ignored_;
   AfterExchange after_exchange_;
   std::vector<Gradient> gradients_;
@@ -506,7 +518,6 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   bool pass_counts_ = false;      // It has done so outside `no_sync`.
   bool saw_pass_begin_ = false;
   int pauses_ = 0;
-  int passes_ = 0;          // Those of this step that count.
   bool is_behind_ = false;  // A pass has produced gradients that no exchange has covered.
   bool is_joining_ = false;
   bool has_joined_ranks_ = false;
