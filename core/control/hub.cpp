@@ -154,7 +154,7 @@ void Hub::fail_for_unreachable_nodes() {
   fail(explain_unreachable(lost, join(hosts, ", "), std::min(longest, admission_.node_timeout)));
 }
 
-void Hub::out_of_descriptors(Deadline now) {
+void Hub::out_of_descriptors(const std::string& cause, Deadline now) {
   if (!strangers_.empty()) {
     // One that has had time to say hello gives its descriptor back.
     const Connection oldest = *strangers_.begin();
@@ -163,9 +163,8 @@ void Hub::out_of_descriptors(Deadline now) {
   }
   if (arrived_ == size()) return;
   fail({Failure::Kind::other, 0,
-        fmt::format("rank 0 has too many open files to admit more than {} of the {} ranks; raise "
-                    "its limit with ulimit -n",
-                    arrived_, size())});
+        fmt::format("rank 0 has too many open files to admit more than {} of the {} ranks: {}",
+                    arrived_, size(), cause)});
 }
 
 void Hub::retire() {

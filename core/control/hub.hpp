@@ -53,7 +53,7 @@ class Hub {
   void unheard(std::map<Connection, Seconds> silences);
 
   /// A connection could not be accepted.
-  void out_of_descriptors(Deadline now);
+  void out_of_descriptors(const std::string& cause, Deadline now);
 
   /// Tells the remaining ranks that the server is going, though nothing has failed.
   void retire();

@@ -115,7 +115,7 @@ class Server::Loop final : Hub::Output {
       constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
       Fd fd(::accept4(listener.native_handle(), nullptr, nullptr, flags));
       if (!fd && (errno == EMFILE || errno == ENFILE)) {
-        hub_.out_of_descriptors(Clock::now());
+        hub_.out_of_descriptors(describe_errno(errno), Clock::now());
         std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
       }
       if (fd && peer_is_same_user(fd.get())) adopt(std::move(fd), observer);

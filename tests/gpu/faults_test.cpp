@@ -166,8 +166,11 @@ TEST(NcclFaults, ARankThatThrowsIsQuoted) {
               AllOf(HasSubstr("rank 2"), HasSubstr("bad batch")));
 }
 
+// Many calls are under way on the others, and the error may name any of them.
 TEST(NcclFaults, ARankThatLeavesEarlyIsNamed) {
-  expect_failure<PeerError>(2, HasSubstr("rank 2 left its scope early, so all_reduce #3"),
+  expect_failure<PeerError>(2,
+                            AllOf(HasSubstr("rank 2 left its scope early, so all_reduce #"),
+                                  HasSubstr("its last known call was all_reduce #2 ")),
                             steps_with([](Buffer) {}));
 }
 
