@@ -14,6 +14,7 @@
 #include <deque>
 #include <thread>
 
+#include "cohort/detail/limits.hpp"
 #include "control/hub.hpp"
 #include "net/keepalive.hpp"
 #include "util/system.hpp"

@@ -22,6 +22,13 @@
 namespace cohort::detail {
 namespace {
 
+// ThreadSanitizer keeps a thread of its own, and a second after a fork. They block all signals.
+#ifdef __SANITIZE_THREAD__
+constexpr int sanitizer_threads = 2;
+#else
+constexpr int sanitizer_threads = 0;
+#endif
+
 thread_local pid_t cached_thread_id = 0;
 thread_local bool started_by_cohort = false;
 
@@ -82,10 +89,14 @@ struct ThreadStatus {
     }
   }
 
+  [[nodiscard]] bool blocks(int signal) const {
+    return (blocked_signals >> (signal - 1) & 1U) != 0;
+  }
+
   // The CUDA driver may start inside a backend, but its threads run the application's callbacks
   // and wake threads that wait for a GPU.
   [[nodiscard]] bool may_be_a_backends() const {
-    return (blocked_signals >> (backend_mark() - 1) & 1U) != 0 && !name.starts_with("cuda");
+    return blocks(backend_mark()) && !name.starts_with("cuda");
   }
 
   std::string name;
@@ -214,6 +225,7 @@ ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
   // Without /proc nothing is known, so any thread may be there.
   ThreadSurvey survey{.free = all.empty() ? 1 : 0};
   std::string sleepers;
+  int sanitizers_left = sanitizer_threads;
   const bool signals_may_wake = handles_signals();
   for (const pid_t id : all) {
     if (of_cohort.contains(id)) continue;
@@ -224,16 +236,13 @@ ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
     if (has_exited || is_waiting || (of_backends.contains(id) && status.may_be_a_backends())) {
       continue;
     }
+    if (status.blocks(SIGTERM) && sanitizers_left-- > 0) continue;
     if (status.state == 'S' && waits_for_a_sibling(id) && !signals_may_wake) {
       sleepers += fmt::format("{}:{} ", id, status.sleeps);
     } else {
       ++survey.free;
     }
   }
-#ifdef __SANITIZE_THREAD__
-  // ThreadSanitizer keeps one thread of its own.
-  if (survey.free > 0) --survey.free;
-#endif
   survey.stamp = stable_hash(sleepers);
   return survey;
 }
