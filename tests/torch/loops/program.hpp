@@ -93,6 +93,7 @@ struct Program {
   bool clips = false;
   bool halves = false;          ///< The head's gradient is halved in place between passes.
   bool drops_steps = false;     ///< Every second step is begun, zeroed, and begun again.
+  bool discards_pass = false;   ///< Each step begins with a pass that counts, and is zeroed.
   bool changes_format = false;  ///< Rank 1 changes its convolutions' memory format in step 1.
   enum Optimizer { plain, momentum, decay, adam } optimizer = plain;
 
@@ -326,9 +327,12 @@ class Generator {
     p.halves = take("gradients changed between exchanges", 60,
                     p.accumulation == Accumulation::every_pass && all_ranks_work_);
     // A norm would count the rows of the dropped pass.
-    p.drops_steps = take("dropped steps", 50,
-                         p.options.passes_per_step > 1 && all_ranks_work_ && !sets_by_hand_ &&
-                             !p.has(Layer::batch_norm) && !p.has(Layer::sync_batch_norm));
+    const bool may_drop = all_ranks_work_ && !sets_by_hand_ && !p.has(Layer::batch_norm) &&
+                          !p.has(Layer::sync_batch_norm);
+    p.drops_steps = take("dropped steps", 50, may_drop && p.options.passes_per_step > 1);
+    p.discards_pass = take("a counted pass that is discarded", 40,
+                           may_drop && !p.drops_steps && p.accumulation == Accumulation::counted);
+    if (p.discards_pass) ++p.options.passes_per_step;
   }
 
   std::mt19937 random_;

@@ -243,8 +243,8 @@ class Trainer {
   void run_step(int index) {
     const Step& step = program_.steps[index];
     plain_->zero_grad(!program_.keeps_zeroed_gradients);
-    if (program_.drops_steps && index % 2 == 1 && !step.fails) {
-      run_pass(index, 0, step.turns[rank_]);
+    if (program_.discards_pass || (program_.drops_steps && index % 2 == 1 && !step.fails)) {
+      run_pass(index, 0, {});
       plain_->zero_grad(!program_.keeps_zeroed_gradients);
     }
     for (int pass = 0; pass < program_.passes; ++pass) {
