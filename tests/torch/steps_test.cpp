@@ -13,17 +13,27 @@ std::string warnings_of(const std::function<void(int)>& body) {
 }
 
 void run_passes(const Chain& chain, int count) {
-  for (int pass = 0; pass < count; ++pass) chain.loss().backward();
+  for (int pass = 0; pass < count; ++pass) {
+    chain.weights[0].detach().clamp_(-100, 100);
+    chain.loss().backward();
+  }
 }
 
-// A write that cohort takes for the optimiser's step, and that leaves the gradients' values known.
+// A write that changes no value, as a clamp or a swap and its undoing.
 void touch(const Chain& chain) { chain.weights[0].detach().mul_(1); }
+
+// Stands for the optimiser's step. It leaves the products of weights, and so the gradients, alone.
+void take_step(const Chain& chain) { chain.named_parameters()["unused"].detach().add_(1); }
+
+struct SteppedChain : Chain {
+  SteppedChain() { register_parameter("unused", torch::zeros({1})); }
+};
 
 TEST(ZeroedStep, MayBeBegunAgain) {
   const std::string log = warnings_of([](int) {
     for (const Combine combine : {Combine::average, Combine::sum}) {
       for (const bool is_step_visible : {true, false}) {
-        Chain chain;
+        SteppedChain chain;
         const Replica replica = auto_model(chain, {.combine = combine, .passes_per_step = 3});
         const double total = combine == Combine::sum ? 18 : 6;
         for (const int dropped : {1, 0, 2, 0, 0}) {
@@ -32,7 +42,7 @@ TEST(ZeroedStep, MayBeBegunAgain) {
           chain.zero_grad(dropped == 1);
           run_passes(chain, 3);
           chain.expect_gradients(total, total, total);
-          if (is_step_visible) touch(chain);
+          if (is_step_visible) take_step(chain);
           chain.zero_grad(false);
         }
       }
@@ -45,7 +55,7 @@ TEST(ZeroedStep, MayBeBegunAgain) {
 TEST(ZeroedStep, MayGoOnCounting) {
   const std::string log = warnings_of([](int) {
     for (const int passes : {2, 3}) {
-      Chain chain;
+      SteppedChain chain;
       const Replica replica = auto_model(chain, {.passes_per_step = passes});
       const double total = 2.0 * (passes - 1);
       for (int step = 0; step < 6; ++step) {
@@ -53,7 +63,7 @@ TEST(ZeroedStep, MayGoOnCounting) {
         chain.zero_grad(step % 2 == 0);
         run_passes(chain, passes - 1);
         chain.expect_gradients(total, total, total);
-        if (step % 3 == 0) touch(chain);
+        if (step % 3 == 0) take_step(chain);
       }
     }
   });
@@ -82,7 +92,7 @@ TEST(ZeroedStep, CostsOneExchangeIfItIsBegunAgain) {
     for (int step = 0; step < 4; ++step) {
       chain.zero_grad();
       run_passes(chain, 2);
-      touch(chain);
+      chain.weights[0].detach().add_(1);
     }
   });
   EXPECT_NEAR(bytes, 5 * 3 * length * sizeof(double), 1000);
@@ -103,6 +113,52 @@ TEST(ZeroedStep, MayBeFollowedByAReloadOrZeroedInPart) {
     }
   });
   EXPECT_THAT(log, IsEmpty());
+}
+
+TEST(ZeroedStep, IsSeenThroughData) {
+  on_three_ranks([](int) {
+    Chain chain;
+    const Replica replica = auto_model(chain, {.passes_per_step = 2});
+    chain.loss().backward();
+    for (const Tensor& weight : chain.weights) weight.grad().data().zero_();
+    run_passes(chain, 2);
+    chain.expect_gradients(4, 4, 4);
+  });
+}
+
+TEST(ZeroedStep, KeepsItsCountIfALoopThatPerturbsSkipsAStep) {
+  on_three_ranks([](int) {
+    SteppedChain chain;
+    const Replica replica = auto_model(chain, {.passes_per_step = 2});
+    const Tensor perturbed = chain.named_parameters()["unused"].detach();
+    for (int step = 0; step < 5; ++step) {
+      chain.loss().backward();
+      perturbed.add_(0.5);
+      chain.zero_grad();
+      chain.loss().backward();
+      perturbed.sub_(0.5);
+      chain.expect_gradients(2, 2, 2);
+      if (step > 1) take_step(chain);
+      chain.zero_grad();
+    }
+  });
+}
+
+// Each pass makes an exchange. The ranks join after one, two and four of them.
+TEST(Join, BetweenTheExchangesOfAStepKeepsWhatWasAccumulated) {
+  on_three_ranks([](int rank) {
+    for (const Combine combine : {Combine::average, Combine::sum}) {
+      Chain chain;
+      Replica replica = auto_model(chain, {.combine = combine, .sparse = {"c"}});
+      const double scale = combine == Combine::sum ? 1 : 3;
+      for (int pass = 0; pass < 1 << rank; ++pass) {
+        if (pass == 3) chain.weights[1].grad().mul_(0.25);
+        (chain.loss() * scale).backward();
+      }
+      if (rank == 2) chain.expect_gradients(17, (14 * 0.25) + 3, 17);
+      replica.join(nullptr);
+    }
+  });
 }
 
 TEST(ZeroedStep, MayBeFollowedByJoin) {
@@ -173,13 +229,27 @@ TEST(Drift, FromAStepThatOneRankGivesUpFailsOnEveryRank) {
   });
 }
 
+TEST(Drift, FromAStepUnderNoSyncIsWarnedOf) {
+  const std::string log = warnings_of([](int) {
+    Chain chain;
+    Replica replica = auto_model(chain);
+    {
+      const Replica::NoSync local = replica.no_sync();
+      chain.loss().backward();
+    }
+    torch::optim::SGD({chain.weights[1]}, 0.1).step();
+    chain.loss().backward();
+  });
+  EXPECT_THAT(log, HasSubstr("parameter b differs between the ranks"));
+}
+
 TEST(Drift, FromAStepWithoutAnExchangeIsWarnedOf) {
   for (const bool zeroes : {true, false}) {
     const std::string log = warnings_of([&](int) {
       Chain chain;
       const Replica replica = auto_model(chain, {.passes_per_step = 2});
       torch::optim::SGD optimizer({chain.weights[1]}, 0.1);
-      chain.loss().backward();
+      run_passes(chain, 9);
       optimizer.step();
       if (zeroes) optimizer.zero_grad();
       chain.loss().backward();
@@ -196,6 +266,8 @@ TEST(Drift, ThatIsUndoneAfterThePassIsNoError) {
     for (int step = 0; step < 6; ++step) {
       chain.zero_grad();
       if (rank == step) {
+        if (step == 0) chain.loss().backward();
+        chain.zero_grad();
         replica.synchronize();
       } else {
         chain.loss().backward();

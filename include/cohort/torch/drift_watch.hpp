@@ -38,14 +38,10 @@ class DriftWatch {
     has_noted_ = true;
   }
 
-  // Whether a parameter has been written since `note_parameters`.
-  [[nodiscard]] bool has_stepped() const {
-    return has_noted_ && std::ranges::any_of(gradients_, &Gradient::has_stepped);
-  }
-
   // Before an exchange: adds what this rank has seen.
   void report(Status& status, int rank) {
-    status.set(has_stepped() ? Status::stepped : Status::stood, rank);
+    const bool stepped = has_noted_ && std::ranges::any_of(gradients_, &Gradient::has_stepped);
+    status.set(stepped ? Status::stepped : Status::stood, rank);
     had_doubt_ = std::exchange(has_doubt_, false);
     if (!exchanges_since_doubt_ || has_warned_) return;
     const std::uint64_t age = ++*exchanges_since_doubt_;
@@ -58,7 +54,7 @@ class DriftWatch {
              const CallOptions& call) {
     const bool is_out_of_step =
         has_failed_ || status.splits(Status::stepped, Status::idle) ||
-        (status.any(Status::doubts) && status.splits(Status::recounts, Status::idle));
+        (status.any(Status::doubts) && status.splits(Status::recounts, Status::uncounted));
     const bool is_suspect =
         status.any(Status::doubts) || (status.any(Status::stepped) && status.any(Status::stood));
     if (!is_out_of_step && (!is_suspect || has_warned_)) return;

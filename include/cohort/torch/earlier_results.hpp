@@ -35,7 +35,8 @@ class EarlierResults {
 
   // Before a pass: hides the results from autograd. Returns false if they need no sharing out.
   bool set_aside() {
-    if (combine_ != Combine::sum && holders_ == ranks_) return false;
+    note_carried();
+    if (!needs_sharing()) return false;
     were_divided_ = are_divided();
     for (Gradient& gradient : gradients_) {
       if (gradient.is_result()) {
@@ -61,16 +62,28 @@ class EarlierResults {
 
   // For a rank that comes to an exchange without a pass, and so sends its changed sums whole.
   void note_unshared_sums() {
+    note_carried();
     for (Gradient& gradient : gradients_) {
       if (is_altered_sum(gradient)) gradient.altered_sum = gradient.value().clone();
     }
   }
 
-  // Between passes: a changed sum that the application has zeroed since counts no longer.
-  void forget_zeroed_sums() {
+  // Between passes: a result that the application has zeroed since counts no longer.
+  void forget_zeroed() {
     for (Gradient& gradient : gradients_) {
-      if (gradient.altered_sum.defined() && gradient.has_dropped_local_value()) {
+      if (!are_fresh_ && (gradient.is_carried || gradient.altered_sum.defined()) &&
+          gradient.has_dropped_local_value()) {
+        gradient.is_carried = false;
         gradient.altered_sum.reset();
+      }
+    }
+  }
+
+  // On a rank that begins to join: saves its shares, in case that the others go on adding.
+  void save_shares() {
+    for (Gradient& gradient : gradients_) {
+      if (combine_ != Combine::adasum && gradient.value().defined() && gradient.is_result()) {
+        gradient.left_share = gradient.value() / divisor();
       }
     }
   }
@@ -94,33 +107,63 @@ class EarlierResults {
     }
   }
 
-  // Collective. Makes a sum that was changed in place count once if all ranks made the same change.
-  // After an optimiser's step they may have filled in their own instead, which counts for each.
-  void check_altered_sum(const Gradient& gradient, const Status& status, bool has_data,
-                         Exchange& exchange, const CallOptions& call) const {
-    const Communicator& group = exchange.group();
-    const bool is_common = !first_difference({gradient.altered_sum}, has_data, group, call);
-    if (is_common && !status.any(Status::idle)) return;
-    if (!is_common && !status.any(Status::stepped)) {
-      throw Error("the ranks have changed the summed gradient of " + gradient.name +
-                  " in different ways; reset it before setting it by hand");
-    }
-    // A rank that ran a pass has sent its share, and an idle one the whole.
-    at::Tensor rest;
-    if (gradient.altered_sum.defined() && is_common == status.has(Status::idle, group.get_rank())) {
-      rest = gradient.altered_sum * ((is_common ? -1 : 1) * (1 - (1 / divisor())));
-    }
-    if (gradient.view.defined()) {
-      exchange.add_late_parts(gradient.view, rest);
-    } else if (rest.defined() && gradient.value().defined()) {
-      gradient.value() = rest.is_sparse() ? gradient.value() + rest : rest + gradient.value();
+  // Collective. After an exchange: sees to it that the last result counts once in this gradient,
+  // even if the ranks have changed it, or some that held it have joined since.
+  void make_good(Gradient& gradient, std::size_t index, const Status& status, Exchange& exchange,
+                 const CallOptions& call) const {
+    if (status.has(Status::altered, index)) {
+      check_altered_sum(gradient, status, exchange, call);
+    } else if (status.has(Status::carried, index) && combine_ != Combine::adasum &&
+               status.count_without(Status::joined) < holders_) {
+      add_part(gradient, gradient.left_share, exchange);
     }
   }
 
  private:
+  [[nodiscard]] bool needs_sharing() const { return combine_ == Combine::sum || divisor() != 1; }
+
+  void note_carried() {
+    if (!are_fresh_) return;
+    for (Gradient& gradient : gradients_) {
+      gradient.is_carried = gradient.value().defined() && gradient.is_result();
+    }
+  }
+
+  // Collective. A result that was changed in place counts once if all ranks made the same change.
+  // After an optimiser's step they may have filled in their own instead, which counts for each.
+  void check_altered_sum(const Gradient& gradient, const Status& status, Exchange& exchange,
+                         const CallOptions& call) const {
+    const int rank = exchange.group().get_rank();
+    const at::Tensor& altered = gradient.altered_sum;
+    const bool is_common =
+        !first_difference({altered}, !status.has(Status::joined, rank), exchange.group(), call);
+    if (is_common && !status.any(Status::idle)) return;
+    if (!is_common && combine_ == Combine::sum && !status.any(Status::stepped)) {
+      throw Error("the ranks have changed the summed gradient of " + gradient.name +
+                  " in different ways; reset it before setting it by hand");
+    }
+    at::Tensor rest;
+    if (altered.defined()) {
+      const double sent = status.has(Status::idle, rank) ? 1 : 1 / divisor();
+      const double due = is_common ? 1 / divisor_for(status.count_without(Status::joined)) : 1;
+      rest = altered * (due - sent);
+    }
+    add_part(gradient, rest, exchange);
+  }
+
+  // Collective. A sparse gradient has not been combined yet.
+  static void add_part(const Gradient& gradient, const at::Tensor& part, Exchange& exchange) {
+    at::Tensor& value = gradient.value();
+    if (gradient.view.defined()) {
+      exchange.add_late_parts(gradient.view, part);
+    } else if (part.defined()) {
+      value = !value.defined() ? part : part.is_sparse() ? value + part : part + value;
+    }
+  }
+
   [[nodiscard]] bool is_altered_sum(const Gradient& gradient) const {
-    return combine_ == Combine::sum && are_fresh_ && !gradient.is_cleared &&
-           gradient.is_marked_tensor() && !gradient.is_result() && !gradient.is_zero();
+    return needs_sharing() && are_fresh_ && !gradient.is_cleared && gradient.is_marked_tensor() &&
+           !gradient.is_result() && !gradient.is_zero();
   }
 
   // The first few elements of a gradient, in the order of its memory. Undefined if it has none.
@@ -157,9 +200,10 @@ class EarlierResults {
   }
 
   // A result divided by this is one rank's share.
-  [[nodiscard]] double divisor() const {
+  [[nodiscard]] double divisor() const { return divisor_for(holders_); }
+  [[nodiscard]] double divisor_for(int holders) const {
     if (combine_ == Combine::adasum) return 1;
-    return static_cast<double>(holders_) / (combine_ == Combine::sum ? 1 : ranks_);
+    return static_cast<double>(holders) / (combine_ == Combine::sum ? 1 : ranks_);
   }
 
   std::vector<Gradient>& gradients_;

@@ -23,21 +23,23 @@ namespace cohort::detail {
 // Flags for each rank and for each gradient, which an exchange merges over the ranks.
 class Status {
  public:
-  enum RankFlag : std::uint8_t {
-    gave_up = 1,     // The exchange is void.
-    involved = 2,    // If it is void, so is this rank's step.
-    joined = 4,      // The rank has run out of data.
-    idle = 8,        // It has run no backward pass in this step.
-    stepped = 16,    // It has data, and has changed its parameters since the last exchange.
-    stood = 32,      // It has data, and has not.
-    doubts = 64,     // It has reason to think that the ranks' parameters differ.
-    recounts = 128,  // Its gradients were zeroed within a step, so it keeps two counts of passes.
+  enum RankFlag : std::uint16_t {
+    gave_up = 1,      // The exchange is void.
+    involved = 2,     // If it is void, so is this rank's step.
+    joined = 4,       // The rank has run out of data.
+    idle = 8,         // It has run no backward pass in this step.
+    stepped = 16,     // It has data, and has changed its parameters since the last exchange.
+    stood = 32,       // It has data, and has not.
+    doubts = 64,      // It has reason to think that the ranks' parameters differ.
+    recounts = 128,   // Its gradients were zeroed within a step, so it keeps two counts of passes.
+    uncounted = 256,  // No count has brought it to this exchange.
   };
   enum GradientFlag : std::uint8_t {
-    used = 1,     // It is defined.
-    late = 2,     // Autograd added to it after it was sent.
-    dense = 4,    // It travels as a sparse tensor, but is not one.
-    altered = 8,  // It includes an earlier sum that the application has changed in place.
+    used = 1,      // It is defined.
+    late = 2,      // Autograd added to it after it was sent.
+    dense = 4,     // It travels as a sparse tensor, but is not one.
+    altered = 8,   // It includes an earlier sum that the application has changed in place.
+    carried = 16,  // It includes the last exchange's result, unchanged.
   };
 
   Status(int ranks, std::size_t gradients) : ranks_(ranks), flags_(ranks + gradients) {}
@@ -51,7 +53,7 @@ class Status {
 
   [[nodiscard]] bool any(RankFlag flag) const {
     return std::any_of(flags_.begin(), flags_.begin() + ranks_,
-                       [&](std::uint8_t flags) { return (flags & flag) != 0; });
+                       [&](std::uint16_t flags) { return (flags & flag) != 0; });
   }
 
   // Whether, apart from the ranks with `excused`, some have `flag` and some do not. Before merging,
@@ -72,22 +74,23 @@ class Status {
   }
 
   [[nodiscard]] int count_without(RankFlag flag) const {
-    return static_cast<int>(std::count_if(flags_.begin(), flags_.begin() + ranks_,
-                                          [&](std::uint8_t flags) { return (flags & flag) == 0; }));
+    return static_cast<int>(
+        std::count_if(flags_.begin(), flags_.begin() + ranks_,
+                      [&](std::uint16_t flags) { return (flags & flag) == 0; }));
   }
 
   // If this holds on all ranks, and all or none have stepped, merging tells them nothing new.
   [[nodiscard]] bool is_usual() const {
     return !any(gave_up) && !any(joined) && !any(idle) && !any(doubts) && !any(recounts) &&
            std::all_of(flags_.begin() + ranks_, flags_.end(),
-                       [](std::uint8_t flags) { return flags == used; });
+                       [](std::uint16_t flags) { return (flags & ~carried) == used; });
   }
 
   [[nodiscard]] Buffer buffer() { return flags_; }
 
  private:
   int ranks_;
-  std::vector<std::uint8_t> flags_;
+  std::vector<std::uint16_t> flags_;
 };
 
 // Call its methods without recording a graph, and from one thread at a time.

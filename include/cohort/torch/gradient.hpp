@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <limits>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -31,7 +30,9 @@ class Gradient {
   bool is_sent = false;      // The bucket holds it, and may be on its way.
   bool awaits_step = false;  // It has been exchanged since the optimiser's last step.
   bool is_cleared = false;   // The optimiser has zeroed it since the exchange.
-  at::Tensor altered_sum;    // What this step began with, if that was a sum changed in place.
+  bool is_carried = false;   // This step began with the last exchange's result, unchanged.
+  at::Tensor altered_sum;    // That result, if this step began with it changed in place.
+  at::Tensor left_share;     // On a rank that has just joined: its share of that result.
 
   [[nodiscard]] at::Tensor& value() const { return parameter.mutable_grad(); }
 
@@ -81,7 +82,8 @@ class Gradient {
   void require_as_sent() const {
     const at::Tensor& now = aside_.defined() ? aside_ : value();
     if (now.unsafeGetTensorImpl() == local_._unsafe_get_target() &&
-        (local_sample_ ? sample_of(now) == *local_sample_ : version_of(now) == local_version_)) {
+        (is_part_ ? sample_of(now) == local_stamp_.sample
+                  : version_of(now) == local_stamp_.version)) {
       return;
     }
     throw Error("the gradient of " + name +
@@ -94,27 +96,30 @@ class Gradient {
     const at::Tensor& now = value();
     local_ = Weak(now.getIntrusivePtr());
     has_local_ = now.defined();
-    local_version_ = version_of(now);
+    local_stamp_ = stamp_of(now);
     // Parts of one tensor share a version, which then says nothing about any one of them.
-    const bool is_part =
+    is_part_ =
         now.defined() && now.has_storage() && now.storage().use_count() > 1 && !is_in_bucket(now);
-    local_sample_ = is_part ? std::optional(sample_of(now)) : std::nullopt;
-    parameter_stamp_at_local_ = parameter_stamp();
+    parameter_stamp_at_local_ = stamp_of(parameter);
   }
 
   // What has happened since `note_local_value`.
   [[nodiscard]] bool has_dropped_local_value() const {
-    const bool is_untouched =
-        value().unsafeGetTensorImpl() == local_._unsafe_get_target() && version() == local_version_;
+    const bool is_untouched = value().unsafeGetTensorImpl() == local_._unsafe_get_target() &&
+                              stamp_of(value()) == local_stamp_;
     return has_local_ && !is_untouched && is_zero();
   }
   [[nodiscard]] bool has_stepped_since_local_value() const {
-    return parameter_stamp() != parameter_stamp_at_local_;
+    const Stamp now = stamp_of(parameter);
+    return parameter.is_cpu() ? now.sample != parameter_stamp_at_local_.sample
+                              : now != parameter_stamp_at_local_;
   }
 
-  // Whether the parameter has been changed in place since `note_parameter`, as an optimiser does.
-  [[nodiscard]] bool has_stepped() const { return parameter_stamp() != parameter_stamp_; }
-  void note_parameter() { parameter_stamp_ = parameter_stamp(); }
+  // Since `note_parameter`: whether the parameter has been written, as an optimiser does, and
+  // whether it is seen to hold other values, which a clamp or a swap and its undoing leave alone.
+  [[nodiscard]] bool has_stepped() const { return stamp_of(parameter) != parameter_stamp_; }
+  [[nodiscard]] bool has_moved() const { return sample_of(parameter) != parameter_stamp_.sample; }
+  void note_parameter() { parameter_stamp_ = stamp_of(parameter); }
 
   [[nodiscard]] bool is_zero() const {
     const at::Tensor& now = value();
@@ -225,8 +230,13 @@ class Gradient {
   [[nodiscard]] std::uint64_t sample() const { return sample_of(value()); }
 
   // The version alone would miss libtorch's SGD, which writes through `data()`.
-  [[nodiscard]] std::uint64_t parameter_stamp() const {
-    return sample_of(parameter) + static_cast<std::uint64_t>(version_of(parameter));
+  struct Stamp {
+    std::int64_t version = 0;
+    std::uint64_t sample = 0;
+    bool operator==(const Stamp&) const = default;
+  };
+  static Stamp stamp_of(const at::Tensor& tensor) {
+    return {version_of(tensor), sample_of(tensor)};
   }
 
   // Writes through `data()` or a pointer do not move the version. The address and a few elements
@@ -262,10 +272,10 @@ class Gradient {
   std::int64_t result_version_ = 0;
   std::uint64_t result_sample_ = 0;
   Weak local_{at::Tensor().getIntrusivePtr()};
-  std::int64_t local_version_ = 0;
-  std::optional<std::uint64_t> local_sample_;
-  std::uint64_t parameter_stamp_at_local_ = 0;
-  std::uint64_t parameter_stamp_ = 0;
+  Stamp local_stamp_;
+  Stamp parameter_stamp_at_local_;
+  Stamp parameter_stamp_;
+  bool is_part_ = false;
   bool has_local_ = false;
   bool is_altered_ = false;
   bool is_lost_ = false;

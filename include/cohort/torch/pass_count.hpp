@@ -27,7 +27,17 @@ class PassCount {
     ++since_zeroing_;
   }
 
-  void note_zeroing() { since_zeroing_ = 0; }
+  // `with_write` says that the parameters were changed along with it.
+  void note_zeroing(bool with_write) {
+    since_zeroing_ = 0;
+    writes_within_steps_ = with_write;
+  }
+
+  // The parameters have changed right after an exchange. In a loop that changes them within a step
+  // that need not be the optimiser's work, so there it never cuts the first count short.
+  void note_step() {
+    if (passes_ == 0 || !writes_within_steps_) reset();
+  }
 
   // The counts after an exchange that one of them has brought. The other goes on.
   [[nodiscard]] PassCount wrapped() const {
@@ -43,6 +53,7 @@ class PassCount {
   int per_step_;
   int passes_ = 0;
   int since_zeroing_ = 0;
+  bool writes_within_steps_ = false;
 };
 
 }  // namespace cohort::detail

@@ -230,12 +230,14 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
 
   // Looks at what the application has done since the last pass of an unfinished step.
   void notice_changes() {
-    if (!is_behind_ && !count_.is_zero() && drift_.has_stepped()) count_.reset();
-    results_.forget_zeroed_sums();
-    if (count_.is_zero()) return;
-    if (std::ranges::any_of(gradients_, &Gradient::has_stepped_since_local_value)) drift_.doubt();
-    if (!std::ranges::any_of(gradients_, &Gradient::has_dropped_local_value)) return;
-    count_.note_zeroing();
+    results_.forget_zeroed();
+    const auto any = [&](auto test) { return std::ranges::any_of(gradients_, test); };
+    if (!is_behind_ && !count_.is_zero() && any(&Gradient::has_moved)) count_.note_step();
+    if (!is_behind_ && count_.is_zero()) return;
+    const bool has_written = any(&Gradient::has_stepped_since_local_value);
+    if (is_behind_ && has_written) drift_.doubt();
+    if (count_.is_zero() || !any(&Gradient::has_dropped_local_value)) return;
+    count_.note_zeroing(has_written);
     // The failure of another model's pass may have reached each rank at a different count.
     if (has_given_up_) end_step(false);
   }
@@ -318,7 +320,9 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
   void end_step(bool is_combined, bool stays_behind = false) {
     for (Gradient& gradient : gradients_) {
       gradient.awaits_step = is_combined;
+      gradient.is_carried = false;
       gradient.altered_sum.reset();
+      gradient.left_share.reset();
     }
     count_.reset();
     is_behind_ = stays_behind;
@@ -336,7 +340,11 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     Status status = blank_status();
     status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
     if (!is_behind_) status.set(Status::idle, group().get_rank());
-    if (count_.is_due() && count_.is_ambiguous()) status.set(Status::recounts, group().get_rank());
+    if (!count_.is_due()) {
+      status.set(Status::uncounted, group().get_rank());
+    } else if (count_.is_ambiguous()) {
+      status.set(Status::recounts, group().get_rank());
+    }
     if (!is_behind_) results_.note_unshared_sums();
     if (!is_joining_) drift_.report(status, group().get_rank());
     for (std::size_t index = gradients_.size(); index-- != 0;) {
@@ -351,6 +359,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
       }
       if (gradient.late_part().defined()) status.set(Status::late, index);
       if (is_behind_ && gradient.altered_sum.defined()) status.set(Status::altered, index);
+      if (gradient.is_carried) status.set(Status::carried, index);
       if (gradient.is_sent) {
         gradient.require_as_sent();
         continue;
@@ -397,9 +406,7 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
     drift_.check(status, !is_joining_, group(), call_);
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
       Gradient& gradient = gradients_[index];
-      if (status.has(Status::altered, index)) {
-        results_.check_altered_sum(gradient, status, !is_joining_, exchange_, call_);
-      }
+      results_.make_good(gradient, index, status, exchange_, call_);
       if (status.has(Status::late, index)) {
         exchange_.add_late_parts(gradient.view, gradient.late_part());
       } else if (status.has(Status::used, index) && !gradient.view.defined()) {
@@ -484,7 +491,8 @@ class Reducer final : public PassMember, public std::enable_shared_from_this<Red
           "and step");
     }
     is_behind_ = false;
-    is_joining_ = true;
+    count_.reset();
+    if (!std::exchange(is_joining_, true)) results_.save_shares();
     for (const Gradient& gradient : gradients_) gradient.value().reset();
     ignored_.reset_gradients();  // Or the optimiser would apply the last ones again and again.
     const bool is_void = exchange(true).any(Status::gave_up);
