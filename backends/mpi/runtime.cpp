@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "backends/mpi/roll_call.hpp"
@@ -22,6 +23,7 @@ constexpr std::size_t pair_count = (COHORT_FLOAT64 + 1) * op_count;
 
 bool started_here = false;
 MPI_Comm exit_comm = MPI_COMM_NULL;  // Of all processes, for the roll call.
+std::atomic<bool> calls_roll = true;
 std::atomic<bool> takes_turns = false;
 std::atomic<bool> has_failed = false;
 std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
@@ -33,6 +35,28 @@ void make_library_global() {
   if (::dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &info) != 0) {
     ::dlopen(info.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
   }
+}
+
+// Over TCP, MPICH's MPI_Finalize hangs if one rank enters it while another still polls MPI: the
+// first has its connections flushed, and then stops answering. So nothing that polls may come just
+// before it in a job that spans nodes. Open MPI answers until all ranks are done.
+#ifdef OPEN_MPI
+constexpr bool finalize_needs_quiet = false;
+#else
+constexpr bool finalize_needs_quiet = true;
+#endif
+
+// Collective.
+bool is_on_one_node() {
+  MPI_Comm node = MPI_COMM_NULL;
+  check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
+        "MPI_Comm_split_type");
+  int here = 0;
+  int all = 0;
+  MPI_Comm_size(node, &here);
+  MPI_Comm_size(MPI_COMM_WORLD, &all);
+  MPI_Comm_free(&node);
+  return here == all;
 }
 
 // An MPI operator carries no data, so each pair has a function of its own.
@@ -145,6 +169,7 @@ void start(const Host& host) {
     started_here = true;
     check(MPI_Comm_dup(MPI_COMM_WORLD, &exit_comm), "MPI_Comm_dup");
     MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
+    calls_roll = !finalize_needs_quiet || is_on_one_node();
   }
   takes_turns = level != MPI_THREAD_MULTIPLE;
 }
@@ -158,14 +183,17 @@ void stop() noexcept {
   using Clock = std::chrono::steady_clock;
   const auto deadline =
       has_failed ? Clock::now() + std::chrono::seconds(10) : Clock::time_point::max();
-  if (!roll_call().run(exit_comm, deadline)) {
-    std::fputs("cohort: the job has failed on other ranks, so MPI cannot be finalized\n", stderr);
-    ::_exit(1);
+  if (calls_roll || has_failed) {
+    if (!roll_call().run(exit_comm, deadline)) {
+      std::fputs("cohort: the job has failed on other ranks, so MPI cannot be finalized\n", stderr);
+      ::_exit(1);
+    }
+    if (finalize_needs_quiet) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   MPI_Finalize();
 }
 
-std::vector<int> missing_at_exit() { return roll_call().missing(); }
+std::vector<int> missing_at_exit() { return calls_roll ? roll_call().missing() : std::vector{-1}; }
 
 void note_failure() noexcept { has_failed = true; }
 

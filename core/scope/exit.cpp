@@ -6,6 +6,7 @@
 #include <atomic>
 #include <list>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "spawn/link.hpp"
@@ -43,15 +44,17 @@ class ExitHook {
 
  private:
   // The ranks that have not begun to exit. One rank learns them, and speaks for all; the others get
-  // nothing, at the end of `patience`.
-  [[nodiscard]] std::vector<int> find_missing(Seconds patience) const {
-    std::vector<std::int32_t> ranks(table_.missing_at_exit != nullptr ? rank_limit : 0);
+  // an empty list, at the end of `patience`. There is no list if the backend cannot tell.
+  [[nodiscard]] std::optional<std::vector<int>> find_missing(Seconds patience) const {
+    if (table_.missing_at_exit == nullptr) return std::nullopt;
+    std::vector<std::int32_t> ranks(rank_limit);
     std::size_t count = 0;
     const Deadline deadline = deadline_in(patience);
-    while (!ranks.empty() && !is_over_ && Clock::now() < deadline &&
+    while (!is_over_ && Clock::now() < deadline &&
            (count = table_.missing_at_exit(ranks.data(), ranks.size())) == 0) {
       std::this_thread::sleep_for(20ms);
     }
+    if (count != 0 && ranks.front() < 0) return std::nullopt;
     ranks.resize(std::min(count, ranks.size()));
     return ranks;
   }
@@ -67,16 +70,17 @@ class ExitHook {
   }
 
   void warn() const {
-    const std::vector<int> missing = find_missing(roll_call_time);
+    const std::optional<std::vector<int>> missing = find_missing(roll_call_time);
     // Where the backend cannot tell, two ranks speak, since one may be the rank that is awaited.
-    const bool speaks = table_.missing_at_exit != nullptr ? !missing.empty() : rank_ < 2;
-    if (speaks)
-      settings_.log.warning(describe("is stalled after", settings_.stall_warning, missing));
+    if (missing ? missing->empty() : rank_ >= 2) return;
+    settings_.log.warning(describe("is stalled after", settings_.stall_warning,
+                                   missing.value_or(std::vector<int>())));
   }
 
   void time_out() const {
     // The rank that speaks may have begun to wait nearly a whole timeout later than this one.
-    const std::vector<int> missing = find_missing(settings_.timeout + roll_call_time);
+    const std::vector<int> missing =
+        find_missing(settings_.timeout + roll_call_time).value_or(std::vector<int>());
     if (is_over_) return;
     const std::string message = describe("timed out after", settings_.timeout, missing);
     const SupervisorLink link = SupervisorLink::find();

@@ -104,6 +104,7 @@ class DistModel {
   static void at_exit() noexcept {}
   /// Where `at_exit` waits for all ranks: those that have not come, for the warning and the error
   /// at the timeout. Another thread calls it. One waiting rank answers, and the others return none.
+  /// Where none can know, each returns `{-1}`.
   static std::vector<int> missing_at_exit() { return {}; }
 
  private:

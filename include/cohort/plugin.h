@@ -237,7 +237,8 @@ typedef struct cohort_plugin {
 
   /* Called from another thread while `at_exit` waits for other ranks, to name them in a warning
    * and at the timeout. One waiting rank stores up to `capacity` of them and returns their number;
-   * the others, and a rank that does not know yet, return 0. */
+   * the others, and a rank that does not know yet, return 0. Where none can know, each stores the
+   * single value -1. */
   size_t (*missing_at_exit)(int32_t* ranks, size_t capacity);
 } cohort_plugin;
 
