@@ -7,7 +7,7 @@ cohort_add_test(launch_test
   cluster_test.cpp detect_test.cpp jobs.cpp join_test.cpp launchers_test.cpp recorded_test.cpp
   run_test.cpp)
 target_link_libraries(launch_test PRIVATE nlohmann_json::nlohmann_json)
-add_dependencies(launch_test launch_probe cohort_cli)
+add_dependencies(launch_test launch_probe fault_job cohort_cli)
 
 # The mpi and horovod plugins once more, built for MPICH, in lib/mpich.
 find_package(PkgConfig QUIET)

@@ -147,6 +147,18 @@ TEST_F(Nodes, MpiexecCarriesTheAddressOrSaysWhatToSet) {
   expect_refusal(run(mpiexec + "launch_probe gloo"), {"mpiexec -genv MASTER_ADDR"});
 }
 
+TEST_F(Nodes, MpichsExitHasADeadline) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  const Ended ended = run(fmt::format(
+      "COHORT_PLUGIN_PATH='{}' COHORT_TIMEOUT=3 COHORT_STARTUP_TIMEOUT=60 RELEASE_FILE=/never "
+      "UCX_TLS=tcp,self UCX_NET_DEVICES=eth0 mpiexec.mpich -hosts n2,n3 -n 3 "
+      "fault_job mpi outstay 1",
+      (build_dir() / "lib/mpich").string()));
+  EXPECT_NE(ended.status, 0);
+  EXPECT_THAT(ended.output,
+              testing::HasSubstr("timed out after 3 s, waiting for all ranks to end"));
+}
+
 TEST_F(Nodes, MeetThroughAStandInForHorovodrunsStore) {
   SKIP_UNLESS(is_installed("python3"), "Python");
   const std::string launcher =
