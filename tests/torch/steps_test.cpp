@@ -154,8 +154,11 @@ TEST(Join, BetweenTheExchangesOfAStepKeepsWhatWasAccumulated) {
       for (int pass = 0; pass < 1 << rank; ++pass) {
         if (pass == 3) chain.weights[1].grad().mul_(0.25);
         (chain.loss() * scale).backward();
+        for (const Tensor& weight : chain.weights) {
+          if (pass == 0) weight.grad().mul_(2);
+        }
       }
-      if (rank == 2) chain.expect_gradients(17, (14 * 0.25) + 3, 17);
+      if (rank == 2) chain.expect_gradients(23, (20 * 0.25) + 3, 23);
       replica.join(nullptr);
     }
   });

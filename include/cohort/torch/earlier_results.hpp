@@ -26,7 +26,7 @@ class EarlierResults {
   void note_exchange(int holders) {
     holders_ = holders;
     are_fresh_ = true;
-    if (combine_ == Combine::sum) take_probe();
+    take_probe();
   }
   void note_failed_exchange() { are_fresh_ = false; }
 
@@ -81,8 +81,9 @@ class EarlierResults {
 
   // On a rank that begins to join: saves its shares, in case that the others go on adding.
   void save_shares() {
+    const bool takes_changed = were_clipped();
     for (Gradient& gradient : gradients_) {
-      if (combine_ != Combine::adasum && gradient.value().defined() && gradient.is_result()) {
+      if (combine_ != Combine::adasum && holds_result(gradient, takes_changed)) {
         gradient.left_share = gradient.value() / divisor();
       }
     }
@@ -124,9 +125,25 @@ class EarlierResults {
 
   void note_carried() {
     if (!are_fresh_) return;
-    for (Gradient& gradient : gradients_) {
-      gradient.is_carried = gradient.value().defined() && gradient.is_result();
+    const bool takes_changed = were_clipped();
+    for (Gradient& gradient : gradients_)
+      gradient.is_carried = holds_result(gradient, takes_changed);
+  }
+
+  static bool holds_result(const Gradient& gradient, bool takes_changed) {
+    return gradient.value().defined() &&
+           (gradient.is_result() || (takes_changed && gradient.is_marked_tensor()));
+  }
+
+  // Whether the results were changed in place within a step, but not zeroed. This is asked in each
+  // step, so it goes by a few elements, and never waits for a GPU.
+  [[nodiscard]] bool were_clipped() const {
+    if (probed_ == nullptr || !probed_->parameter.is_cpu() || !holds_result(*probed_, true) ||
+        probed_->is_result() || std::ranges::any_of(gradients_, &Gradient::has_stepped)) {
+      return false;
     }
+    const at::Tensor start = start_of(*probed_);
+    return start.defined() && start.any().item<bool>();
   }
 
   // Collective. A result that was changed in place counts once if all ranks made the same change.
@@ -166,29 +183,29 @@ class EarlierResults {
            !gradient.is_result() && !gradient.is_zero();
   }
 
-  // The first few elements of a gradient, in the order of its memory. Undefined if it has none.
-  static at::Tensor start_of(const Gradient& gradient) {
+  static bool has_start(const Gradient& gradient) {
     const at::Tensor& value = gradient.value();
-    if (!value.defined() || value.layout() != at::kStrided || value.numel() == 0 ||
-        !value.is_non_overlapping_and_dense()) {
-      return {};
-    }
-    return value.as_strided({std::min<std::int64_t>(value.numel(), 64)}, {1});
+    return value.defined() && value.layout() == at::kStrided && value.numel() != 0 &&
+           value.is_non_overlapping_and_dense();
   }
 
+  // The first few elements of a gradient, in the order of its memory. Undefined if it has none.
+  static at::Tensor start_of(const Gradient& gradient) {
+    if (!has_start(gradient)) return {};
+    return gradient.value().as_strided({std::min<std::int64_t>(gradient.value().numel(), 64)}, {1});
+  }
+
+  // Chooses one gradient to stand for all.
   void take_probe() {
-    probed_ = nullptr;
-    for (auto each = gradients_.rbegin(); each != gradients_.rend() && probed_ == nullptr; ++each) {
-      const at::Tensor start = start_of(*each);
-      if (!start.defined()) continue;
-      probed_ = &*each;
-      probe_ = start.clone();
-    }
+    const auto last = std::find_if(gradients_.rbegin(), gradients_.rend(), has_start);
+    probed_ = last != gradients_.rend() ? &*last : nullptr;
+    if (probed_ != nullptr && combine_ == Combine::sum) probe_ = start_of(*probed_).clone();
   }
 
   // Whether the application has itself reduced the sums to shares, by dividing them all.
   [[nodiscard]] bool are_divided() const {
-    if (ranks_ == 1 || probed_ == nullptr || !is_altered_sum(*probed_)) return false;
+    if (ranks_ == 1 || !probe_.defined() || probed_ == nullptr || !is_altered_sum(*probed_))
+      return false;
     const at::Tensor start = start_of(*probed_);
     if (!start.defined() || !probe_.any().item<bool>() ||
         !(start.equal(probe_ / ranks_) || start.equal(probe_ * (1.0 / ranks_)))) {

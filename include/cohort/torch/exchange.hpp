@@ -39,7 +39,7 @@ class Status {
     late = 2,      // Autograd added to it after it was sent.
     dense = 4,     // It travels as a sparse tensor, but is not one.
     altered = 8,   // It includes an earlier sum that the application has changed in place.
-    carried = 16,  // It includes the last exchange's result, unchanged.
+    carried = 16,  // It includes the last exchange's result.
   };
 
   Status(int ranks, std::size_t gradients) : ranks_(ranks), flags_(ranks + gradients) {}

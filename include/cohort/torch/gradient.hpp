@@ -30,7 +30,7 @@ class Gradient {
   bool is_sent = false;      // The bucket holds it, and may be on its way.
   bool awaits_step = false;  // It has been exchanged since the optimiser's last step.
   bool is_cleared = false;   // The optimiser has zeroed it since the exchange.
-  bool is_carried = false;   // This step began with the last exchange's result, unchanged.
+  bool is_carried = false;   // This step began with the last exchange's result.
   at::Tensor altered_sum;    // That result, if this step began with it changed in place.
   at::Tensor left_share;     // On a rank that has just joined: its share of that result.
 
