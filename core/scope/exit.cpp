@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <list>
 #include <map>
 #include <optional>
@@ -79,13 +80,15 @@ class ExitHook {
 
   void time_out() const {
     // The rank that speaks may have begun to wait nearly a whole timeout later than this one.
-    const std::vector<int> missing =
-        find_missing(settings_.timeout + roll_call_time).value_or(std::vector<int>());
+    const std::optional<std::vector<int>> found = find_missing(settings_.timeout + roll_call_time);
+    const std::vector<int> missing = found.value_or(std::vector<int>());
     if (is_over_) return;
     const std::string message = describe("timed out after", settings_.timeout, missing);
     const SupervisorLink link = SupervisorLink::find();
     link.send_cause({Failure::Kind::timeout, missing.empty() ? -1 : missing.front(), message});
     if (!link) print_line(message);
+    // MPICH's mpiexec may leave the other nodes running unless a process dies of a signal.
+    if (!link && !found) ::kill(::getpid(), SIGKILL);
     ::_exit(1);
   }
 
