@@ -70,8 +70,9 @@ class EarlierResults {
 
   // Between passes: a result that the application has zeroed since counts no longer.
   void forget_zeroed() {
+    if (are_fresh_) return;
     for (Gradient& gradient : gradients_) {
-      if (!are_fresh_ && (gradient.is_carried || gradient.altered_sum.defined()) &&
+      if ((gradient.is_carried || gradient.altered_sum.defined()) &&
           gradient.has_dropped_local_value()) {
         gradient.is_carried = false;
         gradient.altered_sum.reset();

@@ -178,7 +178,7 @@ class Gradient {
         mark_as_result();
       } else if (was_marked) {
         result_ = Weak(value().getIntrusivePtr());
-        result_version_ = version() - 2;  // More than autograd's one addition.
+        result_stamp_.version = version() - 2;  // More than autograd's one addition.
       }
     }
     is_sent = false;
@@ -206,19 +206,20 @@ class Gradient {
   // Notes that the value is the same on all ranks.
   void mark_as_result() {
     result_ = Weak(value().getIntrusivePtr());
-    result_version_ = version();
-    result_sample_ = sample();
+    result_stamp_ = stamp_of(value());
     is_cleared = false;
   }
 
   // Whether the value is the tensor that was marked, with at most so many changes in place since.
   [[nodiscard]] bool is_marked_tensor(std::int64_t changes = INT64_MAX) const {
     return value().unsafeGetTensorImpl() == result_._unsafe_get_target() &&
-           version() - result_version_ <= changes;
+           version() - result_stamp_.version <= changes;
   }
 
   // Whether the value is as it was marked.
-  [[nodiscard]] bool is_result() const { return is_marked_tensor(0) && sample() == result_sample_; }
+  [[nodiscard]] bool is_result() const {
+    return is_marked_tensor(0) && sample_of(value()) == result_stamp_.sample;
+  }
 
  private:
   using Weak = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
@@ -227,7 +228,6 @@ class Gradient {
     return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
   }
   [[nodiscard]] std::int64_t version() const { return version_of(value()); }
-  [[nodiscard]] std::uint64_t sample() const { return sample_of(value()); }
 
   // The version alone would miss libtorch's SGD, which writes through `data()`.
   struct Stamp {
@@ -269,8 +269,7 @@ class Gradient {
   std::vector<std::int64_t> sizes_ = parameter.sizes().vec();
   at::Tensor aside_;
   Weak result_{at::Tensor().getIntrusivePtr()};
-  std::int64_t result_version_ = 0;
-  std::uint64_t result_sample_ = 0;
+  Stamp result_stamp_;
   Weak local_{at::Tensor().getIntrusivePtr()};
   Stamp local_stamp_;
   Stamp parameter_stamp_at_local_;
