@@ -63,19 +63,25 @@ TEST(LaunchedDescriptors, AJobRunsWithStandardStreamsClosed) {
   }
 }
 
-TEST(LaunchedDescriptors, TheSoftLimitFollowsTheDescriptorsInUse) {
-  on_ranks("shm", 1, [](int /*rank*/) {
+// This runs in a child with one thread. During such a burst, Linux can hold another thread back and
+// then refuse its descriptor by the limit as it was before, which UBSan reports as a wrong type.
+TEST(ReservedDescriptors, TheSoftLimitFollowsTheDescriptorsInUse) {
+  const auto open_many = [] {
     rlimit limit{};
     ::getrlimit(RLIMIT_NOFILE, &limit);
     limit.rlim_cur = 1024;
-    ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &limit), 0);
+    ::setrlimit(RLIMIT_NOFILE, &limit);
     detail::reserve_descriptors(16);
-    EXPECT_EQ(::sysconf(_SC_OPEN_MAX), 1024);
+    const long limit_while_far = ::sysconf(_SC_OPEN_MAX);
+    int opened = 0;
     for (int group = 0; group < 80; ++group) {
       detail::reserve_descriptors(16);
-      for (int peer = 0; peer < 16; ++peer) ASSERT_GE(::dup(STDERR_FILENO), 0);
+      for (int peer = 0; peer < 16; ++peer) opened += ::dup(STDERR_FILENO) >= 0 ? 1 : 0;
     }
-  });
+    fmt::print(stderr, "limit {}, then opened {}", limit_while_far, opened);
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(open_many(), testing::ExitedWithCode(0), testing::Eq("limit 1024, then opened 1280"));
 }
 
 // Root is exempt from the limit on processes, so these jobs run under an id that nothing else has.
