@@ -50,6 +50,8 @@ void Hub::connected(Connection connection, std::string local_address, bool obser
   limit_strangers();
 }
 
+void Hub::connected_to_own_rank(Connection connection) { peers_[connection] = {}; }
+
 // A rank whose connection is dropped before its hello has been read tries again.
 void Hub::limit_strangers() {
   while (strangers_.size() > size() - arrived_ + admission_.spare_strangers) {
@@ -161,7 +163,8 @@ void Hub::out_of_descriptors(const std::string& cause, Deadline now) {
     if (now > peers_.at(oldest).since + answer_patience) drop(oldest);
     return;
   }
-  if (arrived_ == size()) return;
+  // Rank 0 has its descriptor, and may be the only one whose hello is still to come.
+  if (arrived_ == size() || !views_[0].arrived) return;
   fail({Failure::Kind::other, 0,
         fmt::format("rank 0 has too many open files to admit more than {} of the {} ranks: {}",
                     arrived_, size(), cause)});

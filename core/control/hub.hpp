@@ -41,6 +41,9 @@ class Hub {
 
   /// `local_address` is this end of the connection. An `observer` may only ask for the report.
   void connected(Connection connection, std::string local_address, bool observer, Deadline now);
+  /// The connection of the rank that hosts the server. It cannot be made again, so it is never
+  /// dropped as a stranger's, however late its hello comes.
+  void connected_to_own_rank(Connection connection);
   void received(Connection connection, std::string_view body, Deadline now);
   void disconnected(Connection connection);
 

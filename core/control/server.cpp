@@ -55,7 +55,7 @@ class Server::Loop final : Hub::Output {
     // Before any rank is accepted, since those may use up the descriptors.
     auto [ours, theirs] = socket_pair();
     own_connection_ = std::move(theirs);
-    adopt(std::move(ours), false);
+    hub_.connected_to_own_rank(adopt(std::move(ours)));
     if (listener) accept_on(ranks_, std::move(listener), false);
     try {
       accept_on(observers_, listen_on(report_endpoint(::getpid())), true);
@@ -119,20 +119,23 @@ class Server::Loop final : Hub::Output {
         hub_.out_of_descriptors(describe_errno(errno), Clock::now());
         std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
       }
-      if (fd && peer_is_same_user(fd.get())) adopt(std::move(fd), observer);
+      if (fd && peer_is_same_user(fd.get())) {
+        const Endpoint local = local_endpoint(fd.get());
+        const Hub::Connection id = adopt(std::move(fd));
+        hub_.connected(id, local.is_private ? "" : local.host, observer, Clock::now());
+      }
       accept_next(listener, observer);
     });
   }
 
-  void adopt(Fd fd, bool observer) {
-    const Endpoint local = local_endpoint(fd.get());
+  Hub::Connection adopt(Fd fd) {
     const Keepalive keepalive(fd.get(), node_timeout_);
     const auto link =
         std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release()), keepalive});
     links_[link->id] = link;
     note(link->socket, true);
-    hub_.connected(link->id, local.is_private ? "" : local.host, observer, Clock::now());
     read_next(link);
+    return link->id;
   }
 
   void read_next(const LinkPtr& link) {

@@ -96,6 +96,20 @@ TEST_F(HubTest, AStrangerCannotUseTheStoreOrStay) {
   EXPECT_TRUE(failures.empty());
 }
 
+TEST_F(HubTest, RankZeroIsAdmittedHoweverManyStrangersComeBeforeItsHello) {
+  hub.connected_to_own_rank(0);
+  for (int stranger = 10; stranger < 5000; ++stranger) hub.connected(stranger, "", false, now);
+  hub.out_of_descriptors("too many open files", now + 1s);
+  hub.tick(now + 11s);
+  join(1);
+  join(2);
+  hub.out_of_descriptors("too many open files", now + 11s);
+  tell(0, Hello{.token = "secret", .rank = 0, .world_size = 3});
+  EXPECT_EQ(dropped.size(), 4990U);
+  EXPECT_TRUE(failures.empty());
+  EXPECT_EQ(sent_to<Welcome>(0).size(), 1U);
+}
+
 TEST_F(HubTest, ADeathOutranksTheTransportErrorThatCameFirst) {
   join_all();
   tell(0, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "connection reset"});

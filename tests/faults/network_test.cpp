@@ -114,7 +114,7 @@ TEST(Strangers, CannotUseUpRankZerosDescriptors) {
        connections < 300 && detail::Clock::now() < end;) {
     std::this_thread::sleep_for(10ms);
   }
-  ASSERT_GE(connections, 300);
+  ASSERT_GE(connections, 300) << first.output();
   Process second = start(1);
   for (Process* rank : {&first, &second}) {
     const Ended ended = rank->wait();
