@@ -100,6 +100,7 @@ void Hub::disconnected(Connection connection) {
   const int rank = peer.mapped().rank;
   members_[rank].connection.reset();
   --connected_;
+  if (members_[rank].answered_poll == poll_) --poll_answers_;
   if (views_[rank].left) return;
   fail({Failure::Kind::peer, rank,
         fmt::format("rank {} died or lost its connection [host {}]{}", rank, views_[rank].host,

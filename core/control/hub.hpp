@@ -136,7 +136,7 @@ class Hub {
   std::map<std::string, Closing> closing_;
   std::vector<OpenInquiry> inquiries_;
   std::uint64_t poll_ = 0;
-  int poll_answers_ = 0;
+  int poll_answers_ = 0;  ///< From the ranks that are still connected.
   std::set<std::string> warned_;
   std::set<int> saw_mismatch_;
   DeadlockDetector deadlocks_;

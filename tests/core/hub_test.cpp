@@ -137,6 +137,19 @@ TEST_F(HubTest, LeavingFailsOnlyTheCallsThatTheLeaverNeverMade) {
   EXPECT_THAT(failures.at(0).message, HasSubstr("rank 2 left its scope early, so barrier #6"));
 }
 
+TEST_F(HubTest, ARankThatAnswersAndLeavesDoesNotEndThePollForTheOthers) {
+  join_all();
+  for (const int rank : {1, 2}) tell(rank, Close{1, std::string(world_id), 3, 0});
+  tell(2, Inquiry{Inquiry::Reason::timeout, 7, Wait{.kind = Wait::Kind::leave}});
+  tell(1, Status{.poll = 1});
+  hub.disconnected(1);
+  tell(2, Status{.poll = 1});
+  EXPECT_TRUE(sent_to<Reply>(2).empty());
+  tell(0, Status{.poll = 1});
+  EXPECT_TRUE(failures.empty());
+  EXPECT_EQ(sent_to<Reply>(2).size(), 1U);
+}
+
 TEST_F(HubTest, AMessageThatNobodyReceivedIsAFailure) {
   join_all();
   tell(0, Close{1, std::string(world_id), 3, 0, {{1, 2, 0}}});
