@@ -51,6 +51,16 @@ bool ends_within(pid_t pid, cohort::Seconds patience) {
   return true;
 }
 
+// Open MPI leaves its shared memory files behind if a rank or mpirun is killed at the wrong moment.
+// Directs them to a new folder inside their usual one, and returns it; empty if it cannot be made.
+std::string make_segment_folder(Environment& environment) {
+  const char* variable = "OMPI_MCA_btl_vader_backing_directory";
+  std::string folder = lookup(environment, variable).value_or("/dev/shm") + "/cohort-mpi-XXXXXX";
+  if (::mkdtemp(folder.data()) == nullptr) return "";
+  environment[variable] = folder;
+  return folder;
+}
+
 // Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init. So
 // it gets a folder of its own for its files, and only so long to end.
 int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
@@ -60,6 +70,7 @@ int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
   if (::mkdtemp(folder.data()) == nullptr) throw_errno("cannot make the folder " + folder);
   Environment environment = current_environment();
   environment["TMPDIR"] = folder;
+  const std::string segments = make_segment_folder(environment);
   const ProcessImage image(command, environment);
   const pid_t pid = ::fork();
   if (pid == 0) image.exec();
@@ -72,6 +83,7 @@ int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
   }
   if (!ended) ::waitpid(pid, nullptr, 0);
   std::filesystem::remove_all(folder);
+  if (!segments.empty()) std::filesystem::remove_all(segments);
   return pid < 0 ? 1 : 0;
 }
 
