@@ -134,10 +134,11 @@ bool Job::has_call_in_progress() const {
   return watchdog_ != nullptr && watchdog_->has_call_in_progress();
 }
 
-std::string Job::store_get(const std::string& key) const {
+std::string Job::store_get(const std::string& key, std::optional<Set> offer) const {
   Client& client = control();
   const std::uint64_t request = client.new_request();
   client.send(Get{request, key});
+  if (offer) client.send(std::move(*offer));
   if (auto value = client.await_reply(request, deadline_in(forever))) return std::move(*value);
   if (const Failure* failure = client.failure()) failure->raise();
   throw Error("rank 0 has left its scope, and the job's store has gone with it");

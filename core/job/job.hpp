@@ -122,8 +122,9 @@ class Job {
   [[nodiscard]] Watchdog::Ticket on_failure(std::function<void()> abort);
   [[nodiscard]] bool has_call_in_progress() const;
 
-  /// Waits for the key. Throws once the job has failed.
-  std::string store_get(const std::string& key) const;
+  /// Waits for the key. Throws once the job has failed. `offer` is stored only after the key has
+  /// been asked for, so a value that is set in answer to it arrives before any later failure.
+  std::string store_get(const std::string& key, std::optional<Set> offer = {}) const;
 
   /// Tells the server that this rank is done with a group. With `together`, `resource` is dropped
   /// only once all members are.

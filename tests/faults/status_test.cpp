@@ -34,8 +34,12 @@ TEST(ExitStatus, NorIsExitDuringACall) {
   for (const Ended& ended : statuses_of("exit_in_call")) EXPECT_EQ(ended.status, 1) << ended.output;
 }
 
+// Rank 0 throws while rank 1, which is slow, is still opening its scope.
 TEST(ExitStatus, AnExceptionThatAllRanksCatchIsTheApplicationsAffair) {
-  for (const Ended& ended : statuses_of("only_throw")) EXPECT_EQ(ended.status, 0) << ended.output;
+  for (const Ended& ended : statuses_of("only_throw")) {
+    EXPECT_EQ(ended.status, 0) << ended.output;
+    EXPECT_THAT(ended.output, HasSubstr("the application's own"));
+  }
 }
 
 TEST(ExitStatus, TheApplicationsOwnStatusStands) {
