@@ -99,8 +99,7 @@ void Hub::disconnected(Connection connection) {
   if (!peer || peer.mapped().rank < 0) return;
   const int rank = peer.mapped().rank;
   members_[rank].connection.reset();
-  --connected_;
-  if (members_[rank].answered_poll == poll_) --poll_answers_;
+  if (members_[rank].answered_poll != poll_) --awaited_answers_;
   if (views_[rank].left) return;
   fail({Failure::Kind::peer, rank,
         fmt::format("rank {} died or lost its connection [host {}]{}", rank, views_[rank].host,
@@ -213,8 +212,6 @@ void Hub::greet(Connection connection, Hello hello) {
   strangers_.erase(connection);
   views_[rank].host = hello.host;
   members_[rank] = {connection, std::move(hello), peer.local_address, poll_};
-  ++connected_;
-  ++poll_answers_;
   send(rank, Admitted{});
   limit_strangers();
   if (arrived_ == size()) welcome();
@@ -332,7 +329,7 @@ bool Hub::handle(int rank, Status& status) {
     if (!is_valid(named.wait)) return false;
   }
   if (status.poll == poll_ && std::exchange(members_[rank].answered_poll, poll_) != poll_) {
-    ++poll_answers_;
+    --awaited_answers_;
   }
   for (const Wait& wait : view.waits) {
     if (!is_valid(wait)) return false;
@@ -424,7 +421,8 @@ bool Hub::open_inquiry(Connection from, int rank, const Inquiry& inquiry, Deadli
 // One poll serves all the inquiries that arrive while it is open.
 void Hub::poll_for(Connection from, int rank, const Inquiry& inquiry, Deadline now) {
   if (inquiries_.empty()) {
-    poll_answers_ = 0;
+    awaited_answers_ = std::ranges::count_if(
+        members_, [](const Member& member) { return member.connection.has_value(); });
     send_to_all(Poll{++poll_});
   }
   const bool is_own_poll = inquiries_.empty() || inquiries_.back().rank == no_rank;
@@ -441,7 +439,7 @@ bool Hub::is_answered(const OpenInquiry& open) const {
     case Reason::mismatch:
       return saw_mismatch_.size() >= (wait.members.empty() ? members_.size() : wait.members.size());
     default:
-      return poll_answers_ >= connected_;
+      return awaited_answers_ == 0;
   }
 }
 

@@ -130,13 +130,12 @@ class Hub {
   std::vector<Member> members_;
   RankViews views_;
   int arrived_ = 0;
-  int connected_ = 0;
   Store store_;
   EpochComparison epochs_;
   std::map<std::string, Closing> closing_;
   std::vector<OpenInquiry> inquiries_;
   std::uint64_t poll_ = 0;
-  int poll_answers_ = 0;  ///< From the ranks that are still connected.
+  std::ptrdiff_t awaited_answers_ = 0;  ///< Connected ranks that have not answered the last poll.
   std::set<std::string> warned_;
   std::set<int> saw_mismatch_;
   DeadlockDetector deadlocks_;
