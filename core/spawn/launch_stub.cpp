@@ -51,26 +51,41 @@ bool ends_within(pid_t pid, cohort::Seconds patience) {
   return true;
 }
 
-// Open MPI leaves its shared memory files behind if a rank or mpirun is killed at the wrong moment.
-// Directs them to a new folder inside their usual one, and returns it; empty if it cannot be made.
-std::string make_segment_folder(Environment& environment) {
-  const char* variable = "OMPI_MCA_btl_vader_backing_directory";
-  std::string folder = lookup(environment, variable).value_or("/dev/shm") + "/cohort-mpi-XXXXXX";
-  if (::mkdtemp(folder.data()) == nullptr) return "";
-  environment[variable] = folder;
-  return folder;
-}
+// A new folder that only this user can read. It is removed with all that it holds.
+class PrivateFolder {
+ public:
+  /// `path` is empty if the folder cannot be made, and errno says why.
+  explicit PrivateFolder(const std::filesystem::path& parent) : path_(parent / "cohort-XXXXXX") {
+    if (::mkdtemp(path_.data()) == nullptr) path_.clear();
+  }
+  PrivateFolder(const PrivateFolder&) = delete;
+  PrivateFolder& operator=(const PrivateFolder&) = delete;
+  ~PrivateFolder() {
+    std::error_code ignored;
+    if (!path_.empty()) std::filesystem::remove_all(path_, ignored);
+  }
 
-// Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init. So
-// it gets a folder of its own for its files, and only so long to end.
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+// Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init, and
+// it leaves its files behind if it is killed. So it gets only so long to end, and folders of its
+// own for its temporary files and its shared memory segments.
 int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
-  std::error_code unusable;
-  const std::filesystem::path base = std::filesystem::temp_directory_path(unusable);
-  std::string folder = (unusable ? "/tmp" : base) / "cohort-XXXXXX";
-  if (::mkdtemp(folder.data()) == nullptr) throw_errno("cannot make the folder " + folder);
   Environment environment = current_environment();
-  environment["TMPDIR"] = folder;
-  const std::string segments = make_segment_folder(environment);
+  std::error_code unusable;
+  std::filesystem::path base = std::filesystem::temp_directory_path(unusable);
+  if (unusable) base = "/tmp";
+  const PrivateFolder temporary(base);
+  if (temporary.path().empty()) throw_errno("cannot make a folder in " + base.string());
+  environment["TMPDIR"] = temporary.path();
+  // Without a usable /dev/shm, Open MPI puts the segments with its temporary files.
+  const char* segment_variable = "OMPI_MCA_btl_vader_backing_directory";
+  const PrivateFolder segments(lookup(environment, segment_variable).value_or("/dev/shm"));
+  if (!segments.path().empty()) environment[segment_variable] = segments.path();
   const ProcessImage image(command, environment);
   const pid_t pid = ::fork();
   if (pid == 0) image.exec();
@@ -82,8 +97,6 @@ int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
     if (!ended) ::kill(pid, signal);
   }
   if (!ended) ::waitpid(pid, nullptr, 0);
-  std::filesystem::remove_all(folder);
-  if (!segments.empty()) std::filesystem::remove_all(segments);
   return pid < 0 ? 1 : 0;
 }
 

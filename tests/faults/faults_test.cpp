@@ -307,6 +307,24 @@ TEST(Mistakes, TooLowALimitOfOpenFilesIsNamed) {
   EXPECT_THAT(ended.output, HasSubstr("rank 0 has too many open files"));
 }
 
+TEST(SpawnedMpi, LeavesNoFilesWhenMpirunIsKilled) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const TempDir segments;
+  Process job(
+      command("mpi", "forever", 0),
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_btl_vader_backing_directory", segments.path()}});
+  ASSERT_TRUE(job.wait_for_output("is ready", 2)) << job.output();
+  EXPECT_FALSE(std::filesystem::is_empty(segments.path()));
+  for (const pid_t pid : job.descendants()) {
+    if (read_file("/proc/" + std::to_string(pid) + "/comm").starts_with("mpi"))
+      ::kill(pid, SIGKILL);
+  }
+  const Ended ended = job.wait();
+  EXPECT_THAT(ended.output, HasSubstr("ended before the workers did"));
+  EXPECT_EQ(ended.survivors, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(segments.path()));
+}
+
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   RunningJob job(command("shm+gloo", "kill_midway", 1), Start::launched, ranks);

@@ -59,6 +59,7 @@ class Process {
   ~Process();
 
   [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] std::vector<pid_t> descendants() const;
   [[nodiscard]] std::string output() const;
 
   /// Waits until the output holds `text` so many times. False if the program ends or time is up.
@@ -68,7 +69,6 @@ class Process {
   Ended wait(Seconds limit = std::chrono::seconds(60));
 
  private:
-  [[nodiscard]] std::vector<pid_t> descendants() const;
   [[nodiscard]] bool has_ended(detail::Deadline deadline) const;
 
   std::string mark_;
