@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -123,6 +124,9 @@ bool WorkerProcess::reap(int options) {
   // While it is a zombie its id cannot be reused, so this reaches only what it left behind.
   const bool has_succeeded = info.si_code == CLD_EXITED && info.si_status == 0;
   if (own_session && !lost && !has_succeeded) ::kill(-pid, SIGKILL);
+  // LLVM's OpenMP, which some builds of libtorch use, makes this file in every fork. It removes the
+  // file only in `exit`, which a forked or killed worker does not call.
+  if (!lost) ::unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", pid, ::getuid()).c_str());
   int found = 0;
   ::waitpid(pid, &found, 0);
   status = found;

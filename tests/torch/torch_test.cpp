@@ -3,6 +3,7 @@
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
+#include <unistd.h>
 
 #include <filesystem>
 
@@ -263,6 +264,18 @@ TEST(Torch, ReplicaSurvivesALoadAndRefusesOtherChanges) {
 }
 TEST(Torch, OptimizerSynchronisesAndJoinsThroughAReplica) {
   on_torch_ranks("shm", 3, optimizer_drives_the_replica);
+}
+
+// conda-forge's libtorch uses LLVM's OpenMP, which makes such a file in each forked process.
+TEST(Torch, ASpawnedWorkerLeavesNoFileOfOpenMp) {
+  const auto name_file = [](int /*local_rank*/) {
+    torch::ones({256, 256}).sum();
+    return "/dev/shm/__KMP_REGISTERED_LIB_" + std::to_string(::getpid()) + '_' +
+           std::to_string(::getuid());
+  };
+  for (const std::string& file : Parallel("shm", {.nproc_per_node = 2}).run(name_file)) {
+    EXPECT_FALSE(std::filesystem::exists(file)) << file;
+  }
 }
 
 TEST(TorchExample, DiffersFromItsTwinByFiveLines) {
