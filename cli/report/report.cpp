@@ -48,6 +48,7 @@ std::optional<std::string> ask(pid_t pid) {
   if (!connection) return std::nullopt;
   send_all(connection.get(), make_frame(encode_message(Inquiry{})), deadline);
   const auto frame = receive_frame(connection.get(), frame_limit, deadline);
+  if (!frame && Clock::now() < deadline) return std::nullopt;
   const auto answer = frame ? decode_message(*frame) : std::nullopt;
   if (answer && std::holds_alternative<Reply>(*answer)) return std::get<Reply>(*answer).value;
   return "rank 0 is not responding (stopped or cut off)";
