@@ -54,7 +54,16 @@ ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
   command_.insert(command_.begin(), {stub, name_});
 }
 
-ExternalLauncher::~ExternalLauncher() {
+ExternalLauncher::~ExternalLauncher() { stop(); }
+
+std::string ExternalLauncher::finish() {
+  stop();
+  while (read_output() > 0) {
+  }
+  return quote_output();
+}
+
+void ExternalLauncher::stop() noexcept {
   // Closing is not enough: a child that the application has forked may hold a copy.
   if (lifeline_ && ::shutdown(lifeline_.get(), SHUT_RDWR) == 0) {
     while (const Fd stub{::accept4(lifeline_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
@@ -63,6 +72,20 @@ ExternalLauncher::~ExternalLauncher() {
   lifeline_.reset();
   while (pid_ > 0 && ::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
+  pid_ = -1;
+}
+
+ssize_t ExternalLauncher::read_output() {
+  std::array<char, 4096> chunk{};
+  const ssize_t got = ::recv(output_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+  if (got > 0 && said_.size() < output_limit) said_.append(chunk.data(), got);
+  return got;
+}
+
+std::string ExternalLauncher::quote_output() const {
+  if (said_.empty()) return "";
+  return fmt::format("\n{} said:\n{}", launcher_,
+                     said_.substr(0, said_.find_last_not_of('\n') + 1));
 }
 
 Fd ExternalLauncher::listen_for_stub(int rank) const {
@@ -88,11 +111,8 @@ void ExternalLauncher::start(Supervisor& supervisor) {
   }
   output_ = std::move(ours);
   supervisor.watch(output_.get(), [this, &supervisor] {
-    std::array<char, 4096> chunk{};
-    const ssize_t got = ::recv(output_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
-    if (got > 0 && said_.size() < output_limit) said_.append(chunk.data(), got);
-    if (got != 0) return true;
-    supervisor.fail({-1, fmt::format("{} ended before the workers did:\n{}", launcher_, said_)});
+    if (read_output() != 0) return true;
+    supervisor.fail({-1, launcher_ + " ended before the workers did" + quote_output()});
     return false;
   });
 }

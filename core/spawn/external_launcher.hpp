@@ -31,7 +31,14 @@ class ExternalLauncher {
   /// launcher ends before the workers, the job fails with its output.
   void start(Supervisor& supervisor);
 
+  /// Ends the launcher. Returns its output as further lines for an error, or nothing.
+  [[nodiscard]] std::string finish();
+
  private:
+  void stop() noexcept;
+  ssize_t read_output();
+  [[nodiscard]] std::string quote_output() const;
+
   std::string name_;
   std::string launcher_;
   std::vector<std::string> command_;

@@ -16,6 +16,7 @@
 #include "spawn/process.hpp"
 #include "util/log.hpp"
 #include "util/system.hpp"
+#include "util/text.hpp"
 
 namespace {
 
@@ -55,7 +56,8 @@ bool ends_within(pid_t pid, cohort::Seconds patience) {
 class PrivateFolder {
  public:
   /// `path` is empty if the folder cannot be made, and errno says why.
-  explicit PrivateFolder(const std::filesystem::path& parent) : path_(parent / "cohort-XXXXXX") {
+  explicit PrivateFolder(const std::filesystem::path& parent)
+      : path_(absolute(parent) / "cohort-XXXXXX") {
     if (::mkdtemp(path_.data()) == nullptr) path_.clear();
   }
   PrivateFolder(const PrivateFolder&) = delete;
@@ -75,6 +77,11 @@ class PrivateFolder {
 // it leaves its files behind if it is killed. So it gets only so long to end, and folders of its
 // own for its temporary files and its shared memory segments.
 int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
+  // A scheduler signals every process of a job. This one stays until the launcher has ended.
+  sigset_t all;
+  sigset_t mask;
+  sigfillset(&all);
+  ::sigprocmask(SIG_BLOCK, &all, &mask);
   Environment environment = current_environment();
   std::error_code unusable;
   std::filesystem::path base = std::filesystem::temp_directory_path(unusable);
@@ -88,7 +95,10 @@ int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
   if (!segments.path().empty()) environment[segment_variable] = segments.path();
   const ProcessImage image(command, environment);
   const pid_t pid = ::fork();
-  if (pid == 0) image.exec();
+  if (pid == 0) {
+    ::sigprocmask(SIG_SETMASK, &mask, nullptr);
+    image.exec();
+  }
 
   bool ended = pid < 0;
   while (!ended && !wait_for(parent.get(), POLLIN, deadline_in(50ms))) ended = ends_within(pid, 0s);
@@ -107,7 +117,7 @@ int main(int argc, char** argv) try {
   const Fd parent = connect_to(argv[1]);
   if (!parent) return 1;
   return argc == 2 ? hold_place(argv[1], parent) : run_launcher({argv + 2, argv + argc}, parent);
-} catch (const std::exception& error) {
-  print_line(error.what());
+} catch (const std::exception&) {
+  print_line(text_of(std::current_exception()));
   return 2;
 }

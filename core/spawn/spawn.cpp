@@ -203,8 +203,12 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
     outcome = supervisor.wait();
   }
   if (launcher && outcome.failure) {
+    std::string& message = outcome.failure->message;
     const std::string limits = name_limits_near_mpi(plan.nproc_per_node);
-    if (!limits.empty()) outcome.failure->message += "; " + limits;
+    if (!limits.empty()) message += "; " + limits;
+    // MPI tells the launcher why it cannot start. Of later failures the launcher knows little.
+    const std::string said = outcome.has_joined ? "" : launcher->finish();
+    if (message.find(said) == std::string::npos) message += said;
   }
   launcher.reset();
   return results_of(std::move(outcome), task.gathers_results);

@@ -362,7 +362,10 @@ JobOutcome Supervisor::wait() {
   state.take_signals();
   JobOutcome outcome = std::move(state.outcome);
   if (!outcome.failure && state.first_to_fail != nullptr) outcome.failure = state.first_cause();
-  for (WorkerProcess& worker : state.workers) outcome.results.push_back(std::move(worker.result));
+  for (WorkerProcess& worker : state.workers) {
+    outcome.results.push_back(std::move(worker.result));
+    outcome.has_joined = outcome.has_joined || worker.admissions > 0;
+  }
   return outcome;
 }
 

@@ -46,6 +46,8 @@ struct JobOutcome {
   std::optional<JobFailure> failure;
   /// The signal that asked this process to stop, if one did; it was passed on to the workers.
   int signal = 0;
+  /// Whether any child was admitted to the job.
+  bool has_joined = false;
   /// For each child, what it sent with `SupervisorLink::send_result`.
   std::vector<std::optional<std::string>> results;
 };

@@ -124,8 +124,8 @@ bool WorkerProcess::reap(int options) {
   // While it is a zombie its id cannot be reused, so this reaches only what it left behind.
   const bool has_succeeded = info.si_code == CLD_EXITED && info.si_status == 0;
   if (own_session && !lost && !has_succeeded) ::kill(-pid, SIGKILL);
-  // LLVM's OpenMP, which some builds of libtorch use, makes this file in every fork. It removes the
-  // file only in `exit`, which a forked or killed worker does not call.
+  // LLVM's OpenMP, which some builds of libtorch use, makes this file in each process that uses it.
+  // It removes the file only in `exit`, which a forked or killed worker does not call.
   if (!lost) ::unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", pid, ::getuid()).c_str());
   int found = 0;
   ::waitpid(pid, &found, 0);
