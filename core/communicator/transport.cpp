@@ -211,23 +211,18 @@ cohort_capabilities Transport::own_capabilities() const {
   return own;
 }
 
-// Through the store, since nothing is known yet about what the backend's own calls accept. This is
-// the last step of start-up, and all ranks get rank 0's answer at once. So a rank that fails as
-// soon as its scope is open cannot fail the start-up of a slower one.
+// Through the store, since nothing is known yet about what the backend's own calls accept.
 cohort_capabilities Transport::shared_capabilities() const {
-  cohort_capabilities common = own_capabilities();
-  if (topology_.size() == 1) return common;
-  const auto key = [&](int rank) { return fmt::format("{}/capabilities/{}", topology_.id, rank); };
-  if (topology_.rank != 0) {
-    const Set own{key(topology_.rank), encode(common)};
-    keep_common(common, decode<cohort_capabilities>(job_.store_get(key(0), own)));
-    return common;
-  }
-  for (int rank = 1; rank < topology_.size(); ++rank) {
-    keep_common(common, decode<cohort_capabilities>(job_.store_get(key(rank))));
-  }
-  job_.control().send(Set{key(0), encode(common)});
-  return common;
+  const auto fold = [](std::string& ours, const std::string& theirs) {
+    auto common = decode<cohort_capabilities>(ours);
+    keep_common(common, decode<cohort_capabilities>(theirs));
+    ours = encode(common);
+  };
+  cohort_capabilities own = own_capabilities();
+  const std::string all = job_.store_fold(topology_.id + "/capabilities", topology_.rank,
+                                          topology_.size(), encode(own), fold);
+  keep_common(own, decode<cohort_capabilities>(all));  // The device stays this rank's.
+  return own;
 }
 
 void Transport::submit_staged(const cohort_call& call) const { stage_to_device(*this, call); }

@@ -465,13 +465,27 @@ void Hub::conclude(const OpenInquiry& open) {
   }
   const Failure found = explain_wait(views_, inquiry.wait, inquiry.reason == Reason::timeout);
   if (inquiry.wait.kind == Wait::Kind::leave && found.rank < 0) {
-    // The others are only busy. The rank that has left need not wait for them any longer.
-    if (inquiry.reason == Reason::timeout) send(open.rank, Reply{inquiry.request});
+    if (inquiry.reason == Reason::timeout) let_leave(open.rank, inquiry);
   } else if (inquiry.reason == Reason::timeout) {
     fail(found);
   } else {
     send(open.rank, Warning{found.message});
   }
+}
+
+// The others are only busy. The rank that has left need not wait for them any longer.
+void Hub::let_leave(int rank, const Inquiry& inquiry) {
+  std::vector<int> staying;
+  for (int other = 0; other < size(); ++other) {
+    if (!views_[other].left) staying.push_back(other);
+  }
+  if (rank == 0 && staying.size() > 1) {
+    send(0, Warning{fmt::format(
+                "rank 0 has waited {} for {} to end their scope, and leaves. From now on errors "
+                "name no rank at fault, and a message that nobody receives goes unnoticed",
+                name_duration(Seconds(inquiry.wait.seconds)), name_ranks(staying))});
+  }
+  send(rank, Reply{inquiry.request});
 }
 
 void Hub::conclude_deadlock() {

@@ -115,6 +115,7 @@ class Hub {
   void poll_for(Connection from, int rank, const Inquiry& inquiry, Deadline now);
   [[nodiscard]] bool is_answered(const OpenInquiry& open) const;
   void conclude(const OpenInquiry& open);
+  void let_leave(int rank, const Inquiry& inquiry);
   void conclude_deadlock();
 
   void fail(const Failure& failure);

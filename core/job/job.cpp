@@ -103,11 +103,12 @@ void Job::fail(const Failure& failure) {
 
 void Job::inquire(const Recorder& recorder, Inquiry::Reason reason, const std::string& text) {
   const Wait wait = recorder.wait_in(recorder.entered(), 0s);
-  const Failure alone =
+  Failure alone =
       reason == Inquiry::Reason::mismatch
           ? Failure{Failure::Kind::mismatch, -1, name_wait(wait) + " differs between ranks"}
           : Failure{Failure::Kind::other, rank, name_wait(wait) + " failed: " + text};
   if (client_ == nullptr) alone.raise();
+  if (client_->is_retired()) alone = without_server(std::move(alone));
   watchdog_->send_status();
   client_->send_fatal(Inquiry{reason, 0, wait, text}, alone);
 }
@@ -134,14 +135,34 @@ bool Job::has_call_in_progress() const {
   return watchdog_ != nullptr && watchdog_->has_call_in_progress();
 }
 
-std::string Job::store_get(const std::string& key, std::optional<Set> offer) const {
-  Client& client = control();
-  const std::uint64_t request = client.new_request();
-  client.send(Get{request, key});
-  if (offer) client.send(std::move(*offer));
-  if (auto value = client.await_reply(request, deadline_in(forever))) return std::move(*value);
-  if (const Failure* failure = client.failure()) failure->raise();
+std::uint64_t Job::ask_store(const std::string& key) const {
+  const std::uint64_t request = control().new_request();
+  client_->send(Get{request, key});
+  return request;
+}
+
+std::string Job::await_store(std::uint64_t request) const {
+  if (auto value = client_->await_reply(request, deadline_in(forever))) return std::move(*value);
+  if (const Failure* failure = client_->failure()) failure->raise();
   throw Error("rank 0 has left its scope, and the job's store has gone with it");
+}
+
+std::string Job::store_get(const std::string& key) const { return await_store(ask_store(key)); }
+
+std::string Job::store_fold(
+    const std::string& name, int member, int size, std::string value,
+    const std::function<void(std::string&, const std::string&)>& fold) const {
+  if (size == 1) return value;
+  const auto key = [&](int owner) { return fmt::format("{}/{}", name, owner); };
+  if (member != 0) {
+    // Asking first makes the server answer all members at once, before it hears of any failure.
+    const std::uint64_t request = ask_store(key(0));
+    client_->send(Set{key(member), std::move(value)});
+    return await_store(request);
+  }
+  for (int other = 1; other < size; ++other) fold(value, store_get(key(other)));
+  client_->send(Set{key(0), value});
+  return value;
 }
 
 void Job::close_group(Close close, std::shared_ptr<void> resource, bool together) {

@@ -122,9 +122,14 @@ class Job {
   [[nodiscard]] Watchdog::Ticket on_failure(std::function<void()> abort);
   [[nodiscard]] bool has_call_in_progress() const;
 
-  /// Waits for the key. Throws once the job has failed. `offer` is stored only after the key has
-  /// been asked for, so a value that is set in answer to it arrives before any later failure.
-  std::string store_get(const std::string& key, std::optional<Set> offer = {}) const;
+  /// Waits for the key. Throws once the job has failed.
+  std::string store_get(const std::string& key) const;
+
+  /// A collective through the store, for `size` members that give the same `name`. Member 0 folds
+  /// the others' values into its own, and all get the result. Once one member has returned all
+  /// will, even if that member fails the job at once. So start-up ends with such a call.
+  std::string store_fold(const std::string& name, int member, int size, std::string value,
+                         const std::function<void(std::string&, const std::string&)>& fold) const;
 
   /// Tells the server that this rank is done with a group. With `together`, `resource` is dropped
   /// only once all members are.
@@ -145,6 +150,8 @@ class Job {
  private:
   [[noreturn]] void raise(const Failure& failure) const;
   static void check_environment();
+  [[nodiscard]] std::uint64_t ask_store(const std::string& key) const;
+  [[nodiscard]] std::string await_store(std::uint64_t request) const;
 
   std::unique_ptr<Server> server_;
   std::unique_ptr<Client> client_;

@@ -39,13 +39,29 @@ bool speaks_for(const Wait& wait, int rank) {
   return std::none_of(wait.members.begin(), wait.members.end(), is_earlier);
 }
 
+std::string name_delay(const Wait& wait, bool timed_out) {
+  return fmt::format("{} {} {}", name_wait(wait),
+                     timed_out ? "timed out after" : "is stalled after",
+                     name_duration(Seconds(wait.seconds)));
+}
+
+// The verdict of a rank that will get no answer about this wait.
+Failure own_verdict(const Client& client, const Wait& wait, bool timed_out) {
+  if (!client.is_retired()) return silent_server(wait, timed_out);
+  return without_server({Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
+}
+
 }  // namespace
 
 Failure silent_server(const Wait& wait, bool timed_out) {
   return {Failure::Kind::timeout, 0,
-          fmt::format("{} {} {}: rank 0 is not responding (stopped or cut off)", name_wait(wait),
-                      timed_out ? "timed out after" : "is stalled after",
-                      name_duration(Seconds(wait.seconds)))};
+          name_delay(wait, timed_out) + ": rank 0 is not responding (stopped or cut off)"};
+}
+
+Failure without_server(Failure failure) {
+  failure.rank = -1;
+  failure.message += "; rank 0 has left its scope, so cohort cannot tell which rank is at fault";
+  return failure;
 }
 
 Watchdog::Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link,
@@ -201,7 +217,7 @@ void Watchdog::enforce_deadline(const Recorder& recorder, Watch& watch) {
   if (watch.timed_out || (watch.waited < recorder.timeout() && !abandoned)) return;
   watch.timed_out = true;
   const Wait wait = recorder.wait_in(watch.call, recorder.timeout());
-  Failure fallback = silent_server(wait, true);
+  Failure fallback = own_verdict(client_, wait, true);
   if (abandoned) {
     fallback = {
         Failure::Kind::peer, 0,
@@ -222,7 +238,7 @@ void Watchdog::warn_of_stall(const Recorder& recorder, Watch& watch) {
   } else if (watch.stall_request != 0 && watch.waited > after + server_patience) {
     if (!client_.await_reply(watch.stall_request, {}) && speaks_for(recorder.identity(), rank_)) {
       settings_.log.warning(
-          silent_server(recorder.wait_in(watch.call, watch.waited), false).message);
+          own_verdict(client_, recorder.wait_in(watch.call, watch.waited), false).message);
     }
     client_.forget(std::exchange(watch.stall_request, 0));
   }

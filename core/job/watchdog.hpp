@@ -19,6 +19,9 @@ namespace cohort::detail {
 /// The verdict of a rank whose server does not answer about this wait.
 Failure silent_server(const Wait& wait, bool timed_out);
 
+/// The same failure as a rank tells it once rank 0, and with it the server, has left.
+Failure without_server(Failure failure);
+
 class Watchdog final : public Client::Observer {
  public:
   /// Ends a registration when it is dropped.

@@ -88,6 +88,16 @@ void report(Job& job, Record own) {
   if (const auto& path = job.tracer->path()) write_file(*path, records);
 }
 
+// Unlike a barrier, this cannot fail on a slow rank because a quick one has failed after it.
+void await_all_ranks(Job& job) {
+  Recorder startup(Wait{Wait::Kind::start, std::string(world_id)});
+  const Watchdog::Ticket ticket = job.watch(startup);
+  cohort_signature none{};
+  startup.enter(none, {}, job.settings.startup_timeout);
+  job.store_fold(std::string(world_id) + "/tracing", job.rank, static_cast<int>(job.nodes.size()),
+                 "", [](std::string& /*ours*/, const std::string& /*theirs*/) {});
+}
+
 }  // namespace
 
 std::optional<std::string> trace_path(const Settings& settings, const Backend& backend) {
@@ -111,6 +121,7 @@ void start_tracing(Group& world) {
     world.call({Operation::barrier, {.timeout = job.settings.startup_timeout}});
   }
   job.tracer = std::make_shared<Tracer>(job.rank, host_name(), std::move(path), event_limit(job));
+  await_all_ranks(job);
 }
 
 void finish_tracing(Job& job, const std::function<void()>& leave) noexcept {

@@ -78,6 +78,14 @@ void reduce_until_stopped(std::vector<float>& data) {
   say(me() + " stopped at step " + std::to_string(step));
 }
 
+void go_on_without_rank_0(bool is_victim) {
+  const auto group = cohort::new_group({1, 2});
+  if (!group) return;
+  while (cohort::job_report() != "rank 0 has left its scope") std::this_thread::sleep_for(50ms);
+  if (is_victim) std::raise(SIGKILL);
+  group->barrier();
+}
+
 // The victim's call can finish only after one that its exception skips, unless it is caught.
 void throw_past_pending_work(std::vector<float>& data, bool is_victim) {
   float small = 0;
@@ -142,6 +150,7 @@ void work() {
     while (groups.size() < 10) groups.push_back(*cohort::world().split(0));
     for (const cohort::Communicator& group : groups) group.barrier_async().wait();
   }
+  if (scenario == "after_rank_0") return go_on_without_rank_0(is_victim);
   if (scenario == "crossed") {
     const auto first = cohort::new_group({0, 1});
     const auto second = cohort::new_group({1, 0});

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <regex>
 
+#include "control/server.hpp"
 #include "faults/jobs.hpp"
 #include "support/ranks.hpp"
 
@@ -280,6 +281,15 @@ TEST_P(LoneFaults, AStoppedRankZeroIsNamedByTheOthersThemselves) {
   EXPECT_EQ(occurrences(ended.output, "warning: all_reduce #3"), 1) << ended.output;
 }
 
+TEST_P(LoneFaults, OnceRankZeroHasLeftNoHealthyRankIsBlamed) {
+  const Ended ended =
+      run("after_rank_0", 2, {{"COHORT_TIMEOUT", "1.5"}, {"COHORT_STARTUP_TIMEOUT", "60"}});
+  EXPECT_THAT(ended.output, HasSubstr("rank 0 has waited 1.5 s for rank 1 and rank 2"));
+  EXPECT_THAT(ended.output, testing::ContainsRegex("worker 1 caught [A-Za-z]+ blaming -1"));
+  EXPECT_THAT(ended.output, HasSubstr("cannot tell which rank is at fault"));
+  EXPECT_THAT(ended.output, Not(HasSubstr("not responding")));
+}
+
 std::vector<std::string> without_mpi() {
   std::vector<std::string> names = transports_and_nccl();
   std::erase_if(names, uses_mpi);
@@ -307,22 +317,40 @@ TEST(Mistakes, TooLowALimitOfOpenFilesIsNamed) {
   EXPECT_THAT(ended.output, HasSubstr("rank 0 has too many open files"));
 }
 
-TEST(SpawnedMpi, LeavesNoFilesWhenMpirunIsKilled) {
+// Starts a job, lets `end` signal its processes, and expects its folder to be left empty.
+std::string output_of_signalled_mpi_spawn(const std::function<void(pid_t)>& end) {
+  const TempDir folder;
+  Process job(command("mpi", "forever", 0),
+              {{"COHORT_NPROC_PER_NODE", "2"},
+               {"TMPDIR", folder.path()},
+               {"OMPI_MCA_btl_vader_backing_directory", folder.path()}});
+  EXPECT_TRUE(job.wait_for_output("is ready", 2)) << job.output();
+  EXPECT_FALSE(std::filesystem::is_empty(folder.path()));
+  for (const pid_t pid : job.descendants()) end(pid);
+  const Ended ended = job.wait();
+  EXPECT_EQ(ended.survivors, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path())) << ended.output;
+  return ended.output;
+}
+
+TEST(SpawnedMpi, LeavesNoFilesWhenMpirunIsKilledOrEveryProcessIsToldToEnd) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
-  const TempDir segments;
-  Process job(
-      command("mpi", "forever", 0),
-      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_btl_vader_backing_directory", segments.path()}});
-  ASSERT_TRUE(job.wait_for_output("is ready", 2)) << job.output();
-  EXPECT_FALSE(std::filesystem::is_empty(segments.path()));
-  for (const pid_t pid : job.descendants()) {
+  const auto kill_mpirun = [](pid_t pid) {
     if (read_file("/proc/" + std::to_string(pid) + "/comm").starts_with("mpi"))
       ::kill(pid, SIGKILL);
-  }
-  const Ended ended = job.wait();
-  EXPECT_THAT(ended.output, HasSubstr("ended before the workers did"));
-  EXPECT_EQ(ended.survivors, 0);
-  EXPECT_TRUE(std::filesystem::is_empty(segments.path()));
+  };
+  EXPECT_THAT(output_of_signalled_mpi_spawn(kill_mpirun),
+              HasSubstr("ended before the workers did"));
+  output_of_signalled_mpi_spawn([](pid_t pid) { ::kill(pid, SIGTERM); });
+}
+
+TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = run_command(
+      command("mpi", "none", 0),
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_btl_vader_backing_directory", "/dev/null"}});
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, HasSubstr("Not a directory"));
 }
 
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
@@ -407,6 +435,15 @@ TEST(Stalls, ARunningJobCanBeAskedForItsReport) {
   ::kill(job.process().pid(), SIGTERM);
   EXPECT_EQ(job.finish().status, 128 + SIGTERM);
   EXPECT_EQ(run_command({program("cohort"), "report", pid}).status, 1);
+}
+
+TEST(Stalls, AJobThatEndsWhileItIsAskedForItsReportIsNotCalledUnresponsive) {
+  const detail::Fd listener = detail::listen_on(detail::report_endpoint(::getpid()));
+  Process report({program("cohort"), "report", std::to_string(::getpid())});
+  EXPECT_TRUE(detail::accept_from(listener.get(), detail::deadline_in(Seconds(60))));
+  const Ended ended = report.wait();
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, HasSubstr("no job of this user"));
 }
 
 TEST(Stalls, CtrlCDuringRendezvousExitsWith130) {

@@ -1,4 +1,5 @@
 // status_job BACKEND SCENARIO: a job that fails outside Parallel::run, and whose main returns 0.
+#include <pthread.h>
 #include <sys/socket.h>
 
 #include <cstdlib>
@@ -18,7 +19,7 @@ const struct Farewell {
 } farewell;
 
 std::array<float, 2> data{};
-bool pauses_after_sending = false;
+bool lags = false;
 
 // Rank 1 passes one element less.
 cohort::Buffer uneven() { return {data.data(), cohort::get_rank() == 1 ? 1U : 2U}; }
@@ -56,18 +57,26 @@ void fail(const std::string& scenario) {
 
 }  // namespace
 
-// Takes the place of libc's, so that a rank can lag behind at every message of its start-up.
+// These take the place of libc's, so that a rank can lag behind at each message of its start-up.
 extern "C" [[gnu::visibility("default")]] ssize_t send(int fd, const void* buf, size_t n,
                                                        int flags) {
   const ssize_t sent = ::sendto(fd, buf, n, flags, nullptr, 0);
-  if (pauses_after_sending) std::this_thread::sleep_for(50ms);
+  if (lags) std::this_thread::sleep_for(50ms);
   return sent;
+}
+
+// Gloo's messages come late. The news of a failure, which cohort's own thread reads, does not.
+extern "C" [[gnu::visibility("default")]] ssize_t recv(int fd, void* buf, size_t n, int flags) {
+  std::array<char, 16> thread{};
+  ::pthread_getname_np(::pthread_self(), thread.data(), thread.size());
+  if (lags && std::string_view(thread.data()) != "cohort-watch") std::this_thread::sleep_for(10ms);
+  return ::recvfrom(fd, buf, n, flags, nullptr, nullptr);
 }
 
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
   const std::string scenario = argv[2];
-  pauses_after_sending = scenario == "only_throw" && std::string(std::getenv("RANK")) == "1";
+  lags = scenario == "only_throw" && std::string(std::getenv("RANK")) == "1";
   if (scenario == "no_finalize") {
     cohort::initialize(argv[1]);
     fail(scenario);

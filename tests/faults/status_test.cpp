@@ -42,6 +42,16 @@ TEST(ExitStatus, AnExceptionThatAllRanksCatchIsTheApplicationsAffair) {
   }
 }
 
+// Tracing starts with barriers, which on gloo end at different times on different ranks.
+TEST(ExitStatus, AnExceptionThatAllRanksCatchFailsNoRanksStartUnderTracing) {
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
+  RunningJob job({program("status_job"), "gloo", "only_throw"}, Start::launched, 4,
+                 {{"COHORT_SUMMARY", "on"}});
+  const Ended ended = job.finish();
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  EXPECT_EQ(occurrences(ended.output, "the application's own"), 4);
+}
+
 TEST(ExitStatus, TheApplicationsOwnStatusStands) {
   for (const Ended& ended : statuses_of("own_status")) EXPECT_EQ(ended.status, 7);
 }

@@ -266,7 +266,7 @@ TEST(Torch, OptimizerSynchronisesAndJoinsThroughAReplica) {
   on_torch_ranks("shm", 3, optimizer_drives_the_replica);
 }
 
-// conda-forge's libtorch uses LLVM's OpenMP, which makes such a file in each forked process.
+// conda-forge's libtorch uses LLVM's OpenMP, which makes such a file in each process that uses it.
 TEST(Torch, ASpawnedWorkerLeavesNoFileOfOpenMp) {
   const auto name_file = [](int /*local_rank*/) {
     torch::ones({256, 256}).sum();
