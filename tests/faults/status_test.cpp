@@ -43,7 +43,7 @@ TEST(ExitStatus, AnExceptionThatAllRanksCatchIsTheApplicationsAffair) {
 }
 
 // Tracing starts with barriers, which on gloo end at different times on different ranks.
-TEST(ExitStatus, AnExceptionThatAllRanksCatchFailsNoRanksStartUnderTracing) {
+TEST(ExitStatus, AnExceptionThatAllRanksCatchFailsNoTracedStartOnGloo) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
   RunningJob job({program("status_job"), "gloo", "only_throw"}, Start::launched, 4,
                  {{"COHORT_SUMMARY", "on"}});
