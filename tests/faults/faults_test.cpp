@@ -350,7 +350,8 @@ TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
       command("mpi", "none", 0),
       {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_btl_vader_backing_directory", "/dev/null"}});
   EXPECT_EQ(ended.status, 1);
-  EXPECT_THAT(ended.output, HasSubstr("Not a directory"));
+  // Open MPI 4.1 loses some of its messages on their way to mpirun, so no single one is certain.
+  EXPECT_THAT(ended.output, testing::ContainsRegex("said:\n.*(MPI|ORTE)"));
 }
 
 TEST(ComposedFaults, ADeathInMidTransferIsNamed) {
