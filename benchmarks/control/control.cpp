@@ -4,7 +4,7 @@
 //
 // The server has a process to itself. Its clients connect over loopback TCP, eight to a node, and
 // do what ranks do: join, put an address in the store, read a neighbour's, report once, and leave.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

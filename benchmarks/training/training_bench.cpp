@@ -1,6 +1,6 @@
 // Times the two exchanges that are compared with Horovod, and prints one JSON object for each.
 // Usage: training_bench BACKEND [RANKS [REPETITIONS]]. With 0 ranks it joins the launcher's job.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cohort/cohort.hpp>

@@ -1,7 +1,7 @@
 #include "run/relay.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <poll.h>
 #include <pty.h>
 #include <sys/ioctl.h>

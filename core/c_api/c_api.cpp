@@ -1,6 +1,6 @@
 // cohort.h on top of the C++ API.
 #include <cxxabi.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <limits>
 

@@ -1,6 +1,6 @@
 #include "communicator/budget.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

@@ -2,7 +2,7 @@
 // options, input, output, reduction, root or peer, input counts, output counts.
 #include "cohort/communicator.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "communicator/engine.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstdio>

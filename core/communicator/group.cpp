@@ -1,6 +1,6 @@
 #include "communicator/group.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

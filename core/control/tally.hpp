@@ -1,7 +1,7 @@
 // Groups the ranks that have the same text, so that a message about a large job stays short.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

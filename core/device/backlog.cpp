@@ -1,6 +1,6 @@
 #include "device/backlog.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "device/device_calls.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cohort/device.hpp"
 #include "cohort/world.hpp"

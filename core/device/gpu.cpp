@@ -1,7 +1,7 @@
 #include "device/gpu.hpp"
 
 #include <dlfcn.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <filesystem>
 #include <thread>

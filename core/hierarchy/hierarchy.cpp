@@ -1,6 +1,6 @@
 #include "hierarchy/hierarchy.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 

@@ -1,6 +1,6 @@
 #include "job/recorder.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <span>
 

@@ -1,5 +1,5 @@
 // Lays a scope's own settings over what the launcher said.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cohort/error.hpp"
 #include "launch/launch.hpp"

@@ -1,6 +1,6 @@
 #include "scope/choice.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "scope/exit.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>

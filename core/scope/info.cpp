@@ -1,6 +1,6 @@
 #include "cohort/info.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 

@@ -1,6 +1,6 @@
 #include "tracing/session.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 // works that out from a call's number when asked, so the calls themselves pay nothing.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <atomic>

@@ -1,7 +1,7 @@
 // The Coordinator's front: it checks a call's arguments, and hands it to the scheduler.
 #include "cohort/coordinator.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "cohort/gradient_sync.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

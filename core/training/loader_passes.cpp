@@ -1,6 +1,6 @@
 #include "cohort/detail/loader_passes.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 

@@ -1,6 +1,6 @@
 #include "training/negotiator.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <iterator>

@@ -1,6 +1,6 @@
 // The helpers that single out one rank: running first, saving and printing.
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <mutex>

@@ -1,5 +1,5 @@
 // The helpers that compare or combine what all replicas hold.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "cohort/sampler.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "cohort/detail/tensor_calls.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>

@@ -1,6 +1,6 @@
 #include "util/system.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/random.h>
 #include <unistd.h>

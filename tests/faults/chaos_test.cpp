@@ -1,6 +1,6 @@
 // Injects one seeded fault into each of many jobs. CHAOS_RUNS sets how many, and CHAOS_SEED the
 // first seed; a run that fails is repeated with its seed and CHAOS_RUNS=1.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // Shell commands that start supervised_job under each of cohort's supervisors.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <fstream>
 #include <string>

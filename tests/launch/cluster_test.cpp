@@ -1,5 +1,5 @@
 // Jobs on several nodes, which are network namespaces with their own addresses and host names.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/jobs.hpp"
 

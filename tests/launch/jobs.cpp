@@ -1,6 +1,6 @@
 #include "launch/jobs.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Ranks that are started one by one, as a Kubernetes operator does, and that meet on loopback.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <poll.h>
 #include <sys/socket.h>
 

@@ -9,7 +9,7 @@
 //     hold=FILE        each rank prints "holding", and waits until FILE exists
 //     sockets=1        each rank also prints the addresses of its network sockets
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/socket.h>
 #include <unistd.h>
 

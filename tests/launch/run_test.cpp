@@ -1,5 +1,5 @@
 // cohort run.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <csignal>
 #include <set>
