@@ -1,2 +1,3 @@
 target_sources(cohort_internal PRIVATE
-  environment.cpp fd.cpp log.cpp memory.cpp output_file.cpp system.cpp text.cpp threads.cpp)
+  cgroup.cpp environment.cpp fd.cpp log.cpp memory.cpp output_file.cpp system.cpp text.cpp
+  threads.cpp)

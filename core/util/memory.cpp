@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "util/cgroup.hpp"
+
 namespace cohort::detail {
 namespace {
 
@@ -53,17 +55,9 @@ MemoryBound bound_of_cgroup(const std::filesystem::path& folder, bool unified, s
 
 MemoryBound tightest_cgroup(const std::filesystem::path& root, std::uint64_t swap) {
   MemoryBound tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":memory:") == line.npos) continue;
-    const auto mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
-    auto group = std::filesystem::path(line.substr(line.find(':', line.find(':') + 1) + 1));
-    for (group = group.relative_path();; group = group.parent_path()) {
-      const MemoryBound bound = bound_of_cgroup(mount / group, unified, swap);
-      if (room_in(bound) < room_in(tightest)) tightest = bound;
-      if (group.empty()) break;
-    }
+  for (const Cgroup& group : cgroups_of("memory", root)) {
+    const MemoryBound bound = bound_of_cgroup(group.folder, group.unified, swap);
+    if (room_in(bound) < room_in(tightest)) tightest = bound;
   }
   return tightest;
 }

@@ -12,6 +12,7 @@
 
 #include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
+#include "util/cgroup.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -56,19 +57,11 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
-double cpu_quota() {
+double cpu_quota(const std::filesystem::path& root) {
   double tightest = 0;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":cpu,") == line.npos && line.find(":cpu:") == line.npos) continue;
-    const std::filesystem::path root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
-    auto group = std::filesystem::path(line.substr(line.find(':', line.find(':') + 1) + 1));
-    for (group = group.relative_path();; group = group.parent_path()) {
-      const double quota = quota_in(root / group);
-      if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;
-      if (group.empty()) break;
-    }
+  for (const Cgroup& group : cgroups_of("cpu", root)) {
+    const double quota = quota_in(group.folder);
+    if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;
   }
   return tightest;
 }

@@ -1,6 +1,7 @@
 // Facts about this process and machine, and helpers around system calls.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,8 +22,9 @@ std::string random_token();
 /// The CPUs that this thread may run on.
 std::vector<int> allowed_cpus();
 
-/// How many CPUs' worth of time this process's cgroup grants; 0 for no limit.
-double cpu_quota();
+/// How many CPUs' worth of time this process's cgroup grants; 0 for no limit. `root` is where
+/// /proc and /sys are.
+double cpu_quota(const std::filesystem::path& root = "/");
 
 int thread_count();
 

@@ -1,4 +1,5 @@
-cohort_add_test(core_test deadlock_test.cpp hub_test.cpp kernels_test.cpp scope_test.cpp spawn_test.cpp)
+cohort_add_test(core_test
+  cgroup_test.cpp deadlock_test.cpp hub_test.cpp kernels_test.cpp scope_test.cpp spawn_test.cpp)
 
 find_package(OpenBLAS CONFIG QUIET)
 if(OpenBLAS_FOUND AND NOT COHORT_SANITIZE)
