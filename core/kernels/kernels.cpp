@@ -13,8 +13,13 @@
 
 #if defined(__x86_64__)
 #define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR)
-#elif !defined(HWY_COMPILE_ONLY_STATIC)
+#else
+// The kernels keep vectors in arrays, which those of SVE and RISC-V cannot be in, having no fixed
+// size. A CPU with SVE also has NEON.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#ifndef HWY_COMPILE_ONLY_STATIC
 #define HWY_COMPILE_ONLY_STATIC
+#endif
 #endif
 
 #undef HWY_TARGET_INCLUDE
