@@ -1,7 +1,7 @@
 #include "backends/gloo/mesh.hpp"
 
 #include <gloo/common/logging.h>
-#include <gloo/rendezvous/store.h>
+#include <gloo/transport/address.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
@@ -30,23 +30,23 @@ constexpr std::chrono::milliseconds never = 24h * 3650;
 // is stopped.
 constexpr std::chrono::milliseconds connect_limit = 1h;
 
-class HostStore final : public gloo::rendezvous::Store {
+// Passes the two ends' addresses of each connection through the host's store.
+class AddressBook {
  public:
-  explicit HostStore(const Host& host) : host_(host) {}
+  explicit AddressBook(const Host& host) : rank_(host.rank()), host_(host) {}
 
-  void set(const std::string& key, const std::vector<char>& value) override {
+  void publish(int peer, const std::vector<char>& address) {
     const std::lock_guard lock(mutex_);
-    host_.value().store_set(key, {value.data(), value.size()});
+    host_.value().store_set(key(rank_, peer), {address.data(), address.size()});
   }
-  std::vector<char> get(const std::string& key) override {
+
+  // Waits for the address that `peer` has published for this rank.
+  std::vector<char> take(int peer) {
     const std::lock_guard lock(mutex_);
-    const std::string value = host_.value().store_get(key);
-    return {value.begin(), value.end()};
+    const std::string address = host_.value().store_get(key(peer, rank_));
+    host_.value().store_delete(key(peer, rank_));
+    return {address.begin(), address.end()};
   }
-  // `get` waits by itself.
-  void wait(const std::vector<std::string>& /*keys*/) override {}
-  void wait(const std::vector<std::string>& /*keys*/,
-            const std::chrono::milliseconds& /*timeout*/) override {}
 
   // The host is about to go, and later calls throw.
   void forget_host() {
@@ -55,9 +55,28 @@ class HostStore final : public gloo::rendezvous::Store {
   }
 
  private:
+  static std::string key(int from, int to) {
+    return std::to_string(from) + '>' + std::to_string(to);
+  }
+
+  int rank_;
   std::mutex mutex_;
   std::optional<Host> host_;
 };
+
+// Gloo's own connectFullMesh has each rank fetch what every peer has published for all the others,
+// so the store would send a number of bytes that grows with the cube of the number of ranks.
+void connect_pairs(gloo::transport::Context& transport, AddressBook& addresses) {
+  for (int peer = 0; peer < transport.size; ++peer) {
+    if (peer == transport.rank) continue;
+    addresses.publish(peer, transport.createPair(peer)->address().bytes());
+  }
+  // Each connect waits for the other end. All ranks go in ascending order, so none waits in a
+  // cycle.
+  for (int peer = 0; peer < transport.size; ++peer) {
+    if (peer != transport.rank) transport.getPair(peer)->connect(addresses.take(peer));
+  }
+}
 
 // Gloo would run out on its own thread, with the peers already connecting, and one of them might
 // then report the broken connection before this rank reports the cause.
@@ -203,25 +222,22 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
 
 std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
   require_descriptors(host.world_size());
-  auto device = parent != nullptr ? parent->getDevice() : make_device(host.address());
   const auto mesh = std::make_shared<Mesh>(host.rank(), host.world_size());
   mesh->setTimeout(connect_limit);
+  mesh->device_ = parent != nullptr ? parent->getDevice() : make_device(host.address());
+  mesh->transportContext_ = mesh->device_->createContext(host.rank(), host.world_size());
+  mesh->transportContext_->setTimeout(connect_limit);
 
   // Connecting cannot be interrupted, so it has a thread that can be left behind if a rank dies.
-  const auto store = std::make_shared<HostStore>(host);
-  std::packaged_task<void()> task([mesh, store, device]() mutable {
-#ifdef GLOO_SHARED_STORE
-    mesh->connectFullMesh(store, device);
-#else
-    mesh->connectFullMesh(*store, device);
-#endif
-  });
+  const auto addresses = std::make_shared<AddressBook>(host);
+  std::packaged_task<void()> task(
+      [mesh, addresses] { connect_pairs(*mesh->transportContext_, *addresses); });
   std::future<void> connected = task.get_future();
   std::thread thread = starting_thread([&] { return std::thread(std::move(task)); });
   try {
     while (connected.wait_for(20ms) == std::future_status::timeout) host.check_job();
   } catch (...) {
-    store->forget_host();
+    addresses->forget_host();
     thread.detach();
     throw;
   }

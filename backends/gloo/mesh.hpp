@@ -1,7 +1,7 @@
 // A connected Gloo context that can be aborted, which Gloo's own cannot.
 #pragma once
 
-#include <gloo/rendezvous/context.h>
+#include <gloo/context.h>
 
 #include <csignal>
 #include <memory>
@@ -10,7 +10,7 @@
 
 namespace cohort::gloo_backend {
 
-class Mesh final : public gloo::rendezvous::Context {
+class Mesh final : public gloo::Context {
  public:
   /// Collective. A group shares its parent's device, and with it the thread that serves the
   /// sockets.
