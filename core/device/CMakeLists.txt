@@ -1,5 +1,5 @@
 target_sources(cohort_internal PRIVATE gpu.cpp)
-# It alone needs libcohort, so it stays an object of its own, which other programs can leave out.
+# It needs libcohort, so it stays an object of its own, which other programs can leave out.
 set_source_files_properties(gpu.cpp TARGET_DIRECTORY cohort_internal
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(cohort_internal PUBLIC ${CMAKE_DL_LIBS})

@@ -8,28 +8,21 @@
 
 #include "cohort/error.hpp"
 #include "device/module.h"
+#include "loader/folders.hpp"
+#include "loader/shared_object.hpp"
 
 namespace cohort::detail {
 namespace {
 
-// The module lies beside libcohort, which is not where this code is when the command links it.
-std::filesystem::path module_path() {
-  Dl_info library{};
-  const bool found = ::dladdr(reinterpret_cast<void*>(&cohort_register_plugin), &library) != 0;
-  if (!found) throw Error("cannot tell where libcohort is, and so where its CUDA module is");
-  return std::filesystem::path(library.dli_fname).replace_filename("libcohort-cuda.so");
-}
-
 const cohort_cuda* load_module() {
-  const std::string path = module_path();
+  const std::string path = library_folder() / "libcohort-cuda.so";
   if (!std::filesystem::exists(path)) {
     throw Error(
         fmt::format("GPU memory needs {}, which is missing; it is built where CMake finds "
                     "the CUDA Toolkit",
                     path));
   }
-  void* handle = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  void* entry = handle != nullptr ? ::dlsym(handle, "cohort_cuda_entry") : nullptr;
+  void* entry = ::dlsym(open_shared_object(path, "the CUDA module"), "cohort_cuda_entry");
   if (entry == nullptr) throw Error(fmt::format("cannot load {}: {}", path, ::dlerror()));
   const cohort_cuda* table = reinterpret_cast<decltype(&cohort_cuda_entry)>(entry)();
   if (table->release != COHORT_CUDA_RELEASE) {

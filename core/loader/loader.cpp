@@ -10,10 +10,10 @@
 #include <mutex>
 #include <set>
 
-#include "cohort/detail/limits.hpp"
 #include "cohort/dist_model.hpp"
 #include "cohort/error.hpp"
 #include "cohort/info.hpp"
+#include "loader/shared_object.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
@@ -72,38 +72,9 @@ Backend adopt_table(const cohort_plugin* plugin, const std::string& path) {
   return {table.name, path, table};
 }
 
-// libtorch exports a Gloo of its own, whose classes have another layout. The plugin's Gloo would
-// call into it and crash, unless the plugin's libraries come first. That order is used only then,
-// since sanitizers refuse it and it hides an application's malloc.
-int binding_for(const fs::path& file) {
-  Dl_info owner{};
-  const void* const symbol = ::dlsym(RTLD_DEFAULT, "_ZN4gloo7ContextD2Ev");
-  const bool clashes = file.filename().native().find("gloo") != std::string::npos &&
-                       symbol != nullptr && ::dladdr(symbol, &owner) != 0 &&
-                       !fs::path(owner.dli_fname).filename().native().starts_with("libgloo.");
-  return clashes ? RTLD_DEEPBIND : 0;
-}
-
-// The dynamic loader tells why it failed only in words, and sets no errno.
-std::string with_remedy(const std::string& reason) {
-  const auto says = [&](const std::string& words) { return reason.find(words) != reason.npos; };
-  std::string remedy;
-  if (says(std::generic_category().message(EMFILE))) {
-    remedy = name_limit(EMFILE);
-  } else if (says("failed to map") || says("cannot map") || says("annot allocate")) {
-    remedy = name_memory_limit();
-  } else if (says("cannot open shared object")) {
-    remedy = "install that dependency, or add its folder to LD_LIBRARY_PATH";
-  }
-  return remedy.empty() ? reason : reason + "; " + remedy;
-}
-
 Backend open_file(const fs::path& file) {
-  const std::string path = fs::absolute(file).lexically_normal();
-  void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | binding_for(file));
-  if (library == nullptr) {
-    throw Error(fmt::format("cannot load the plugin {}: {}", path, with_remedy(::dlerror())));
-  }
+  const std::string path = file.lexically_normal();
+  void* library = open_shared_object(path, "the plugin");
   void* entry = ::dlsym(library, "cohort_plugin_entry");
   if (entry == nullptr) {
     throw Error(
@@ -128,8 +99,10 @@ std::string probe(Backend& backend) {
 
 // An empty entry in the path does not mean the working directory.
 std::vector<fs::path> search_path(const Settings& settings) {
-  const auto listed = split(settings.plugin_path.value_or(""), ':');
-  std::vector<fs::path> folders(listed.begin(), listed.end());
+  std::vector<fs::path> folders;
+  for (const std::string& listed : split(settings.plugin_path.value_or(""), ':')) {
+    for (fs::path& folder : resolve_path(listed)) folders.push_back(std::move(folder));
+  }
   folders.push_back(library_folder());
   return folders;
 }
@@ -171,8 +144,10 @@ Backend find_backend(const std::string& name, const Settings& settings) {
   }
   std::error_code ignored;
   if (name.find('/') != std::string::npos) {
-    if (!fs::exists(name, ignored)) throw Error("there is no plugin at " + quote(name));
-    return open_file(name);
+    for (const fs::path& file : resolve_path(name)) {
+      if (fs::exists(file, ignored)) return open_file(file);
+    }
+    throw Error("there is no plugin at " + quote(name));
   }
   std::vector<std::string> tried;
   if (!is_name(name)) refuse_name(name, tried, settings);
@@ -236,19 +211,6 @@ std::vector<Backend> loaded_backends() {
   }
   return runnable;
 }
-
-const fs::path& library_folder() {
-  static const auto* const folder = [] {
-    Dl_info info{};
-    ::dladdr(reinterpret_cast<void*>(&is_name), &info);
-    std::error_code ignored;
-    return new fs::path(fs::weakly_canonical(info.dli_fname, ignored).parent_path());
-  }();
-  return *folder;
-}
-
-// The library may have been found by a relative path, so look before the program changes directory.
-[[maybe_unused]] const fs::path& folder_at_load = library_folder();
 
 }  // namespace cohort::detail
 

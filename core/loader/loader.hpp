@@ -1,11 +1,11 @@
 // Finds backends by name and loads them.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "cohort/plugin.h"
+#include "loader/folders.hpp"
 #include "settings/settings.hpp"
 
 namespace cohort::detail {
@@ -31,9 +31,6 @@ std::vector<Backend> automatic_backends(const Settings& settings);
 
 /// The plugins that this process has loaded so far and that can run, with their current facts.
 std::vector<Backend> loaded_backends();
-
-/// Where libcohort is, and with it the bundled plugins and the launch stub.
-const std::filesystem::path& library_folder();
 
 /// The world of one.
 cohort_plugin serial_plugin();

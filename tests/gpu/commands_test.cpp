@@ -91,6 +91,13 @@ TEST(Machine, RanksMayEachSeeOnlyTheirOwnGpu) {
   EXPECT_EQ(ended.status, 0) << ended.output;
 }
 
+TEST(Machine, TheModuleAndItsRuntimeAreFoundAfterAChangeOfDirectory) {
+  const Ended ended =
+      run_command({"env", "-C", build_dir(), "bin/loading_job", "shm", "chdir", "/", "gpu"},
+                  {{"LD_LIBRARY_PATH", "lib:standin"}});
+  EXPECT_EQ(ended.output, "the sum is 3\n");
+}
+
 // This program has the stand-in loaded, and the plugin's own search path leads to the real library.
 TEST(Machine, ALibncclThatIsAlreadyLoadedIsUsed) {
   for (const BackendInfo& info : describe_backends()) {

@@ -3,7 +3,7 @@ set(folder ${PROJECT_BINARY_DIR}/test-plugins)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
 
-cohort_add_test(plugins_test plugins_test.cpp)
+cohort_add_test(plugins_test loading_test.cpp plugins_test.cpp)
 if(TARGET ship_backend)
   target_compile_definitions(plugins_test PRIVATE WITH_EXAMPLES)
   add_dependencies(plugins_test ship_backend)
@@ -15,7 +15,7 @@ add_dependencies(plugins_test cohort_cli cohort_template cohort_template_c)
 
 foreach(name last_element large_only overruns no_wait out_of_order hangs crashes gives_up
              bad_end bad_local_rank one_at_a_time
-             shorter longer too_short no_submit other_abi cannot_run needs_library frozen)
+             shorter longer too_short no_submit other_abi cannot_run needs_library frozen greets)
   cohort_add_backend(${name} variant.c)
   target_compile_definitions(cohort_${name} PRIVATE NAME="${name}")
   add_dependencies(plugins_test cohort_${name})
@@ -25,6 +25,19 @@ add_library(cohort_no_entry SHARED absent.c)
 target_compile_definitions(cohort_needs_library PRIVATE NEEDS_LIBRARY)
 target_link_libraries(cohort_needs_library PRIVATE cohort_no_entry)
 set_target_properties(cohort_needs_library PROPERTIES SKIP_BUILD_RPATH ON)
+
+foreach(copy own second)
+  add_library(${copy}_vendor SHARED vendor.cpp)
+  target_compile_definitions(${copy}_vendor PRIVATE COPY="${copy}")
+endforeach()
+target_compile_definitions(second_vendor PRIVATE HOLDS_GLOO)
+target_sources(cohort_greets PRIVATE greeting.cpp)
+target_link_libraries(cohort_greets PRIVATE own_vendor)
+# It prints as it loads, so tests that list the other plugins must not meet it.
+set_target_properties(cohort_greets PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder}/apart)
+add_executable(loading_job loading_job.cpp)
+target_link_libraries(loading_job PRIVATE cohort::core ${CMAKE_DL_LIBS})
+add_dependencies(plugins_test loading_job second_vendor)
 
 # frozen/ holds the plugin header of release 1.0. Never edit it.
 target_include_directories(cohort_frozen BEFORE PRIVATE frozen)
