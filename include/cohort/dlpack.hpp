@@ -8,7 +8,9 @@
 #include <string>
 
 #include "cohort/buffer.hpp"
+#include "cohort/device.hpp"
 #include "cohort/error.hpp"
+#include "cohort/world.hpp"
 
 namespace cohort {
 namespace detail {
@@ -37,8 +39,11 @@ inline DataType dlpack_type(DLDataType type) {
 
 inline Device dlpack_device(DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
-  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) {
-    return Device::cuda(device.device_id);
+  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+  if (device.device_type == kDLCUDAManaged) {
+    // Every GPU can reach managed memory, and DLPack gives it the device_id 0.
+    const Device selected = cohort::device();
+    return selected.kind == Device::Kind::cuda ? selected : select_device();
   }
   throw Error("a DLPack tensor is on device type " + std::to_string(device.device_type) +
               ", but must be in host or CUDA memory");
@@ -71,7 +76,8 @@ inline std::size_t dlpack_count(const DLTensor& tensor) {
 }  // namespace detail
 
 /// A flat view of a row-major, contiguous tensor in host or CUDA memory. The tensor's owner keeps
-/// the memory. Not collective. Throws `Error` for other strides, types and devices.
+/// the memory. Managed memory counts as being on this rank's GPU; if none has been selected, this
+/// calls `select_device`. Not collective. Throws `Error` for other strides, types and devices.
 [[nodiscard]] inline Buffer from_dlpack(const DLTensor& tensor) {
   const DataType type = detail::dlpack_type(tensor.dtype);
   const Device device = detail::dlpack_device(tensor.device);
@@ -80,5 +86,39 @@ inline std::size_t dlpack_count(const DLTensor& tensor) {
   if (tensor.data == nullptr) throw Error("a DLPack tensor has elements but no data");
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, count, type, device};
 }
+
+// DLPack has versioned tensors since its release 1.0.
+#ifdef DLPACK_FLAG_BITMASK_READ_ONLY
+
+/// A view of a tensor that its producer may have marked read-only. Any call can take it as input.
+class DLPackView : public ConstBuffer {
+ public:
+  /// For a call that writes. Throws `Error` if the tensor is read-only.
+  operator Buffer() const {
+    if (is_read_only_) {
+      throw Error("a DLPack tensor is read-only, so a call cannot write to it; pass a copy");
+    }
+    return {const_cast<void*>(data()), count(), type(), device()};
+  }
+
+ private:
+  friend DLPackView from_dlpack(const DLManagedTensorVersioned& tensor);
+  DLPackView(ConstBuffer elements, bool is_read_only) noexcept
+      : ConstBuffer(elements), is_read_only_(is_read_only) {}
+
+  bool is_read_only_;
+};
+
+/// The same for a versioned tensor, whose read-only flag it honours. It does not call the deleter.
+/// Also throws `Error` if the tensor is of another major version than DLPack's header.
+[[nodiscard]] inline DLPackView from_dlpack(const DLManagedTensorVersioned& tensor) {
+  if (tensor.version.major != DLPACK_MAJOR_VERSION) {
+    throw Error("a DLPack tensor has the major version " + std::to_string(tensor.version.major) +
+                ", but this program was compiled for " + std::to_string(DLPACK_MAJOR_VERSION));
+  }
+  return {from_dlpack(tensor.dl_tensor), (tensor.flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
+}
+
+#endif
 
 }  // namespace cohort

@@ -2,9 +2,11 @@ if(NOT COHORT_HAS_NCCL OR NOT COHORT_HAS_CUDA)
   return()
 endif()
 
+find_package(dlpack REQUIRED)
+
 cohort_add_test(gpu_test commands_test.cpp faults_test.cpp standin_test.cpp streams_test.cpp)
-target_link_libraries(gpu_test PRIVATE cuda_standin cohort_conformance)
-add_dependencies(gpu_test cohort_cli cohort_shm cohort_nccl cohort_cuda_module)
+target_link_libraries(gpu_test PRIVATE cuda_standin cohort_conformance dlpack::dlpack)
+add_dependencies(gpu_test cohort_cli cohort_shm cohort_nccl cohort_cuda_module loading_job)
 if(COHORT_HAS_MPI)
   add_dependencies(gpu_test standin_cuda_aware_mpi)
 endif()

@@ -6,6 +6,7 @@
 
 #include "check/device_memory.hpp"
 #include "check/trial.hpp"
+#include "cohort/dlpack.hpp"
 #include "gpu/device.hpp"
 #include "operations/programs.hpp"
 
@@ -327,6 +328,21 @@ TEST(Selection, AParentThatHasStartedCudaDoesNotFork) {
     std::_Exit(0);
   };
   EXPECT_EXIT(spawn_after_cuda(), testing::ExitedWithCode(0), "CUDA.*Worker");
+}
+
+TEST(ManagedMemory, OfADLPackTensorIsOnEachRanksOwnGpu) {
+  for (const std::string backend : {"nccl", "shm"}) {
+    on_ranks(backend, 2, [](int rank) {
+      std::int64_t length = 0;
+      DLTensor tensor{nullptr, {kDLCUDAManaged, 0}, 1, {kDLInt, 32, 1}, &length, nullptr, 0};
+      EXPECT_EQ(from_dlpack(tensor).device().index, rank);
+      const OnDevice<int> memory(4, rank + 1);
+      length = 4;
+      tensor.data = memory.data();
+      all_reduce_async(from_dlpack(tensor)).wait();
+      EXPECT_TRUE(all_are(memory.peek(), 3));
+    });
+  }
 }
 
 }  // namespace

@@ -1,5 +1,22 @@
 // Values of the user's own types, DLPack tensors, and results worked out by hand.
+#include <dlpack/dlpack.h>
+
 #include <cmath>
+
+// What DLPack 1.0 added, so that versioned tensors are tested with an older header too.
+#ifndef DLPACK_MAJOR_VERSION
+#define DLPACK_MAJOR_VERSION 1
+#define DLPACK_FLAG_BITMASK_READ_ONLY 1UL
+struct DLManagedTensorVersioned {
+  struct {
+    std::uint32_t major, minor;
+  } version;
+  void* manager_ctx;
+  void (*deleter)(DLManagedTensorVersioned*);
+  std::uint64_t flags;
+  DLTensor dl_tensor;
+};
+#endif
 
 #include "cohort/dlpack.hpp"
 #include "operations/transports.hpp"
@@ -161,6 +178,29 @@ TEST(DLPack, ATensorIsReducedInItsOwnMemory) {
     std::vector<float> memory(6, static_cast<float>(rank + 1));
     all_reduce(from_dlpack(Tensor{{2, 2}, {2, 1}}.over(memory.data(), sizeof(float))));
     EXPECT_THAT(memory, ElementsAre(rank + 1, 3, 3, 3, 3, rank + 1));
+  });
+}
+
+TEST(DLPack, AReadOnlyTensorServesAsInputButNotAsOutput) {
+  on_ranks("shm", 2, [](int rank) {
+    Tensor pair{{2}};
+    std::vector<float> in(2, static_cast<float>(rank + 1));
+    std::vector<float> out(2);
+    const DLManagedTensorVersioned read_only{
+        {1, 0}, nullptr, nullptr, DLPACK_FLAG_BITMASK_READ_ONLY, pair.over(in.data())};
+    // A later minor version, and a flag that does not concern cohort.
+    DLManagedTensorVersioned writable{{1, 99}, nullptr, nullptr, 2, pair.over(out.data())};
+
+    all_reduce_async(from_dlpack(read_only), from_dlpack(writable)).wait();
+    all_reduce(from_dlpack(writable));
+    EXPECT_THAT(out, ElementsAre(6, 6));
+    all_reduce(from_dlpack(read_only), out, Op::max);
+    EXPECT_THAT(out, ElementsAre(2, 2));
+    EXPECT_THAT(error_of([&] { all_reduce(from_dlpack(read_only)); }), HasSubstr("read-only"));
+    EXPECT_THAT(in, ElementsAre(rank + 1, rank + 1));
+
+    writable.version.major = 2;
+    EXPECT_THAT(error_of([&] { (void)from_dlpack(writable); }), HasSubstr("major version 2"));
   });
 }
 
