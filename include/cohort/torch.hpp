@@ -2,6 +2,8 @@
 // that includes it links both. docs/torch.md is its manual.
 #pragma once
 
+#include "cohort/torch/version.hpp"
+// The check of the version comes first.
 #include "cohort/cohort.hpp"
 #include "cohort/torch/autograd.hpp"
 #include "cohort/torch/batch_norm.hpp"

@@ -1,5 +1,21 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
 
+# The check of libtorch's version needs only the header that states it.
+foreach(version 1.13 2.2 2.3 3.0)
+  string(REPLACE "." "\n#define TORCH_VERSION_MINOR " numbers ${version})
+  file(CONFIGURE OUTPUT ${version}/torch/version.h CONTENT "#define TORCH_VERSION_MAJOR ${numbers}\n")
+  set(preprocess ${CMAKE_CXX_COMPILER} -std=c++20 -E -o /dev/null -Wfatal-errors -I${version}
+    -I${PROJECT_SOURCE_DIR}/include -include cohort/torch/version.hpp -xc++ /dev/null)
+  if(version VERSION_LESS 2.3)
+    list(TRANSFORM preprocess REPLACE torch/version.hpp torch.hpp)
+    add_test(NAME TorchVersion.Refuses${version} COMMAND ${preprocess})
+    set_tests_properties(TorchVersion.Refuses${version} PROPERTIES
+      PASS_REGULAR_EXPRESSION "needs libtorch 2.3 or later")
+  else()
+    add_test(NAME TorchVersion.Accepts${version} COMMAND ${preprocess})
+  endif()
+endforeach()
+
 if(COHORT_HAS_TORCH)
   # Each *_test.cpp is a program. libtorch's headers take most of a minute to compile, so the
   # programs share them precompiled. clang-tidy cannot read g++'s form, and parses them instead.

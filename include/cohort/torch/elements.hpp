@@ -13,6 +13,7 @@
 
 #include "cohort/buffer.hpp"
 #include "cohort/error.hpp"
+#include "cohort/torch/version.hpp"
 
 // Older versions can only give a stream's handle through CUDA's own headers.
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)

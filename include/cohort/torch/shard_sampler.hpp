@@ -15,6 +15,7 @@
 #include "cohort/detail/loader_passes.hpp"
 #include "cohort/error.hpp"
 #include "cohort/sampler.hpp"
+#include "cohort/torch/version.hpp"
 
 namespace cohort {
 namespace detail {
