@@ -2,6 +2,7 @@
 #include <dlpack/dlpack.h>
 
 #include <cmath>
+#include <cstdint>
 
 // What DLPack 1.0 added, so that versioned tensors are tested with an older header too.
 #ifndef DLPACK_MAJOR_VERSION

@@ -10,7 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using testing::AllOf;
-using testing::HasSubstr;
 
 std::string second_copy() { return test_plugins() + "/libsecond_vendor.so"; }
 
@@ -48,7 +47,8 @@ TEST(SecondCopy, APluginKeepsToItsOwnLibraryWhichCanUseTheStandardStreams) {
       run_job({test_plugins() + "/apart/libcohort_greets.so", "load", second_copy()});
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   EXPECT_EQ(ended.status, 1);
-  EXPECT_THAT(ended.output, AllOf(HasSubstr(second_copy()), HasSubstr("statically")));
+  EXPECT_THAT(ended.output,
+              AllOf(testing::HasSubstr(second_copy()), testing::HasSubstr("statically")));
 #else
   EXPECT_EQ(ended.output, "out of own 1\nerr of own\nthe sum is 3\n");
 #endif
