@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # The library is named cohort too, so the target is not.
-add_executable(cohort_cli main.cpp)
+add_executable(cohort_cli main.cpp spelling.cpp)
 set_target_properties(cohort_cli PROPERTIES OUTPUT_NAME cohort)
 target_include_directories(cohort_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(cohort_cli PRIVATE

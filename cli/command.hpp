@@ -11,12 +11,14 @@
 namespace cohort::cli {
 
 struct Argument {
-  /// In CLI11's form: "-n,--nproc-per-node" for an option, "backend" for a positional.
+  /// "-n,--nproc-per-node" for an option, "backend" for a positional. An option's last name has two
+  /// dashes.
   std::string names;
   /// Where the value goes. A bool makes a flag.
-  std::variant<bool*, int*, std::string*, std::optional<int>*, std::optional<double>*,
-               std::optional<std::string>*, std::vector<std::string>*>
+  std::variant<bool*, int*, std::string*, std::optional<int>*, std::optional<std::string>*,
+               std::vector<std::string>*>
       target;
+  /// Without it, the argument is left out of --help.
   std::string help;
   bool required = false;
 };
@@ -30,6 +32,9 @@ struct Command {
   std::function<int()> run;
   /// If set, it gets another program and its arguments, exactly as they follow the options.
   std::vector<std::string>* program = nullptr;
+  /// Options of other tools that this command refuses, each with what to do instead. Their names
+  /// are written as an argument's.
+  std::vector<std::pair<std::string, std::string>> refused{};
 };
 
 }  // namespace cohort::cli

@@ -11,34 +11,41 @@
 #include "info/info.hpp"
 #include "report/report.hpp"
 #include "run/run.hpp"
+#include "spelling.hpp"
+#include "util/text.hpp"
 
 namespace {
 
-void declare(CLI::App& app, const cohort::cli::Argument& argument) {
-  const auto add = [&]<class T>(T* target) {
-    if constexpr (std::is_same_v<T, bool>) {
-      return app.add_flag(argument.names, *target, argument.help);
-    } else {
-      return app.add_option(argument.names, *target, argument.help);
-    }
-  };
-  std::visit(add, argument.target)->required(argument.required);
+using cohort::detail::cleaned;
+
+// CLI11 would read 010 as octal.
+std::string as_decimal(const std::string& text) {
+  const std::string digits = cleaned(text);
+  const auto number = cohort::detail::parse_integer(digits.substr(digits.starts_with('+') ? 1 : 0));
+  if (!number) throw CLI::ValidationError(cohort::detail::quote(text) + " is not a whole number");
+  return std::to_string(*number);
 }
 
-// The parser would take "[1,2]" for a list and drop "--", so it is kept away from another program's
-// arguments: they start after "--", or else at the first word that is no option of ours.
-void parse_with_program(CLI::App& app, const cohort::cli::Command& command, int argc, char** argv) {
-  const auto is_mark = [](std::string_view word) { return word == "--"; };
-  char** const end = argv + argc;
-  char** const mark = std::find_if(argv, end, is_mark);
-  const CLI::App* parser = app.get_subcommand(command.name)->prefix_command();
-  app.parse(static_cast<int>(mark - argv), argv);
-  std::vector<std::string>& program = *command.program = parser->remaining();
-  if (!program.empty() && program.front().starts_with('-')) {
-    throw CLI::ExtrasError(std::vector{program.front()});
-  }
-  program.insert(program.end(), program.empty() && mark != end ? mark + 1 : mark, end);
-  if (program.empty()) throw CLI::RequiredError("PROGRAM");
+void declare(CLI::App& app, const cohort::cli::Argument& argument) {
+  // CLI11 knows no names such as -np. `spell_out` replaces those.
+  std::vector<std::string> names = cohort::detail::split(argument.names, ',');
+  std::erase_if(names, [](const std::string& name) {
+    return name.size() > 2 && name[0] == '-' && name[1] != '-';
+  });
+  const std::string list = cohort::detail::join(names, ",");
+  const auto add = [&]<class T>(T* target) {
+    if constexpr (std::is_same_v<T, bool>) {
+      return app.add_flag(list, *target, argument.help);
+    } else {
+      CLI::Option* option = app.add_option(list, *target, argument.help);
+      constexpr bool is_integer = std::is_same_v<T, int> || std::is_same_v<T, std::optional<int>>;
+      if (!std::is_same_v<T, std::vector<std::string>>) option->take_last();
+      return option->transform(
+          [](const std::string& text) { return is_integer ? as_decimal(text) : cleaned(text); });
+    }
+  };
+  CLI::Option* option = std::visit(add, argument.target)->required(argument.required);
+  if (argument.help.empty()) option->group("");
 }
 
 }  // namespace
@@ -57,17 +64,20 @@ int main(int argc, char** argv) {
     for (const auto& argument : command.arguments) declare(*parser, argument);
   }
   try {
-    const auto launcher = std::find_if(commands.begin(), commands.end(), [&](const auto& command) {
-      return command.program != nullptr && argc > 1 && command.name == argv[1];
-    });
-    if (launcher != commands.end()) {
-      parse_with_program(app, *launcher, argc, argv);
-    } else {
-      app.parse(argc, argv);
-    }
-    for (const auto& command : commands) {
-      if (app.got_subcommand(command.name)) return command.run();
-    }
+    std::vector<std::string> words(argv + 1, argv + argc);
+    if (!words.empty()) words[0] = cleaned(words[0]);
+    const auto command =
+        std::ranges::find(commands, words.empty() ? "" : words[0], &cohort::cli::Command::name);
+    if (command != commands.end()) words = cohort::cli::spell_out(*command, words);
+    std::ranges::reverse(words);
+    app.parse(words);
+    if (command == commands.end()) throw CLI::RequiredError("A subcommand");
+    if (command->program != nullptr && command->program->empty())
+      throw CLI::RequiredError("PROGRAM");
+    return command->run();
+  } catch (const cohort::cli::UsageError& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 2;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {

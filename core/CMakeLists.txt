@@ -1,5 +1,6 @@
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
 add_library(cohort_headers INTERFACE)
 add_library(cohort::headers ALIAS cohort_headers)

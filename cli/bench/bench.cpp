@@ -68,11 +68,12 @@ std::vector<Operation> parse_operations(const std::string& list) {
 
 std::size_t parse_size(const char* option, const std::string& text) {
   static const std::map<std::string_view, unsigned> shifts{
-      {"", 0}, {"B", 0}, {"K", 10}, {"KiB", 10}, {"M", 20}, {"MiB", 20}, {"G", 30}, {"GiB", 30}};
+      {"", 0}, {"b", 0}, {"k", 10}, {"kib", 10}, {"m", 20}, {"mib", 20}, {"g", 30}, {"gib", 30}};
   constexpr std::size_t limit = std::size_t{64} << 30U;
   std::size_t number = 0;
   const char* end = text.data() + text.size();
-  const auto unit = shifts.find({std::from_chars(text.data(), end, number).ptr, end});
+  const auto unit = shifts.find(
+      detail::lowercase(detail::cleaned({std::from_chars(text.data(), end, number).ptr, end})));
   if (unit == shifts.end() || number == 0 || number > limit >> unit->second) {
     throw Error(fmt::format("{} is {}, but must be a size from 1 to 64G, such as 8, 64K or 16M",
                             option, detail::quote(text)));
@@ -218,7 +219,7 @@ Command bench_command() {
       "bench",
       "Time operations over a range of sizes",
       {{"backend", &request->backend, "A backend's name, or the path of a plugin (default: auto)"},
-       {"-n,--nproc-per-node", &request->nproc,
+       {"-n,-np,--nproc-per-node", &request->nproc,
         "Spawn so many ranks, instead of joining the launcher's job"},
        {"--operations", &request->operations, "Such as all_reduce,broadcast (default: all)"},
        {"-b,--min-bytes", &request->min_bytes, "The first size (default: 8)"},

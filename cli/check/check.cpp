@@ -22,7 +22,7 @@ using check::Row;
 struct CheckRequest {
   std::string backend;
   std::optional<int> nproc;
-  std::optional<double> timeout;
+  std::optional<std::string> timeout;
   std::vector<std::string> only;
   bool fallbacks = false;
   bool huge = false;
@@ -84,7 +84,7 @@ std::vector<Row> choose_rows(const CheckRequest& request) {
 Options options_for(const CheckRequest& request, Pass pass) {
   Options options{.nproc_per_node = request.nproc};
   if (request.timeout) {
-    options.timeout = Seconds(*request.timeout);
+    options.settings["timeout"] = *request.timeout;
   } else if (!detail::lookup(detail::current_environment(), "COHORT_TIMEOUT")) {
     options.timeout = Seconds(request.huge ? 300 : 30);
   }
@@ -187,13 +187,13 @@ Command check_command() {
   return {"check",
           "Run the conformance suite on a backend",
           {{"backend", &request->backend, "A backend's name, or the path of a plugin", true},
-           {"-n,--nproc-per-node", &request->nproc,
+           {"-n,-np,--nproc-per-node", &request->nproc,
             "Spawn so many ranks, instead of joining the launcher's job"},
            {"--fallbacks", &request->fallbacks, "Let core derive all that it can"},
            {"--device", &request->device, "Put the buffers on each rank's GPU"},
            {"--huge", &request->huge, "Also try counts above 2^31, with 2 GiB per rank"},
            {"--only", &request->only, "Run only these rows of the table"},
-           {"--timeout", &request->timeout, "Seconds that one call may take (default: 30)"}},
+           {"--timeout", &request->timeout, "The time that one call may take (default: 30s)"}},
           [request] { return run_check(*request); }};
 }
 

@@ -10,6 +10,7 @@
 #include "cohort/info.hpp"
 #include "launch/interfaces.hpp"
 #include "launch/rendezvous.hpp"
+#include "settings/misspelt.hpp"
 #include "util/system.hpp"
 #include "util/text.hpp"
 
@@ -43,7 +44,12 @@ std::optional<Interface> data_interface(const Launch& launch, const Settings& se
 Json gather_facts() {
   const Environment environment = current_environment();
   const Settings settings = resolve_settings({}, environment);
-  Launch launch = apply_settings(detect_launch(environment), settings);
+  Launch launch = apply_settings(current_launch(), settings);
+  if (launch.obstacle) launch.warnings.push_back(*launch.obstacle);
+  for (const auto& [name, hint] : misspelt_variables(environment)) {
+    launch.warnings.push_back(
+        fmt::format("the variable {} is no setting of core{}", quote(name), hint));
+  }
 
   // What would stop a job is worth showing beside the rest, not instead of it.
   const auto attempt = [&](const auto& action) {
@@ -55,7 +61,7 @@ Json gather_facts() {
   };
   std::optional<std::string> meeting;
   std::optional<Interface> interface;
-  if (launch.world_size > 1) {
+  if (launch.world_size > 1 && !launch.obstacle) {
     const ShareText unused = [](const std::string& text) { return text; };
     attempt([&] {
       meeting = make_rendezvous(launch, settings, environment, unused, false)->describe();
@@ -69,7 +75,7 @@ Json gather_facts() {
   facts["launcher"] = launch.launcher;
   facts["reason"] = launch.reason;
   facts["rank"] = launch.rank;
-  facts["world_size"] = launch.world_size;
+  facts["world_size"] = launch.knows_size ? Json(launch.world_size) : Json();
   facts["local_rank"] = or_null(launch.local_rank);
   facts["local_size"] = or_null(launch.local_size);
   facts["node_rank"] = or_null(launch.node_rank);

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <filesystem>
@@ -66,28 +67,12 @@ const char* line_ends(bool on_terminal) { return on_terminal ? "\r\n" : "\n"; }
 
 }  // namespace
 
-Relay::Relay(bool prefix, std::optional<std::string> log_dir)
-    : prefix_(prefix), log_dir_(std::move(log_dir)) {
-  std::tie(main_end_, thread_end_) = detail::socket_pair();
-  std::error_code error;
-  if (log_dir_) std::filesystem::create_directories(*log_dir_, error);
-  if (error) {
-    throw Error(fmt::format("cannot make the log folder {}: {}", detail::quote(*log_dir_),
-                            error.message()));
-  }
-}
+Relay::Relay() { std::tie(main_end_, thread_end_) = detail::socket_pair(); }
 
 Relay::~Relay() { finish(Seconds(0)); }
 
-Relay::Ends Relay::add(int rank) {
-  Log* log = nullptr;
-  if (log_dir_) {
-    log = &logs_.emplace_back();
-    log->path = fmt::format("{}/rank_{}.log", *log_dir_, rank);
-    log->file.reset(::open(log->path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-    if (!log->file) detail::throw_errno("cannot open " + detail::quote(log->path));
-  }
-  return {add_stream(STDOUT_FILENO, rank, log), add_stream(STDERR_FILENO, rank, log)};
+Relay::Ends Relay::add(const Route& output, const Route& errors) {
+  return {add_stream(STDOUT_FILENO, output), add_stream(STDERR_FILENO, errors)};
 }
 
 void Relay::start(detail::Supervisor& supervisor) {
@@ -117,11 +102,29 @@ std::optional<detail::JobFailure> Relay::finish(Seconds patience) {
   return loss_;
 }
 
-Fd Relay::add_stream(int sink, int rank, Log* log) {
+Fd Relay::add_stream(int console, const Route& route) {
+  std::vector<Log*> logs;
+  logs.reserve(route.files.size());
+  for (const std::filesystem::path& path : route.files) logs.push_back(&open_log(path));
+  const int sink = route.to_console ? console : -1;
   auto [ours, theirs] = make_channel(sink);
-  streams_.push_back({std::move(ours), sink, ::isatty(sink) == 1,
-                      prefix_ ? fmt::format("[rank {}] ", rank) : "", log});
+  streams_.push_back({std::move(ours), sink, ::isatty(sink) == 1, route.prefix, std::move(logs)});
   return std::move(theirs);
+}
+
+Relay::Log& Relay::open_log(const std::filesystem::path& path) {
+  Log& log = logs_[path];
+  if (log.file) return log;
+  std::error_code error;
+  std::filesystem::create_directories(path.parent_path(), error);
+  if (error) {
+    throw Error(fmt::format("cannot make the log folder {}: {}",
+                            detail::quote(path.parent_path().native()), error.message()));
+  }
+  log.path = path;
+  log.file.reset(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!log.file) detail::throw_errno("cannot open " + detail::quote(log.path));
+  return log;
 }
 
 void Relay::serve() {
@@ -165,7 +168,7 @@ bool Relay::pump(Stream& stream) {
 // Passes on the first `size` pending bytes.
 void Relay::emit(Stream& stream, std::size_t size) {
   const std::string_view bytes(stream.pending.data(), size);
-  write_log(stream, bytes);
+  write_logs(stream, bytes);
   std::string lines;
   for (std::string_view rest = bytes; !rest.empty();) {
     const auto end = rest.find_first_of(line_ends(stream.on_terminal));
@@ -201,12 +204,13 @@ bool Relay::write_all(int fd, std::string_view bytes) {
   return false;
 }
 
-void Relay::write_log(Stream& stream, std::string_view bytes) {
-  if (stream.log == nullptr || !stream.log->file || write_all(stream.log->file.get(), bytes))
-    return;
-  const int error = errno;
-  stream.log->file.reset();
-  note_loss(stream, detail::quote(stream.log->path), error);
+void Relay::write_logs(Stream& stream, std::string_view bytes) {
+  for (Log* log : stream.logs) {
+    if (!log->file || write_all(log->file.get(), bytes)) continue;
+    const int error = errno;
+    log->file.reset();
+    note_loss(stream, detail::quote(log->path), error);
+  }
 }
 
 void Relay::write_sink(Stream& stream, std::string_view lines) {
@@ -219,7 +223,7 @@ void Relay::write_sink(Stream& stream, std::string_view lines) {
   }
   note_loss(stream, sink == STDOUT_FILENO ? "standard output" : "standard error", error);
   // Unless a log still wants its output, the worker meets the broken pipe as it would without us.
-  if (error == EPIPE && stream.log == nullptr) stream.source.reset();
+  if (error == EPIPE && stream.logs.empty()) stream.source.reset();
 }
 
 void Relay::note_loss(const Stream& stream, const std::string& destination, int error) {
@@ -228,8 +232,9 @@ void Relay::note_loss(const Stream& stream, const std::string& destination, int 
       error == ETIMEDOUT ? "its reader has stalled" : std::generic_category().message(error));
   const bool is_first = !loss_;
   if (is_first) loss_ = {-1, message, error == EPIPE ? 128 + SIGPIPE : 1};
-  if (error == ETIMEDOUT || (error == EPIPE && stream.log == nullptr)) return;
-  if (stream.sink >= 0 || (stream.log != nullptr && stream.log->file)) {
+  if (error == ETIMEDOUT || (error == EPIPE && stream.logs.empty())) return;
+  const auto works = [](const Log* log) { return log->file.get() >= 0; };
+  if (stream.sink >= 0 || std::ranges::any_of(stream.logs, works)) {
     if (is_first) detail::print_line("warning: " + message);
   } else if (!std::exchange(has_ended_job_, true)) {
     detail::send_all(thread_end_.get(), detail::make_frame(message),

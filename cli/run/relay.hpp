@@ -2,7 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
+#include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <thread>
@@ -22,14 +23,20 @@ class Relay {
     detail::Fd errors;
   };
 
-  /// With `log_dir`, each rank's lines are also added to rank_N.log there.
-  Relay(bool prefix, std::optional<std::string> log_dir);
+  /// Where one of a worker's two streams goes.
+  struct Route {
+    bool to_console = true;
+    std::string prefix{};                        ///< Before each line on the console.
+    std::vector<std::filesystem::path> files{};  ///< Added to, and made with their folders.
+  };
+
+  Relay();
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
   ~Relay();
 
-  /// Only before `start`. Throws `Error` if the log cannot be opened.
-  Ends add(int rank);
+  /// Only before `start`. Throws `Error` if a file cannot be opened.
+  Ends add(const Route& output, const Route& errors);
 
   /// Starts passing on. Output that has nowhere left to go fails the supervisor's job.
   void start(detail::Supervisor& supervisor);
@@ -46,26 +53,25 @@ class Relay {
 
   struct Stream {
     detail::Fd source;
-    int sink;  ///< -1 once nobody reads it.
+    int sink;  ///< -1 if it is not for the console, or once nobody reads that.
     bool on_terminal;
     std::string prefix;
-    Log* log;
+    std::vector<Log*> logs;
     std::string pending{};
   };
 
-  detail::Fd add_stream(int sink, int rank, Log* log);
+  detail::Fd add_stream(int console, const Route& route);
+  Log& open_log(const std::filesystem::path& path);
   void serve();
   bool pump(Stream& stream);
   void emit(Stream& stream, std::size_t size);
   void close(Stream& stream);
   bool write_all(int fd, std::string_view bytes);
-  void write_log(Stream& stream, std::string_view bytes);
+  void write_logs(Stream& stream, std::string_view bytes);
   void write_sink(Stream& stream, std::string_view lines);
   void note_loss(const Stream& stream, const std::string& destination, int error);
 
-  bool prefix_;
-  std::optional<std::string> log_dir_;
-  std::deque<Log> logs_;
+  std::map<std::filesystem::path, Log> logs_;
   std::vector<Stream> streams_;
   /// A connected pair. The main thread sends a byte to make the relay's thread finish. That sends
   /// the message of a loss which must end the job, and closes its end when it has finished.

@@ -39,7 +39,8 @@ bool is_admitted(const Fd& connection, const Hello& hello, const std::string& se
   const auto not_cohort = [&] {
     reason = fmt::format("what listens on {} is not a cohort job", server);
     // An address that came with a meeting's name may be a leftover, which rank 0 will replace.
-    if (hello.meeting.empty()) throw Error(reason + "; choose another port");
+    if (hello.meeting.empty())
+      throw Error(reason + "; choose another port with COHORT_MASTER_PORT");
     return false;
   };
   std::uint32_t size = 0;

@@ -247,6 +247,8 @@ void Hub::welcome() {
     int ranks = 0;
     std::set<int> cpus{};
     double quota = 0;
+    std::set<int> local_ranks{};
+    bool repeats = false;
   };
   std::map<std::pair<std::string, int>, Node> nodes;
   Welcome welcome;
@@ -257,6 +259,9 @@ void Hub::welcome() {
     const Node fresh{static_cast<int>(nodes.size())};
     Node& node = nodes.try_emplace({hello.host, hello.launcher_node}, fresh).first->second;
     ++node.ranks;
+    if (hello.launcher_local_rank >= 0 &&
+        !node.local_ranks.insert(hello.launcher_local_rank).second)
+      node.repeats = true;
     node.cpus.insert(hello.cpus.begin(), hello.cpus.end());
     node.quota = std::max(node.quota, hello.cpu_quota);
     hello.cpus = {};
@@ -268,6 +273,7 @@ void Hub::welcome() {
     });
   }
   for (const auto& [identity, node] : nodes) {
+    if (node.repeats) welcome.nodes_with_repeats.push_back(node.index);
     if (std::cmp_greater(node.ranks, node.cpus.size()) ||
         (node.quota > 0 && node.ranks > std::ceil(node.quota))) {
       welcome.crowded_nodes.push_back(node.index);

@@ -17,7 +17,7 @@
 namespace cohort::detail {
 
 /// Raise it with any change below, or in what ranks send each other through a backend.
-inline constexpr std::uint32_t protocol_version = 2;
+inline constexpr std::uint32_t protocol_version = 3;
 
 /// The longest frame from a stranger, and from a rank.
 inline constexpr std::size_t hello_limit = 64 << 10;
@@ -119,9 +119,10 @@ struct Hello {
   std::vector<std::string> backends{};  ///< For "auto": what this rank can run.
   std::vector<int> cpus{};
   double cpu_quota = 0;
+  int launcher_local_rank = -1;
   auto fields() {
     return std::tie(version, meeting, token, rank, world_size, host, launcher_node, terms, backends,
-                    cpus, cpu_quota);
+                    cpus, cpu_quota, launcher_local_rank);
   }
 };
 
@@ -226,7 +227,12 @@ struct Welcome {
   std::vector<std::string> backends{};  ///< What all ranks can run.
   std::string master_address{};         ///< Where another node reached rank 0.
   std::string master_host{};
-  auto fields() { return std::tie(nodes, crowded_nodes, backends, master_address, master_host); }
+  /// Those on which the launcher has given two ranks the same local rank.
+  std::vector<int> nodes_with_repeats{};
+  auto fields() {
+    return std::tie(nodes, crowded_nodes, backends, master_address, master_host,
+                    nodes_with_repeats);
+  }
 };
 
 struct Reply {

@@ -3,6 +3,7 @@
 
 #include "cohort/error.hpp"
 #include "launch/launch.hpp"
+#include "net/address.hpp"
 #include "util/text.hpp"
 
 namespace cohort::detail {
@@ -18,11 +19,6 @@ struct InitMethod {
 
 [[noreturn]] void refuse(const std::string& url, std::string_view why) {
   throw Error(fmt::format("init_method is {}, but {}", quote(url), why));
-}
-
-std::string without_brackets(const std::string& host) {
-  const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
-  return bracketed ? host.substr(1, host.size() - 2) : host;
 }
 
 // PyTorch's way to give the place of a process that no launcher started.
@@ -53,29 +49,29 @@ InitMethod parse_init_method(const std::string& url) {
       refuse(url, "it must name a file by its absolute path, as in file:///shared/job");
     }
   } else if (base.starts_with("tcp://")) {
-    const std::string place = base.substr(std::string_view("tcp://").size());
-    const auto colon = place.rfind(':');
-    const std::string host = place.substr(0, colon);
-    method.host = without_brackets(host);
-    const bool bare_ipv6 = *method.host == host && host.find_first_of(":[]") != std::string::npos;
-    if (colon == std::string::npos || host.empty() || bare_ipv6) {
+    const HostAndPort master = parse_address("init_method", base);
+    if (master.port.value_or(0) == 0) {
       refuse(url, "it must be tcp://HOST:PORT, with an IPv6 address in brackets");
     }
-    method.port = parse_bounded("init_method's port", place.substr(colon + 1), 1, 65535);
+    method.host = master.host;
+    method.port = master.port;
   } else if (base != "env://") {
     refuse(url, "it must be env://, tcp://HOST:PORT or file:///PATH");
   }
   return method;
 }
 
-// Makes a process that is alone, as far as any launcher knows, one rank of several.
+// Gives a place to a process that no launcher has made one rank of several.
 Launch placed(const Launch& alone, int rank, int world_size, const char* reason) {
   Launch launch;
   launch.launcher = "env";
   launch.reason = reason;
   launch.rank = rank;
   launch.world_size = world_size;
-  if (alone.launcher == "none" || alone.launcher == "env") {
+  launch.has_neighbours = alone.has_neighbours;
+  if (alone.launcher == "none" || alone.launcher == "env" || alone.obstacle) {
+    launch.bad_master_addr = alone.bad_master_addr;
+    launch.bad_master_port = alone.bad_master_port;
     launch.master_addr = alone.master_addr;
     launch.master_port = alone.master_port;
     launch.port_is_chosen = alone.port_is_chosen;
@@ -85,16 +81,26 @@ Launch placed(const Launch& alone, int rank, int world_size, const char* reason)
 
 }  // namespace
 
+void check_master(const Launch& launch) {
+  if (launch.bad_master_addr && !launch.one_node) throw Error(*launch.bad_master_addr);
+  if (launch.bad_master_port) throw Error(*launch.bad_master_port);
+}
+
 Launch apply_settings(Launch launch, const Settings& settings) {
   const std::string url = settings.init_method.value_or("env://");
   const InitMethod method = parse_init_method(url);
-  if (method.rank && launch.world_size == 1) {
+  // A service's idea of the nodes gives way to the user's.
+  const bool is_free = launch.world_size == 1 || launch.obstacle || launch.is_per_node;
+  if (method.rank && is_free) {
     launch = placed(launch, *method.rank, *method.world_size, "init_method gives the rank");
   } else if (method.rank &&
              (method.rank != launch.rank || method.world_size != launch.world_size)) {
     refuse(url,
            fmt::format("the launcher made this rank {} of {}", launch.rank, launch.world_size));
-  } else if (settings.nnodes.value_or(1) > 1 && launch.world_size == 1) {
+  } else if (settings.nnodes == 1 && launch.is_per_node && launch.world_size > 1) {
+    launch = placed(launch, 0, 1, "nnodes is 1");
+  } else if (settings.nnodes.value_or(1) > 1 && is_free &&
+             (settings.node_rank || launch.world_size == 1)) {
     if (!settings.node_rank) {
       throw Error(fmt::format("nnodes is {}, so node_rank must be set too", *settings.nnodes));
     }
@@ -105,22 +111,24 @@ Launch apply_settings(Launch launch, const Settings& settings) {
     launch.nnodes = settings.nnodes;
   }
 
-  if (method.host &&
-      (without_brackets(settings.master_addr.value_or(*method.host)) != method.host ||
-       settings.master_port.value_or(*method.port) != method.port)) {
+  if (method.host && (settings.master_addr.value_or(*method.host) != method.host ||
+                      settings.master_port.value_or(*method.port) != method.port)) {
     refuse(url, "master_addr or master_port says otherwise; give one or the other");
   }
   if (const auto& host = method.host ? method.host : settings.master_addr) {
     launch.master_addr = host;
+    launch.bad_master_addr.reset();
   }
-  if (launch.master_addr) launch.master_addr = without_brackets(*launch.master_addr);
   if (const auto port = method.port ? method.port : settings.master_port) {
     // A program may well name the very port on which it has told torchrun to serve.
     launch.agent_holds_port = launch.agent_holds_port && port == launch.master_port;
     launch.port_is_chosen = !launch.agent_holds_port;
     launch.master_port = port;
+    launch.bad_master_port.reset();
   }
   launch.meeting_file = method.file;
+  // Without MPI or a file, plain variables leave the ranks no other way to meet.
+  if (launch.launcher == "env" && launch.world_size > 1 && !method.file) check_master(launch);
   return launch;
 }
 

@@ -24,7 +24,8 @@ bool is_ipv6(const std::string& address) { return address.find(':') != std::stri
 // Names or addresses. The first that exists here wins, so one list can serve unlike nodes.
 std::vector<Interface> named(const std::string& list, const std::vector<Interface>& interfaces) {
   std::vector<Interface> found;
-  for (const std::string& name : split(list, ',')) {
+  for (const std::string& entry : split(list, ',')) {
+    const std::string name = cleaned(entry);
     for (const Interface& interface : interfaces) {
       if (interface.name == name || interface.address == name) found.push_back(interface);
     }

@@ -18,15 +18,20 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// torch.distributed reads MASTER_PORT too, so moving that would not part the two.
+constexpr const char* port_advice =
+    "if another job or torch.distributed holds that port, set COHORT_MASTER_PORT or the option "
+    "master_port to a free one on all ranks (under `cohort run`, with env before the program)";
+
 Fd listen_or_advise(const Endpoint& endpoint) {
   try {
     return listen_on(endpoint);
   } catch (const Error&) {
-    throw Error(fmt::format("{}; {}", text_of(std::current_exception()),
-                            endpoint.is_private
-                                ? "another process may be rank 0 of this job already"
-                                : "set MASTER_PORT or master_port to a free port, on all ranks"),
-                0);
+    throw Error(
+        fmt::format("{}; {}", text_of(std::current_exception()),
+                    endpoint.is_private ? "another process may be rank 0 of this job already"
+                                        : port_advice),
+        0);
   }
 }
 
@@ -230,19 +235,17 @@ std::string hydra_proxy(const Environment& environment) {
 
 // Anyone can list the names of private sockets, so the id, which may be the token, is hashed.
 Endpoint private_socket_of(const Launch& launch, const Environment& environment) {
-  const std::string job = launch.launcher == "mpich" ? hydra_proxy(environment) : launch.job_id;
+  const std::string job =
+      launch.job_id + (launch.launcher == "mpich" ? hydra_proxy(environment) : "");
   return Endpoint::private_socket(
       fmt::format("cohort-{}-{}-{:016x}", ::geteuid(), launch.launcher, stable_hash(job)));
 }
 
 std::string what_to_set(const Launch& launch) {
-  std::string_view how;
-  if (launch.launcher == "openmpi") how = " (mpirun -x MASTER_ADDR=HOST)";
-  if (launch.launcher == "mpich") how = " (mpiexec -genv MASTER_ADDR HOST)";
   return fmt::format(
       "rank {} of {} cannot tell where rank 0 is; set MASTER_ADDR to the host of rank 0 on all "
       "ranks{}, or give master_addr or init_method",
-      launch.rank, launch.world_size, how);
+      launch.rank, launch.world_size, launch.how_to_pass_master);
 }
 
 ShareText with_advice(ShareText share, std::string advice) {
@@ -277,12 +280,16 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
     return std::make_unique<FixedRendezvous>(Endpoint{is_loopback(host) ? host : "127.0.0.1", port},
                                              false);
   }
+  if (launch.master_addr) check_master(launch);
   if (launch.master_addr && launch.agent_holds_port) {
     place.landmark = host;
     return std::make_unique<BoardRendezvous>(place, torchrun_store({host, port}));
   }
   if (launch.master_addr) {
-    return std::make_unique<FixedRendezvous>(Endpoint{host, port}, !is_loopback(host));
+    // Kubeflow and many scripts give the master's own node no better name than localhost.
+    const bool spans_nodes = launch.has_neighbours || launch.nnodes.value_or(1) > 1;
+    return std::make_unique<FixedRendezvous>(
+        Endpoint{host, port}, !is_loopback(host) || (spans_nodes && host == "localhost"));
   }
 
   place.port = launch.master_port.value_or(0);

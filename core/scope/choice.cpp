@@ -15,14 +15,21 @@ Backend load_or_compose(const std::string& name, const Settings& settings) {
   const std::size_t plus = name.find('+');
   if (plus == std::string::npos || name.find('/') != std::string::npos)
     return load_backend(name, settings);
-  return compose(load_backend(name.substr(0, plus), settings),
-                 load_backend(name.substr(plus + 1), settings));
+  return compose(load_backend(cleaned(name.substr(0, plus)), settings),
+                 load_backend(cleaned(name.substr(plus + 1)), settings));
+}
+
+bool says_auto(const std::string& name) { return lowercase(cleaned(name)) == "auto"; }
+
+std::string name_meant(const std::string& name, const Settings& settings) {
+  const std::string meant = says_auto(name) ? settings.backend.value_or(name) : name;
+  return says_auto(meant) ? "auto" : cleaned(meant);
 }
 
 }  // namespace
 
 BackendChoice::BackendChoice(const std::string& name, const Settings& settings)
-    : settings_(settings), name_(name == "auto" ? settings.backend.value_or(name) : name) {
+    : settings_(settings), name_(name_meant(name, settings)) {
   backends_ =
       is_open() ? automatic_backends(settings) : std::vector{load_or_compose(name_, settings)};
   static_cast<void>(own_settings());

@@ -60,7 +60,10 @@ class Joiner {
 
   std::shared_ptr<Group> join() {
     job_->launcher = launch_.launcher;
-    if (const Backend* backend = choice_.own_world()) start_own_world(*backend);
+    const Backend* own_world = choice_.own_world();
+    const bool asks_mpi = own_world != nullptr && launch_.starts_mpi && !launch_.knows_size;
+    if (launch_.obstacle && !asks_mpi) throw Error(*launch_.obstacle);
+    if (own_world != nullptr) start_own_world(*own_world);
     job_->rank = launch_.rank;
     SupervisorLink::Joining joining(launch_.world_size, settings_);
     meet();
@@ -88,7 +91,8 @@ class Joiner {
       return std::make_unique<Transport>(
           *job_, backend, Topology::world(launch_.rank, std::vector<int>(launch_.world_size, 0)));
     } catch (const BackendFailure& failure) {
-      throw Error(failure.what());
+      if (!launch_.obstacle) throw Error(failure.what());
+      throw Error(fmt::format("{}. MPI could not tell: {}", *launch_.obstacle, failure.what()));
     }
   }
 
@@ -103,8 +107,16 @@ class Joiner {
     transport_ = start_before_control_plane(backend);
     const int rank = backend.table.get_rank(transport_->instance());
     const int size = backend.table.get_world_size(transport_->instance());
+    if (!launch_.knows_size && size == 1 && launch_.world_size == 1) {
+      settings_.log.warning(fmt::format(
+          "{} and MPI sees one rank. If the launcher started more, it belongs to another MPI than "
+          "the plugin; if not, set WORLD_SIZE=1",
+          launch_.reason));
+    }
     // The application has chosen some of the launcher's ranks, or put them in another order.
-    if (rank != launch_.rank || size != launch_.world_size) launch_.local_rank.reset();
+    if (rank != launch_.rank || (launch_.knows_size && size != launch_.world_size)) {
+      launch_.local_rank.reset();
+    }
     launch_.rank = rank;
     launch_.world_size = size;
   }
@@ -147,6 +159,7 @@ class Joiner {
     hello.world_size = launch_.world_size;
     hello.host = host_name();
     hello.launcher_node = launch_.node_rank.value_or(-1);
+    hello.launcher_local_rank = launch_.local_rank.value_or(-1);
     hello.terms = fmt::format("backend={} checks={} force_fallbacks={} trace={} summary={}",
                               choice_.name() == "auto" ? "auto" : choice_.backend().name,
                               on_or_off(settings_.checks), on_or_off(settings_.force_fallbacks),
@@ -251,7 +264,8 @@ class Joiner {
     job_->nodes = welcome.nodes;
     const Topology world = Topology::world(job_->rank, job_->nodes);
     const int node = world.nodes[world.rank];
-    job_->local_rank = launch_.local_rank.value_or(world.local_rank);
+    const bool repeats = std::ranges::count(welcome.nodes_with_repeats, node) != 0;
+    job_->local_rank = repeats ? world.local_rank : launch_.local_rank.value_or(world.local_rank);
     job_->crowded =
         std::count(welcome.crowded_nodes.begin(), welcome.crowded_nodes.end(), node) != 0;
     // Rank 0's neighbours may have reached it over loopback, which the other nodes cannot.

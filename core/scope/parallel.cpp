@@ -1,11 +1,15 @@
 #include "cohort/parallel.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>
 
+#include "scope/choice.hpp"
 #include "scope/scope.hpp"
+#include "settings/misspelt.hpp"
 #include "spawn/spawn.hpp"
+#include "util/text.hpp"
 
 namespace cohort {
 namespace {
@@ -21,19 +25,33 @@ void refuse_nesting() {
   throw Error("scopes cannot be nested: a Parallel that spawns is still open in this process");
 }
 
-std::pair<Settings, Launch> prepare_scope(const Options& options) {
+void warn_of_misspelt_variables(const std::string& backend, const Settings& settings,
+                                const Environment& environment) {
+  std::map<std::string, std::string> hints = misspelt_variables(environment);
+  if (hints.empty()) return;
+  for (const auto& own : BackendChoice(backend, settings).own_settings()) {
+    hints.erase(variable_of(own.first));
+  }
+  for (const auto& [name, hint] : hints) {
+    settings.log.warning(
+        fmt::format("the variable {} is not one of cohort's{}", quote(name), hint));
+  }
+}
+
+std::pair<Settings, Launch> prepare_scope(const std::string& backend, const Options& options) {
   refuse_nesting();
   open_standard_descriptors();
   const Environment environment = current_environment();
   Settings settings = resolve_settings(options, environment);
-  warn_of_misspelt_variables(environment, settings.log);
-  return {std::move(settings), detect_launch(environment)};
+  warn_of_misspelt_variables(backend, settings, environment);
+  return {std::move(settings), current_launch()};
 }
 
 std::shared_ptr<Group> join(const std::string& backend, const Settings& settings,
                             const Launch& launch) {
-  for (const std::string& warning : launch.warnings) settings.log.warning(warning);
-  return open_scope(backend, settings, apply_settings(launch, settings), nullptr);
+  const Launch placed = apply_settings(launch, settings);
+  for (const std::string& warning : placed.warnings) settings.log.warning(warning);
+  return open_scope(backend, settings, placed, nullptr);
 }
 
 }  // namespace
@@ -46,7 +64,7 @@ struct Parallel::State {
 
 Parallel::Parallel(const std::string& backend, const Options& options)
     : state_(std::make_unique<State>()) {
-  const auto [settings, launch] = prepare_scope(options);
+  const auto [settings, launch] = prepare_scope(backend, options);
   if (should_spawn(settings, launch)) {
     state_->spawner.emplace(backend, settings, launch);
     spawning_process = ::getpid();
@@ -78,7 +96,7 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
 }
 
 void initialize(const std::string& backend, const Options& options) {
-  const auto [settings, launch] = prepare_scope(options);
+  const auto [settings, launch] = prepare_scope(backend, options);
   if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
     throw Error(
         "initialize cannot spawn, since it has no function to run; use Parallel or spawn with "

@@ -1,1 +1,1 @@
-target_sources(cohort_internal PRIVATE settings.cpp)
+target_sources(cohort_internal PRIVATE misspelt.cpp settings.cpp)

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <variant>
 
 #include "cohort/error.hpp"
+#include "net/address.hpp"
 #include "net/keepalive.hpp"
 #include "util/deadline.hpp"
 #include "util/text.hpp"
@@ -22,9 +22,15 @@ struct Bounded {
   int highest;
 };
 
+// A host, which may bring the port with it.
+struct Master {};
+
+// A file's name, or a switch.
+struct Trace {};
+
 struct Entry {
   std::string_view name;
-  std::variant<Bounded, std::optional<std::string> Settings::*, Seconds Settings::*,
+  std::variant<Bounded, Master, Trace, std::optional<std::string> Settings::*, Seconds Settings::*,
                bool Settings::*, Log Settings::*>
       field;
 };
@@ -34,8 +40,8 @@ constexpr std::array table{
     Entry{"nproc_per_node", Bounded{&Settings::nproc_per_node, 1, 1024}},
     Entry{"nnodes", Bounded{&Settings::nnodes, 1, rank_limit}},
     Entry{"node_rank", Bounded{&Settings::node_rank, 0, rank_limit - 1}},
-    Entry{"master_addr", &Settings::master_addr},
     Entry{"master_port", Bounded{&Settings::master_port, 1, 65535}},
+    Entry{"master_addr", Master{}},
     Entry{"init_method", &Settings::init_method},
     Entry{"timeout", &Settings::timeout},
     Entry{"startup_timeout", &Settings::startup_timeout},
@@ -49,10 +55,25 @@ constexpr std::array table{
     Entry{"plugin_path", &Settings::plugin_path},
     Entry{"interface", &Settings::interface},
     Entry{"token", &Settings::token},
-    Entry{"trace", &Settings::trace},
+    Entry{"trace", Trace{}},
     Entry{"summary", &Settings::summary},
     Entry{"log", &Settings::log},
 };
+
+std::optional<double> seconds_in(const std::string& unit) {
+  constexpr std::array<std::pair<std::string_view, double>, 5> units{{
+      {",ms,msec,millisecond,milliseconds,", 1e-3},
+      {",,s,sec,secs,second,seconds,", 1},
+      {",m,min,mins,minute,minutes,", 60},
+      {",h,hr,hrs,hour,hours,", 3600},
+      {",d,day,days,", 86400},
+  }};
+  for (const auto& [spellings, seconds] : units) {
+    if (unit.find(',') == unit.npos && spellings.find(',' + unit + ',') != unit.npos)
+      return seconds;
+  }
+  return std::nullopt;
+}
 
 // Parses `text` into the field that it visits. `source` is the option or variable to blame.
 struct Assign {
@@ -64,12 +85,6 @@ struct Assign {
     throw Error(fmt::format("{} is {}, but must be {}", source, quote(text), expected));
   }
 
-  [[nodiscard]] bool is_one_of(std::initializer_list<std::string_view> words) const {
-    std::string lower = text;
-    for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    return std::find(words.begin(), words.end(), lower) != words.end();
-  }
-
   void operator()(Bounded bounded) const {
     settings.*bounded.field = parse_bounded(source, text, bounded.lowest, bounded.highest);
   }
@@ -78,28 +93,49 @@ struct Assign {
     if (!text.empty()) settings.*field = text;
   }
 
+  void operator()(Master /*master*/) const {
+    if (text.empty()) return;
+    const HostAndPort master = parse_address(source, text);
+    settings.master_addr = master.host;
+    if (!master.port) return;
+    if (settings.master_port.value_or(*master.port) != master.port) {
+      refuse(fmt::format("a host alone, since master_port is {}", *settings.master_port));
+    }
+    settings.master_port =
+        parse_bounded(source + "'s port", std::to_string(*master.port), 1, 65535);
+  }
+
+  void operator()(Trace /*trace*/) const {
+    const auto on = lowercase(text) == "none" ? false : parse_switch(text);
+    if (!text.empty() && on != false) settings.trace = on ? "cohort-trace.json" : text;
+  }
+
   void operator()(Seconds Settings::* field) const {
-    static const std::map<std::string_view, double> units{{"", 1},   {"s", 1},    {"ms", 1e-3},
-                                                          {"m", 60}, {"min", 60}, {"h", 3600}};
     double number = 0;
     const char* end = text.data() + text.size();
     const auto parsed = std::from_chars(text.data(), end, number);
-    const auto unit = units.find(std::string_view(parsed.ptr, end));
-    if (parsed.ec != std::errc() || unit == units.end() || !(number > 0)) {
+    const auto unit = seconds_in(lowercase(cleaned(std::string_view(parsed.ptr, end))));
+    if (parsed.ec != std::errc() || !unit || !(number > 0)) {
       refuse("a positive time, such as 90, 500ms, 10m or 2h");
     }
-    settings.*field = std::min(Seconds(number * unit->second), forever);
+    settings.*field = std::min(Seconds(number * *unit), forever);
   }
 
   void operator()(bool Settings::* field) const {
-    settings.*field = is_one_of({"1", "on", "true", "yes"});
-    if (!(settings.*field) && !is_one_of({"0", "off", "false", "no"})) refuse("on or off");
+    const auto on = parse_switch(text);
+    if (!on) refuse("on or off");
+    settings.*field = *on;
   }
 
   void operator()(Log Settings::* field) const {
-    if (!is_one_of({"error", "warning", "debug"})) refuse("error, warning or debug");
-    if (is_one_of({"error"})) (settings.*field).level = COHORT_LOG_ERROR;
-    if (is_one_of({"debug"})) (settings.*field).level = COHORT_LOG_DEBUG;
+    const std::string level = lowercase(text);
+    if (level == "error") {
+      (settings.*field).level = COHORT_LOG_ERROR;
+    } else if (level == "debug") {
+      (settings.*field).level = COHORT_LOG_DEBUG;
+    } else if (level != "warning" && level != "warn") {
+      refuse("error, warning or debug");
+    }
   }
 };
 
@@ -129,10 +165,11 @@ Settings resolve_settings(const Options& options, const Environment& environment
     if (!settings.given.contains(name)) {
       source = variable_of(name);
       const auto value = lookup(environment, source);
-      if (!value) continue;
+      if (!value || (value->starts_with("tcp://") && describes_a_service(source, environment)))
+        continue;
       settings.given[name] = *value;
     }
-    std::visit(Assign{settings, source, settings.given[name]}, entry.field);
+    std::visit(Assign{settings, source, cleaned(settings.given[name])}, entry.field);
   }
   if (!settings.given.contains("startup_timeout")) settings.startup_timeout = settings.timeout;
   if (settings.node_timeout < Keepalive::least_limit) {
@@ -169,16 +206,10 @@ std::map<std::string, std::string> backend_settings(const Settings& settings,
   return values;
 }
 
-// Other variables that start with COHORT_ may be a plugin's, so only near misses are suspect.
-void warn_of_misspelt_variables(const Environment& environment, const Log& log) {
-  std::vector<std::string> known;
-  known.reserve(table.size());
-  for (const Entry& entry : table) known.push_back(variable_of(std::string(entry.name)));
-  for (const auto& [name, value] : environment) {
-    if (!name.starts_with("COHORT_") || std::count(known.begin(), known.end(), name) != 0) continue;
-    if (const std::string hint = suggest(name, known); !hint.empty())
-      log.warning(fmt::format("the variable {} is not one of cohort's{}", quote(name), hint));
-  }
+bool describes_a_service(const std::string& variable, const Environment& environment) {
+  const std::size_t end = std::min(variable.find("_PORT"), variable.find("_SERVICE_"));
+  return end != std::string::npos &&
+         environment.contains(variable.substr(0, end) + "_SERVICE_HOST");
 }
 
 std::vector<std::string> setting_names() {
@@ -188,10 +219,6 @@ std::vector<std::string> setting_names() {
   return names;
 }
 
-std::string variable_of(const std::string& setting) {
-  std::string variable = "COHORT_" + setting;
-  for (char& c : variable) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-  return variable;
-}
+std::string variable_of(const std::string& setting) { return "COHORT_" + uppercase(setting); }
 
 }  // namespace cohort::detail

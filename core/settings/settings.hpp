@@ -57,7 +57,8 @@ std::vector<std::string> setting_names();
 /// "COHORT_NODE_RANK" for "node_rank".
 std::string variable_of(const std::string& setting);
 
-/// Warns of each variable whose name is nearly that of a setting.
-void warn_of_misspelt_variables(const Environment& environment, const Log& log);
+/// Whether Kubernetes made the variable. For a service named x, it gives every pod X_SERVICE_HOST,
+/// X_PORT=tcp://ADDRESS:PORT and more of the kind.
+bool describes_a_service(const std::string& variable, const Environment& environment);
 
 }  // namespace cohort::detail

@@ -92,7 +92,12 @@ std::vector<std::string> results_of(JobOutcome outcome, bool gathered) {
 
 bool should_spawn(const Settings& settings, const Launch& launch) {
   if (!settings.nproc_per_node) return false;
-  if (launch.world_size == 1) return true;
+  if (launch.world_size == 1 && launch.knows_size) return true;
+  if (settings.nnodes && (launch.is_per_node || (launch.obstacle && settings.node_rank)))
+    return true;
+  if (launch.obstacle) {
+    throw Error(*launch.obstacle + ". To spawn on each node, give nnodes and node_rank");
+  }
   const int nproc = *settings.nproc_per_node;
   const bool whole_matches = launch.world_size == nproc * settings.nnodes.value_or(1);
   if (whole_matches && launch.local_size.value_or(nproc) == nproc) return false;
@@ -116,6 +121,7 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
         fmt::format("nnodes times nproc_per_node is more than the limit of {} ranks", rank_limit));
   }
   if (plan_.nnodes > 1) {
+    if (!has_url) check_master(apply_settings(outer, settings_));
     const auto master = settings_.master_addr ? settings_.master_addr : outer.master_addr;
     if (!master && !has_url) {
       throw Error(
@@ -129,6 +135,9 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
     plan_.master_addr = master.value_or("");
     if (master) plan_.master_port = outer.master_port.value_or(default_master_port);
     plan_.job_id = outer.world_size > 1 ? outer.job_id : "";
+  }
+  if (const auto idle = describe_idle_nodes(outer); idle && !settings_.nnodes) {
+    settings_.log.warning(*idle);
   }
 
   // This also checks init_method, and takes an address from it.

@@ -101,7 +101,8 @@ void await_all_ranks(Job& job) {
 }  // namespace
 
 std::optional<std::string> trace_path(const Settings& settings, const Backend& backend) {
-  if (settings.trace || !backend.has(COHORT_NEGOTIATED)) return settings.trace;
+  const bool is_given = lookup(settings.given, "trace").has_value();
+  if (is_given || !backend.has(COHORT_NEGOTIATED)) return settings.trace;
   return lookup(current_environment(), "HOROVOD_TIMELINE");
 }
 

@@ -2,25 +2,43 @@
 
 #include <unistd.h>
 
+#include <fstream>
 #include <string_view>
 
+#include "util/text.hpp"
+
 namespace cohort::detail {
+namespace {
+
+void add_variable(Environment& environment, std::string_view entry) {
+  if (const auto equals = entry.find('='); equals != std::string_view::npos) {
+    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+  }
+}
+
+}  // namespace
 
 Environment current_environment() {
   Environment environment;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    if (const auto equals = text.find('='); equals != std::string_view::npos) {
-      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
-    }
+    add_variable(environment, *entry);
   }
+  return environment;
+}
+
+Environment environment_of(pid_t pid) {
+  Environment environment;
+  std::ifstream file("/proc/" + std::to_string(pid) + "/environ");
+  for (std::string entry; std::getline(file, entry, '\0');) add_variable(environment, entry);
   return environment;
 }
 
 std::optional<std::string> lookup(const Environment& environment, const std::string& name) {
   const auto found = environment.find(name);
-  if (found == environment.end() || found->second.empty()) return std::nullopt;
-  return found->second;
+  if (found == environment.end()) return std::nullopt;
+  std::string value = cleaned(found->second);
+  if (value.empty()) return std::nullopt;
+  return value;
 }
 
 }  // namespace cohort::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <map>
 #include <optional>
 #include <string>
@@ -11,7 +13,10 @@ using Environment = std::map<std::string, std::string>;
 /// A copy of this process's variables.
 Environment current_environment();
 
-/// A variable's value. An empty one counts as unset.
+/// The variables with which a process was started. Empty for another user's.
+Environment environment_of(pid_t pid);
+
+/// A variable's value, without blanks or quotes around it. An empty one counts as unset.
 std::optional<std::string> lookup(const Environment& environment, const std::string& name);
 
 }  // namespace cohort::detail

@@ -28,7 +28,39 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+// Unlike std::tolower, it does not depend on the application's locale.
+std::string shift_letters(std::string_view text, char from, char to) {
+  std::string shifted(text);
+  for (char& c : shifted) {
+    if (c >= from && c < from + 26) c = static_cast<char>(c - from + to);
+  }
+  return shifted;
+}
+
 }  // namespace
+
+std::string cleaned(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r\n";
+  while (true) {
+    text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+    text = text.substr(0, text.find_last_not_of(blanks) + 1);
+    const bool is_quoted =
+        text.size() > 1 && text.front() == text.back() && (text[0] == '"' || text[0] == '\'');
+    if (!is_quoted) return std::string(text);
+    text = text.substr(1, text.size() - 2);
+  }
+}
+
+std::string lowercase(std::string_view text) { return shift_letters(text, 'A', 'a'); }
+
+std::string uppercase(std::string_view text) { return shift_letters(text, 'a', 'A'); }
+
+std::optional<bool> parse_switch(std::string_view text) {
+  const std::string word = lowercase(text);
+  if (word == "1" || word == "on" || word == "true" || word == "yes") return true;
+  if (word == "0" || word == "off" || word == "false" || word == "no") return false;
+  return std::nullopt;
+}
 
 std::optional<std::int64_t> parse_integer(std::string_view text) {
   std::int64_t value = 0;
@@ -38,7 +70,7 @@ std::optional<std::int64_t> parse_integer(std::string_view text) {
 }
 
 int parse_bounded(std::string_view name, std::string_view text, int lowest, int highest) {
-  const auto value = parse_integer(text);
+  const auto value = parse_integer(text.substr(text.starts_with('+') ? 1 : 0));
   if (!value || *value < lowest || *value > highest) {
     throw Error(fmt::format("{} is {}, but must be a whole number from {} to {}", name, quote(text),
                             lowest, highest));

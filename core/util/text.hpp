@@ -12,6 +12,17 @@
 
 namespace cohort::detail {
 
+/// A value as it was meant: without the blanks, line ends and quotes around it, which scripts saved
+/// on Windows and files of variables leave there.
+std::string cleaned(std::string_view text);
+
+/// With its ASCII letters in that case.
+std::string lowercase(std::string_view text);
+std::string uppercase(std::string_view text);
+
+/// "on", "1", "true" or "yes", or their opposites, in any case.
+std::optional<bool> parse_switch(std::string_view text);
+
 /// A decimal integer that fills the text.
 std::optional<std::int64_t> parse_integer(std::string_view text);
 

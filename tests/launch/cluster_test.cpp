@@ -123,6 +123,41 @@ TEST_F(Nodes, CohortRunRestartsOnAllOfThem) {
   EXPECT_EQ(occurrences(ended.output, "restart 1 of 1"), 2) << ended.output;
 }
 
+TEST_F(Nodes, CohortRunNumbersThemAtAnEndpointWhateverTheirCounts) {
+  const Ended ended = run(R"(
+      job='cohort run --nnodes 3:3 --node_rank 0 --rdzv_backend c10d --rdzv_endpoint n2 --rdzv_id 7 --max-restarts 1'
+      probe='launch_probe gloo fail_once=failed'
+      on n3 $job -n 3 $probe & third=$!
+      both "on n1 $job -n 1 $probe" "sleep 0.3; on n2 $job -n 2 $probe"; wait $third)");
+  expect_job(ended, "gloo", unequal);
+}
+
+TEST_F(Nodes, CohortRunSpansACloudsJob) {
+  const auto on_both = [&](const std::string& first, const std::string& second) {
+    return run(fmt::format("both '{} on n2 {run}' '{} on n1 {run}'", first, second,
+                           fmt::arg("run", "cohort run -n 2 -- launch_probe gloo")));
+  };
+  const std::string sagemaker = R"(SM_HOSTS=[\"n2\",\"n1\"] SM_CURRENT_HOST=)";
+  expect_job(on_both(sagemaker + "n2", sagemaker + "n1"), "gloo", {0, 0, 1, 1});
+  const std::string batch =
+      "AWS_BATCH_JOB_NUM_NODES=2 AWS_BATCH_JOB_MAIN_NODE_INDEX=1 AWS_BATCH_JOB_NODE_INDEX=";
+  expect_job(
+      on_both(batch + "1", batch + "0 AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS=10.77.0.2"),
+      "gloo", {0, 0, 1, 1});
+}
+
+TEST_F(Nodes, ReachAMasterThatKnowsItselfAsLocalhost) {
+  expect_job(run(R"(
+      export WORLD_SIZE=2 KUBERNETES_SERVICE_HOST=api.invalid
+      both 'RANK=0 MASTER_ADDR=localhost on n1 launch_probe gloo' \
+           'RANK=1 MASTER_ADDR=n1 on n2 launch_probe gloo')"),
+             "gloo", {0, 1});
+  expect_job(run(R"(
+      both 'on n1 cohort run -n 2 --nnodes 2 --node-rank 0 --master-addr localhost launch_probe gloo' \
+           'on n2 cohort run -n 2 --nnodes 2 --node-rank 1 --master-addr n1 launch_probe gloo')"),
+             "gloo", {0, 0, 1, 1});
+}
+
 TEST_F(Nodes, MpirunCarriesTheAddressOrSaysWhatToSet) {
   SKIP_UNLESS(has_backend("mpi") && is_installed("mpirun.openmpi"), "Open MPI");
   const std::string mpirun = "mpirun.openmpi -H n2:2,n3:1 -n 3 ";
@@ -205,6 +240,17 @@ TEST_F(Slurm, SrunWithEvenUnevenAndCyclicLayouts) {
       run("MASTER_ADDR=10.78.0.1 MASTER_PORT=4000 srun -w n1,n2 -n2 launch_probe gloo sockets=1");
   expect_job(chosen, "gloo", {0, 1});
   expect_network(chosen, {0, 1}, "10.78.0.");
+}
+
+TEST_F(Slurm, HeterogeneousStepsFollowTheirComponents) {
+  const std::string components = "-w n3 -n1 launch_probe gloo : -w n1 -n3 launch_probe gloo";
+  expect_job(run("srun " + components), "gloo", {0, 1, 1, 1});
+  expect_job(run("salloc -w n3 -n1 : -w n1 -n3 srun launch_probe gloo : launch_probe gloo"), "gloo",
+             {0, 1, 1, 1});
+  expect_refusal(run("salloc -w n1,n3 --ntasks-per-node=3 srun " + components),
+                 {"set MASTER_ADDR"});
+  expect_job(run("MASTER_ADDR=n3 salloc -w n1,n3 --ntasks-per-node=3 srun " + components), "gloo",
+             {0, 1, 1, 1});
 }
 
 TEST_F(Slurm, StepsAndScriptsInsideAnAllocation) {

@@ -113,6 +113,113 @@ TEST(Detect, PlainVariablesWinOnlyIfTheyDescribeALargerWorld) {
   EXPECT_FALSE(inner.master_addr || inner.local_rank);
 }
 
+TEST(Detect, NamesBothSourcesWhenPlainVariablesOverruleALauncher) {
+  const auto names_both =
+      testing::AllOf(HasSubstr("WORLD_SIZE is \"8\""), HasSubstr("OMPI_COMM_WORLD_RANK"));
+  EXPECT_THAT(detect(mpirun + "RANK=5 WORLD_SIZE=8").warnings, ElementsAre(names_both));
+  EXPECT_THAT(error_of([] { detect(mpirun + "RANK=0 WORLD_SIZE=8"); }), names_both);
+  EXPECT_THAT(detect(mpirun + "RANK=7 WORLD_SIZE=8 LOCAL_RANK=1").warnings, ElementsAre());
+}
+
+TEST(Detect, ReadsLaunchersThatGiveAWholePlace) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"mvapich",
+       "MVP_COMM_WORLD_RANK=3 MVP_COMM_WORLD_SIZE=4 MVP_COMM_WORLD_LOCAL_RANK=1 PMI_ID=3"},
+      {"flux", "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 PALS_RANKID=3"},
+      {"mpich", "PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2 PALS_RANKID=3"},
+      {"pals", "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PMIX_RANK=3 WORLD_SIZE=4"},
+      {"pals", "PALS_RANKID=3 PALS_LOCAL_RANKID=1 RANK=3 WORLD_SIZE=4"},
+      {"openmpi", mpirun + "PRTE_LAUNCHED=1 PMIX_RANK=3 SM_HOSTS=[\"a\",\"b\"] SM_CURRENT_HOST=b"},
+  };
+  for (const auto& [name, text] : cases) {
+    const Launch launch = detect(text);
+    EXPECT_EQ(std::tuple(launch.launcher, launch.rank, launch.world_size, launch.local_rank,
+                         launch.obstacle),
+              std::tuple(name, 3, 4, 1, std::nullopt))
+        << text;
+  }
+  EXPECT_EQ(meeting("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1"), "on a private socket");
+  EXPECT_FALSE(detect("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2").starts_mpi);
+}
+
+TEST(Detect, ARankWithoutASizeIsAnObstacle) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"PMIX_RANK=0", "PMIX_RANK"},
+      {"PMI_RANK=2", "PMI_RANK"},
+      {"PMI_PORT=head:1 PMI_ID=0 MPI_LOCALRANKID=0", "-pmi-port"},
+      // prterun's daemons are the tasks of this step, and its ranks inherit their variables.
+      {step + "PRTE_LAUNCHED=1 PMIX_RANK=9", "PMIX_RANK"},
+  };
+  for (const auto& [text, phrase] : cases) {
+    EXPECT_THAT(detect(text, {.nnodes = 1}).obstacle.value_or(""), HasSubstr(phrase)) << text;
+  }
+  EXPECT_EQ(detect(step + "ALPS_APP_PE=6 PALS_RANKID=6").launcher, "slurm");
+  EXPECT_FALSE(detect("PMIX_RANK=0 WORLD_SIZE=1").obstacle);
+}
+
+TEST(Detect, NumbersACloudsNodesFromTheMaster) {
+  const std::string spec =
+      R"(CLUSTER_SPEC={"cluster":{"workerpool1":["b:2222","c:2222"],"workerpool0":["a:2222"],)"
+      R"("workerpool2":["d:2222"]},"task":)";
+  for (const std::string& text :
+       Words{spec + R"({"type":"workerpool1","index":1}})",
+             R"(SM_HOSTS=["a","c","b"] SM_CURRENT_HOST=b)",
+             "SKYPILOT_NUM_NODES=3 SKYPILOT_NODE_RANK=2 SKYPILOT_NODE_IPS=a\nb\nc\n",
+             "AWS_BATCH_JOB_NUM_NODES=3 AWS_BATCH_JOB_NODE_INDEX=0 AWS_BATCH_JOB_MAIN_NODE_INDEX=1 "
+             "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS=a"}) {
+    const Launch launch = detect(text);
+    EXPECT_EQ(std::tuple(launch.node_rank, launch.nnodes, launch.master_addr),
+              std::tuple(2, 3, "a"))
+        << text;
+    EXPECT_THAT(launch.obstacle.value_or(""), HasSubstr("cohort run"));
+
+    for (const Launch& own : {detect(text + " WORLD_SIZE=1"), detect(text + " RANK=0 WORLD_SIZE=1"),
+                              detect(text, {.nnodes = 1})}) {
+      EXPECT_EQ(std::tuple(own.world_size, own.obstacle), std::tuple(1, std::nullopt)) << text;
+    }
+    for (const Launch& own :
+         {detect(text + " RANK=1 WORLD_SIZE=2"), detect(text, {.nnodes = 2, .node_rank = 1}),
+          detect(text, {.init_method = "env://?rank=1&world_size=2"})}) {
+      EXPECT_EQ(std::tuple(own.rank, own.world_size, own.obstacle), std::tuple(1, 2, std::nullopt))
+          << text;
+    }
+  }
+  EXPECT_THAT(detect(spec + R"({"type":"workerpool2","index":0}})").warnings,
+              ElementsAre(HasSubstr("workerpool2")));
+  EXPECT_THAT(detect("SM_HOSTS=[a,b]").obstacle.value_or(""), HasSubstr("SM_HOSTS is \"[a,b]\""));
+}
+
+TEST(Detect, AJobOfOneIsAloneWithoutAWord) {
+  for (const char* text :
+       {R"(SM_HOSTS=["a"] SM_CURRENT_HOST=a)", "JOB_COMPLETION_INDEX=3", "CLUSTER_SPEC=small",
+        "SKYPILOT_NUM_NODES=1 SKYPILOT_NODE_RANK=0", "PET_NNODES=1:1 PET_NPROC_PER_NODE=1",
+        "LSB_JOBID=1 LOCAL_RANK=0", "PMIX_RANK=0 PMIX_NAMESPACE=singleton.a.1"}) {
+    const Launch launch = detect(text);
+    EXPECT_EQ(std::tuple(launch.launcher, launch.obstacle, launch.warnings.size()),
+              std::tuple("none", std::nullopt, 0U))
+        << text;
+  }
+}
+
+TEST(Detect, WarnsOfSignsThatPlaceNothing) {
+  EXPECT_THAT(detect("LOCAL_RANK=1").warnings, ElementsAre(HasSubstr("LOCAL_RANK is \"1\"")));
+  for (const char* text : {"PBS_NUM_NODES=2", "PE_HOSTFILE=/hosts NHOSTS=2"}) {
+    EXPECT_THAT(detect(text).warnings, ElementsAre(HasSubstr("2 nodes")));
+  }
+}
+
+TEST(Detect, PlacesAPodThatIsMeantForOneProcess) {
+  const std::string pod = "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=head PET_MASTER_PORT=7 ";
+  const Launch launch = detect(pod + "PET_NPROC_PER_NODE=1");
+  EXPECT_EQ(std::tuple(launch.rank, launch.world_size, launch.local_rank, launch.obstacle),
+            std::tuple(1, 2, 0, std::nullopt));
+  EXPECT_EQ(meeting(pod), "at head:7");
+  for (const std::string& text : Words{pod + "PET_NPROC_PER_NODE=2", pod + "PET_NNODES=1:2",
+                                       "PET_NNODES=2", "PET_NPROC_PER_NODE=2"}) {
+    EXPECT_THAT(detect(text).obstacle.value_or(""), HasSubstr("cohort run")) << text;
+  }
+}
+
 TEST(Detect, WarnsOfPodsWhoseProcessesNothingStarted) {
   EXPECT_THAT(detect("RANK=1 WORLD_SIZE=8 PET_NPROC_PER_NODE=4").warnings,
               ElementsAre(HasSubstr("cohort run")));
@@ -129,7 +236,6 @@ TEST(Detect, NamesTheVariableThatIsWrong) {
       {"WORLD_SIZE=2", "RANK is not set"},
       {"RANK=0 WORLD_SIZE=2 MASTER_PORT=99999", "MASTER_PORT is \"99999\""},
       {"RANK=0 WORLD_SIZE=4 LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", "LOCAL_RANK is \"2\""},
-      {"PMI_PORT=head:1 PMI_ID=0 MPI_LOCALRANKID=0", "-pmi-port"},
       {step + "SLURM_STEP_NODELIST=n[2-1]", "SLURM_STEP_NODELIST"},
       {step + "SLURM_STEP_TASKS_PER_NODE=2", "makes 2 tasks"},
       {step + "SLURM_NODEID=4", "SLURM_NODEID"},
@@ -179,6 +285,31 @@ TEST(Meeting, FollowsTheUserFirstAndThenTheLauncher) {
   EXPECT_EQ(meeting("", {.init_method = "tcp://[::1]:5?rank=1&world_size=2"}), "at [::1]:5");
   EXPECT_THAT(error_of([] { meeting(step + "SLURM_DISTRIBUTION=arbitrary"); }),
               HasSubstr("set MASTER_ADDR"));
+}
+
+TEST(Meeting, TakesAnAddressAsItIsTyped) {
+  const auto at = [](const std::string& address, const char* port = "") {
+    const Environment environment{
+        {"RANK", " 1"}, {"WORLD_SIZE", "2\r"}, {"MASTER_ADDR", address}, {"MASTER_PORT", port}};
+    return make_rendezvous(apply_settings(detect_launch(environment), {}), {}, {}, {}, false)
+        ->describe();
+  };
+  for (const char* address : {"head\r", " head ", "\"head\"", "'head'\r\n", "tcp://head",
+                              "TCP://head/", "head:7", "tcp://head:7"}) {
+    EXPECT_EQ(at(address, "7\r"), "at head:7") << address;
+  }
+  EXPECT_EQ(at("head:7"), "at head:7");
+  EXPECT_EQ(at("[::2]:7", "tcp://10.0.0.5:8080"), "at [::2]:7");
+  EXPECT_EQ(at("::2", "7"), "at [::2]:7");
+  for (const char* address : {"a b", "a\nb", "n[1-2]", "a,b", "$HEAD", "http://head", "head:x",
+                              "10.0.0.256", "29500", "a..b", ":7", "head:8"}) {
+    EXPECT_THAT(error_of([&] { at(address, "7"); }), HasSubstr("MASTER_ADDR is")) << address;
+  }
+  EXPECT_THAT(error_of([&] { at("head", "tcp://10.0.0.5:8080"); }), HasSubstr("Kubernetes"));
+  EXPECT_EQ(meeting("RANK=1 WORLD_SIZE=2 MASTER_ADDR=a,b MASTER_PORT=x", {.master_addr = "head:7"}),
+            "at head:7");
+  EXPECT_THAT(meeting(step + "MASTER_PORT=tcp://10.0.0.5:8080"), testing::StartsWith("at n08:"));
+  EXPECT_THAT(error_of([] { meeting(step + "MASTER_PORT=x"); }), HasSubstr("MASTER_PORT is"));
 }
 
 TEST(Interface, IsChosenByTheSettingThenGloosVariableThenNccls) {

@@ -34,6 +34,19 @@ Words shell(const std::string& line) {
   return {"bash", "-c", preamble + line, "bash", build_dir() / "bin", torch_prefix()};
 }
 
+Words run_script(const std::string& flags, const std::string& script) {
+  Words command = detail::split(flags, ' ');
+  command.insert(command.begin(), {program("cohort"), "run"});
+  command.insert(command.end(), {"--", "sh", "-c", script});
+  return command;
+}
+
+Words lines_of(const Words& command, const Environment& environment) {
+  const Ended ended = run_command(command, environment);
+  EXPECT_EQ(ended.status, 0) << ended.output;
+  return detail::split(ended.output, '\n');
+}
+
 void expect_job(const Ended& ended, const std::string& backends, const std::vector<int>& nodes,
                 int times) {
   const auto size = std::ssize(nodes);

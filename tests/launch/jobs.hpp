@@ -18,6 +18,12 @@ using testing::Not;
 /// run as root and oversubscribe. A job that fails anywhere in it fails the line.
 Words shell(const std::string& line);
 
+/// `cohort run FLAGS -- sh -c SCRIPT`
+Words run_script(const std::string& flags, const std::string& script);
+
+/// Expects success, and returns the output.
+Words lines_of(const Words& command, const Environment& environment = {});
+
 /// Expects success, and each rank's line `times` times for each of the comma-separated `backends`.
 /// `nodes` has each rank's node, from which the local ranks follow.
 void expect_job(const Ended& ended, const std::string& backends, const std::vector<int>& nodes,

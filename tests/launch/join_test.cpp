@@ -85,6 +85,10 @@ TEST(Join, ABatchScriptRunsAtOnceAsOneRankAndWarns) {
   EXPECT_EQ(occurrences(ended.output, "put srun before"), 1) << ended.output;
 }
 
+TEST(Join, LocalRanksThatRepeatOnANodeAreCorrected) {
+  expect_job(Job(3).start_all({{"LOCAL_RANK", "0"}}).wait(), "shm", {0, 0, 0});
+}
+
 TEST(Join, ScopesInARowReuseOnePort) {
   expect_job(Job(3, {join(Words(20, "shm"), ",")}).start_all().wait(), "shm", {0, 0, 0}, 20);
 }
@@ -103,8 +107,8 @@ TEST(Join, ATakenPortIsAPromptErrorAndNobodyJoinsTheWrongJob) {
   first.start(0);
   ASSERT_TRUE(first.start(1).wait_for_output("holding"));
   const Ended second = Job(2, {"shm"}, first.port()).start_all().wait();
-  expect_refusal(second, {fmt::format("{}: Address already in use", first.port()), "MASTER_PORT",
-                          "rank 1 was refused"});
+  expect_refusal(second, {fmt::format("{}: Address already in use", first.port()),
+                          "COHORT_MASTER_PORT", "rank 1 was refused"});
   std::ofstream(folder.path() / "go").put('\n');
   expect_job(first.wait(), "shm", {0, 0});
 }

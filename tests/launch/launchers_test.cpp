@@ -25,6 +25,27 @@ TEST(Mpirun, TwoJobsAtOnceStayApart) {
   expect_job(ended, "shm,gloo", {0, 0, 0});
 }
 
+TEST(Mpirun, RefusesPlainVariablesThatWereLeftInTheShell) {
+  SKIP_UNLESS(has_open_mpi(), "Open MPI and Gloo");
+  for (const std::string backend : {"shm", "mpi"}) {
+    expect_refusal(
+        run_command(
+            shell("RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 mpirun.openmpi -n 2 launch_probe " +
+                  backend)),
+        {"RANK is \"1\"", "OMPI_COMM_WORLD_RANK", "unset them"});
+  }
+}
+
+TEST(Mpiexec, ThatGivesNoSizeLeavesItToMpiOrToTheUser) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  const std::string job = "mpiexec.mpich -pmi-port -localhost 127.0.0.1 -n 3 launch_probe ";
+  expect_job(run_command(shell(job + "mpi"), mpich_plugins), "mpi", {0, 0, 0});
+  expect_job(run_command(shell("WORLD_SIZE=3 " + job + "shm")), "shm", {0, 0, 0});
+  expect_refusal(run_command(shell(job + "shm")), {"PMI_ID", "WORLD_SIZE"});
+  // Open MPI takes each of these processes for a world of one.
+  expect_refusal(run_command(shell(job + "mpi")), {"PMI_ID", "Open MPI"});
+}
+
 TEST(Mpiexec, RunsEveryBackendWithPluginsBuiltForMpich) {
   SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
   expect_job(
@@ -84,6 +105,14 @@ TEST(Torchrun, RestartsAOneNodeJob) {
                                   {{"TMPDIR", folder.path()}});
   expect_job(ended, "gloo,shm", {0, 0, 0});
   EXPECT_THAT(ended.output, HasSubstr("the first attempt fails"));
+}
+
+TEST(Torchrun, VirtualLocalRanksBecomeRealOnes) {
+  SKIP_UNLESS(has_torchrun(), "COHORT_TEST_TORCH_PREFIX");
+  expect_job(run_command(shell(R"(
+      torchrun --no-python --nproc-per-node 2 --virtual-local-rank --rdzv-backend c10d \
+          --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 launch_probe shm)")),
+             "shm", {0, 0});
 }
 
 TEST(Run, StartsAPyTorchScript) {

@@ -1,6 +1,7 @@
 // Replays what real launchers gave: data/environments.json holds the variables of one process under
 // Slurm 22.05, Open MPI 4.1, MPICH 4.3 and torchrun 2.13, and data/hostlists.json holds host lists
-// as `scontrol show hostnames` expanded them.
+// as `scontrol show hostnames` expanded them. data/composed.json holds the variables of other
+// launchers, put together from the sources that each entry names.
 #include <nlohmann/json.hpp>
 
 #include "launch/hostlist.hpp"
@@ -51,6 +52,64 @@ TEST(Info, ReadsEveryRecordedEnvironment) {
     const json facts = info(sample["env"]);
     for (const auto& [name, value] : sample["expect"].items()) {
       EXPECT_EQ(facts.at(name), value) << name << " in " << sample["name"];
+    }
+  }
+}
+
+TEST(Info, PlacesOrRefusesEveryComposedEnvironment) {
+  const json samples = load("composed.json");
+  ASSERT_EQ(samples.size(), 19U);
+  for (const json& sample : samples) {
+    SCOPED_TRACE(sample["name"].get<std::string>());
+    const Environment environment = sample["env"];
+    if (sample["expect"].contains("refused")) {
+      const Words words = sample["expect"]["refused"];
+      for (const std::string& word : words)
+        EXPECT_THAT(info(environment)["warnings"].dump(), HasSubstr(word));
+      for (const char* line : {"launch_probe auto", "launch_probe shm nproc_per_node=2"}) {
+        expect_refusal(run_command(shell(line), environment), words);
+      }
+      continue;
+    }
+    Words command{program("cohort"), "info", "--json"};
+    if (sample.contains("run")) {
+      Words run = sample["run"];
+      run.insert(run.begin(), {program("cohort"), "run", "--no-prefix"});
+      command.insert(command.begin(), run.begin(), run.end());
+    }
+    const std::string lines = run_command(command, environment).output;
+    const json facts = json::parse(lines.substr(0, lines.find('\n')));
+    for (const auto& [name, value] : sample["expect"].items())
+      EXPECT_EQ(facts.at(name), value) << name;
+  }
+}
+
+TEST(Detect, FindsCohortsWorkersInsideEveryComposedEnvironment) {
+  for (const json& sample : load("composed.json")) {
+    const Environment outer = sample["env"];
+    Environment inner = detail::worker_environment({3, 2, 1, "head", 1234, "job"}, 2, outer);
+    inner.insert(outer.begin(), outer.end());
+    const auto launch = detail::detect_launch(inner);
+    EXPECT_EQ(std::tuple(launch.launcher, launch.rank, launch.local_rank, launch.obstacle),
+              std::tuple("cohort", 5, 2, std::nullopt))
+        << sample["name"];
+  }
+}
+
+// A container or a wrapper script may drop any of them.
+TEST(Detect, NoMissingVariableMakesALaterRankRunAloneInSilence) {
+  for (const json& sample : load("composed.json")) {
+    if (sample["expect"].value("rank", 0) == 0) continue;
+    for (const auto& dropped : sample["env"].items()) {
+      Environment environment = sample["env"];
+      environment.erase(dropped.key());
+      try {
+        const auto launch = detail::detect_launch(environment);
+        EXPECT_TRUE(launch.world_size > 1 || launch.obstacle || !launch.warnings.empty())
+            << sample["name"] << " without " << dropped.key();
+      } catch (const Error& error) {
+        EXPECT_THAT(error.what(), HasSubstr(dropped.key()));
+      }
     }
   }
 }

@@ -6,27 +6,11 @@
 
 #include "launch/jobs.hpp"
 #include "net/socket.hpp"
-#include "util/text.hpp"
 
 namespace cohort::test {
 namespace {
 
-using detail::split;
 using testing::UnorderedElementsAre;
-
-// `cohort run FLAGS -- sh -c SCRIPT`
-Words run_script(const std::string& flags, const std::string& script) {
-  Words command = split(flags, ' ');
-  command.insert(command.begin(), {program("cohort"), "run"});
-  command.insert(command.end(), {"--", "sh", "-c", script});
-  return command;
-}
-
-Words lines_of(const Words& command, const Environment& environment = {}) {
-  const Ended ended = run_command(command, environment);
-  EXPECT_EQ(ended.status, 0) << ended.output;
-  return split(ended.output, '\n');
-}
 
 TEST(Run, StartsAJobAndChoosesWhatAutoMeans) {
   expect_job(run_command(shell("cohort run -n 3 -- launch_probe auto")), "shm", {0, 0, 0});

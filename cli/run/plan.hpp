@@ -1,0 +1,16 @@
+// From the flags and what lies around `cohort run` to this node's share of the job.
+#pragma once
+
+#include "launch/launch.hpp"
+#include "run/flags.hpp"
+
+namespace cohort::cli {
+
+/// The settings that `cohort run` itself obeys. Those that place it in a job are left to the flags.
+detail::Settings read_settings(const Flags& flags, const detail::Environment& environment);
+
+/// With the rendezvous backend c10d it waits for the other nodes. Throws `Error`.
+detail::NodePlan make_plan(const Flags& flags, const detail::Settings& settings,
+                           const detail::Environment& environment);
+
+}  // namespace cohort::cli

@@ -1,0 +1,15 @@
+// Finds the variables that were meant as settings, and name none.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "util/environment.hpp"
+
+namespace cohort::detail {
+
+/// Each such variable with a hint, as in "; did you mean X?". Other variables that start with
+/// COHORT_ may be the user's or a plugin's own, and are left out.
+std::map<std::string, std::string> misspelt_variables(const Environment& environment);
+
+}  // namespace cohort::detail
