@@ -13,6 +13,8 @@ option(COHORT_WERROR "Treat warnings as errors" OFF)
 set(COHORT_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)
+include(cmake/Toolchain.cmake)
+include(cmake/Libraries.cmake)
 include(cmake/Targets.cmake)
 include(cmake/CohortPlugin.cmake)
 

@@ -1,12 +1,14 @@
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
 # The library is named cohort too, so the target is not.
 add_executable(cohort_cli main.cpp spelling.cpp)
 set_target_properties(cohort_cli PROPERTIES OUTPUT_NAME cohort)
 target_include_directories(cohort_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(cohort_cli PRIVATE
   cohort::core cohort_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+# The command mostly parses and waits, so full optimisation would only double its compile time.
+if(NOT CMAKE_BUILD_TYPE STREQUAL "Debug")
+  target_compile_options(cohort_cli PRIVATE -O1)
+endif()
 
 # Each folder adds its sources to cohort_cli.
 cohort_add_folders()

@@ -1,7 +1,3 @@
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
 add_library(cohort_headers INTERFACE)
 add_library(cohort::headers ALIAS cohort_headers)
 set_target_properties(cohort_headers PROPERTIES EXPORT_NAME headers)

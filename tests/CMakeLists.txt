@@ -16,14 +16,29 @@ if(COHORT_HAS_MPI)
   list(APPEND backends mpi horovod)
 endif()
 list(JOIN backends " " backends)
-set_source_files_properties(support/ranks.cpp support/command.cpp PROPERTIES COMPILE_DEFINITIONS
-  "BACKENDS=\"${backends}\";BUILD_DIR=\"${PROJECT_BINARY_DIR}\";SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+target_compile_definitions(cohort_test_support PRIVATE
+  BACKENDS="${backends}" BUILD_DIR="${PROJECT_BINARY_DIR}" SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# cohort_precompile(<name> <header>...) compiles headers once, for the tests that are added after it
+# in this folder and below.
+function(cohort_precompile name)
+  set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+  file(CONFIGURE OUTPUT ${empty} CONTENT "")
+  add_library(${name} OBJECT ${empty})
+  target_link_libraries(${name} PRIVATE cohort_test_support)
+  target_precompile_headers(${name} PRIVATE ${ARGN})
+  set(precompiled ${name} PARENT_SCOPE)
+endfunction()
+cohort_precompile(test_headers <cohort/cohort.hpp> <filesystem> <fmt/format.h> <gmock/gmock.h> <thread>)
 
 # cohort_add_test(<name> <source>...) builds bin/<name> and registers each of its tests with CTest,
 # under the label <name> and with a deadline.
 function(cohort_add_test name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE cohort_test_support)
+  target_precompile_headers(${name} REUSE_FROM ${precompiled})
+  # The headers are compiled with -fPIC, as a library's, and a program must agree with them.
+  target_compile_options(${name} PRIVATE -fPIC)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 180 LABELS ${name})
 endfunction()

@@ -1,5 +1,3 @@
-find_package(fmt REQUIRED)
-
 # The cases and their expected values. The tests draw on them too.
 add_library(cohort_conformance STATIC device_memory.cpp memory.cpp model.cpp trial.cpp)
 target_include_directories(cohort_conformance PUBLIC ${PROJECT_SOURCE_DIR}/cli)

@@ -1,5 +1,3 @@
-find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)
-
 target_sources(cohort_internal PRIVATE
   client.cpp deadlock.cpp hub.cpp messages.cpp report.cpp server.cpp store.cpp)
 target_include_directories(cohort_internal SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})

@@ -24,9 +24,9 @@ std::string name_group(const Wait& wait) {
   return fmt::format(" in the group{} of {}", name, name_ranks(wait.members));
 }
 
-const std::vector<PastCall>& history_of(const RankView& rank, const std::string& group) {
+const std::vector<PastCall>& history_of(const RankView& rank, std::string_view group) {
   static const std::vector<PastCall> none;
-  const auto found = rank.histories.find(group);
+  const auto found = rank.histories.find(std::string(group));
   return found != rank.histories.end() ? found->second : none;
 }
 
@@ -121,7 +121,7 @@ std::string name_wait(const Wait& wait) {
 }
 
 std::string name_last_call(const RankView& rank) {
-  const auto& history = history_of(rank, std::string(world_id));
+  const auto& history = history_of(rank, world_id);
   if (history.empty()) return "";
   return fmt::format("; its last known call was {} at {}", name_call(history.back()),
                      history.back().where);

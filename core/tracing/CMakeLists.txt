@@ -1,4 +1,2 @@
-find_package(nlohmann_json REQUIRED)
-
 target_sources(cohort_core PRIVATE session.cpp timeline.cpp tracer.cpp)
 target_link_libraries(cohort_core PRIVATE nlohmann_json::nlohmann_json)

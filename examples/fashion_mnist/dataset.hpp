@@ -13,8 +13,12 @@ inline constexpr std::size_t side = 28;
 inline constexpr std::size_t pixels = side * side;
 inline constexpr std::size_t classes = 10;
 
-/// Where Debian's dataset-fashion-mnist puts the files.
+/// Where the build found the files, or else where Debian's dataset-fashion-mnist would put them.
+#ifdef FASHION_MNIST_DIR
+inline constexpr const char* default_folder = FASHION_MNIST_DIR;
+#else
 inline constexpr const char* default_folder = "/usr/share/datasets/fashion-mnist";
+#endif
 
 class Dataset {
  public:

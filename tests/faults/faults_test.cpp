@@ -336,8 +336,9 @@ std::string output_of_signalled_mpi_spawn(const std::function<void(pid_t)>& end)
 TEST(SpawnedMpi, LeavesNoFilesWhenMpirunIsKilledOrEveryProcessIsToldToEnd) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
   const auto kill_mpirun = [](pid_t pid) {
-    if (read_file("/proc/" + std::to_string(pid) + "/comm").starts_with("mpi"))
-      ::kill(pid, SIGKILL);
+    // Open MPI 5's mpirun becomes prterun.
+    const std::string name = read_file("/proc/" + std::to_string(pid) + "/comm");
+    if (name.starts_with("mpi") || name.starts_with("prte")) ::kill(pid, SIGKILL);
   };
   EXPECT_THAT(output_of_signalled_mpi_spawn(kill_mpirun),
               HasSubstr("ended before the workers did"));
@@ -348,7 +349,7 @@ TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
   const Ended ended = run_command(
       command("mpi", "none", 0),
-      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_btl_vader_backing_directory", "/dev/null"}});
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_pml", "absent"}});
   EXPECT_EQ(ended.status, 1);
   // Open MPI 4.1 loses some of its messages on their way to mpirun, so no single one is certain.
   EXPECT_THAT(ended.output, testing::ContainsRegex("said:\n.*(MPI|ORTE)"));

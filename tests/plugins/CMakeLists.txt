@@ -4,6 +4,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
 
 cohort_add_test(plugins_test loading_test.cpp plugins_test.cpp)
+# A backend in it hides virtual functions on purpose, which g++ reports out of a pragma's reach.
+target_compile_options(plugins_test PRIVATE -Wno-overloaded-virtual)
 if(TARGET ship_backend)
   target_compile_definitions(plugins_test PRIVATE WITH_EXAMPLES)
   add_dependencies(plugins_test ship_backend)

@@ -184,15 +184,12 @@ class Lonely final : public DistModel {
   void finalize() override {}
 
   // Helpers that only share a name with an operation, and an override that is overloaded.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Woverloaded-virtual"
   void gather(int /*socket*/) {}
   void scatter(const Call& /*call*/) noexcept override {}
   void scatter(int /*socket*/) {}
 
  private:
   void reduce(int /*socket*/) {}
-#pragma GCC diagnostic pop
 };
 
 TEST(Registering, MakesALinkedBackendKnownWithItsSettings) {

@@ -11,6 +11,7 @@ int main(int argc, char** argv) {
   ::setenv("OMPI_MCA_oob_tcp_if_include", "lo", 0);
   ::setenv("OMPI_MCA_btl_tcp_if_include", "lo", 0);
   ::setenv("OMPI_MCA_rmaps_base_oversubscribe", "1", 0);
+  ::setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe", 0);
   ::setenv("OMPI_ALLOW_RUN_AS_ROOT", "1", 0);
   ::setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", 0);
 

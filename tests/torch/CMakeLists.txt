@@ -17,23 +17,15 @@ foreach(version 1.13 2.2 2.3 3.0)
 endforeach()
 
 if(COHORT_HAS_TORCH)
-  # Each *_test.cpp is a program. libtorch's headers take most of a minute to compile, so the
-  # programs share them precompiled. clang-tidy cannot read g++'s form, and parses them instead.
-  add_compile_options(-Wno-ignored-gch)
-  set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
-  file(CONFIGURE OUTPUT ${empty} CONTENT "")
-  add_library(torch_test_headers OBJECT ${empty})
-  target_link_libraries(torch_test_headers PRIVATE cohort_test_support cohort_libtorch)
-  target_precompile_headers(torch_test_headers PRIVATE <torch/torch.h> <gmock/gmock.h>)
+  # Each *_test.cpp is a program. libtorch's headers take most of a minute to compile.
+  cohort_precompile(torch_test_headers <torch/torch.h> <gmock/gmock.h>)
+  target_link_libraries(torch_test_headers PRIVATE cohort_libtorch)
 
   file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
   foreach(source IN LISTS sources)
     cmake_path(GET source STEM name)
     cohort_add_test(${name} ${source})
     target_link_libraries(${name} PRIVATE cohort_libtorch)
-    target_precompile_headers(${name} REUSE_FROM torch_test_headers)
-    # A library's code is compiled with -fPIC and a program's with -fPIE, but the two must agree.
-    target_compile_options(${name} PRIVATE -fPIC)
   endforeach()
 
   # The manual's `c++` samples need libtorch, which tests/docs lacks, so they are compiled here.

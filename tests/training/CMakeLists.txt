@@ -1,7 +1,6 @@
 cohort_add_test(training_test
   coordinator_test.cpp coordinator_end_test.cpp decisions_test.cpp gradient_sync_test.cpp
   files_test.cpp helpers_test.cpp memory_test.cpp sampler_test.cpp trace_test.cpp)
-find_package(nlohmann_json REQUIRED)
 target_link_libraries(training_test PRIVATE nlohmann_json::nlohmann_json)
 
 # In these copies the compiler makes every basic block call a counter, which the test defines.

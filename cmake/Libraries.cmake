@@ -1,0 +1,59 @@
+# Finds the libraries that core and the command need, and refuses those that are too old.
+# docs/installing.md has the table of versions.
+
+function(cohort_require name package found oldest)
+  if(NOT found)
+    set(problem "none was found")
+  elseif(found VERSION_LESS oldest)
+    set(problem "the one found is ${found}")
+  else()
+    return()
+  endif()
+  message(FATAL_ERROR "cohort needs ${name} ${oldest} or later (Debian's ${package}), but ${problem}. "
+    "Install it, or name its prefix in CMAKE_PREFIX_PATH. ${COHORT_WAY_OUT}")
+endfunction()
+
+# The number that one of `headers` in `folder` defines as `macro`, or nothing.
+function(cohort_read_macro result macro folder)
+  set(${result} "" PARENT_SCOPE)
+  foreach(header IN LISTS ARGN)
+    if(EXISTS "${folder}/${header}")
+      file(STRINGS "${folder}/${header}" lines REGEX "^#define ${macro} +[0-9]")
+      if(lines MATCHES "${macro} +([0-9]+)")
+        set(${result} ${CMAKE_MATCH_1} PARENT_SCOPE)
+      endif()
+    endif()
+  endforeach()
+endfunction()
+
+find_package(Threads REQUIRED)
+
+find_package(fmt QUIET)
+cohort_require(fmt libfmt-dev "${fmt_VERSION}" 9.1)
+
+find_package(nlohmann_json QUIET)
+cohort_require(nlohmann_json nlohmann-json3-dev "${nlohmann_json_VERSION}" 3.11)
+
+if(COHORT_BUILD_CLI OR COHORT_BUILD_TESTS)
+  find_package(CLI11 QUIET)
+  cohort_require(CLI11 libcli11-dev "${CLI11_VERSION}" 2.1)
+endif()
+
+# Only the headers of these two are used.
+find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h)
+set(parts "")
+foreach(macro HWY_MAJOR HWY_MINOR HWY_PATCH)
+  cohort_read_macro(part ${macro} "${HIGHWAY_INCLUDE_DIR}" hwy/highway.h hwy/base.h)
+  list(APPEND parts ${part})
+endforeach()
+list(JOIN parts . found)
+cohort_require(Highway libhwy-dev "${found}" 1.0.3)
+
+find_path(ASIO_INCLUDE_DIR asio.hpp)
+cohort_read_macro(found ASIO_VERSION "${ASIO_INCLUDE_DIR}" asio/version.hpp)
+if(found)
+  math(EXPR major "${found} / 100000")
+  math(EXPR minor "${found} / 100 % 1000")
+  set(found ${major}.${minor})
+endif()
+cohort_require(Asio libasio-dev "${found}" 1.22)

@@ -1,0 +1,25 @@
+# What scripts/demo and scripts/test need, for machines without root or without apt.
+# conda-forge has no Gloo, so that backend is left out there.
+name: cohort
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gcc
+  - gxx
+  - binutils
+  - cmake
+  - ninja
+  - pkg-config
+  - fmt
+  - libhwy
+  - asio
+  - cli11
+  - nlohmann_json
+  - zlib
+  - openblas
+  - openmpi
+  - gtest
+  - gmock
+  - rapidcheck
+  - dlpack
