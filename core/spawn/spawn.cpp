@@ -150,7 +150,15 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
   BackendChoice choice(backend, settings_);
   if (plan_.nnodes == 1) choice.decide_for_one_node(plan_.nproc_per_node);
   choice.check_shape(plan_.nnodes, plan_.nnodes * plan_.nproc_per_node);
-  backend_ = choice.name();
+  // The workers load the backend again, and the program may change directory before they start.
+  backend_ = choice.name().find('/') == std::string::npos ? choice.name() : choice.backend().path;
+  if (settings_.plugin_path) {
+    std::vector<std::string> folders;
+    for (const std::string& listed : split(*settings_.plugin_path, ':')) {
+      for (const std::filesystem::path& folder : resolve_path(listed)) folders.push_back(folder);
+    }
+    settings_.given["plugin_path"] = join(folders, ":");
+  }
   if (const Backend* chosen = choice.own_world()) own_world_ = *chosen;
   if (own_world_ && plan_.nnodes > 1) {
     throw Error(
@@ -203,6 +211,11 @@ std::vector<std::string> Spawner::run(const std::function<std::string(int)>& bod
       } else {
         child.command = own_command();
         child.environment[worker_variable] = "1";
+        // The copy starts where this program did, so that a relative rpath or LD_LIBRARY_PATH
+        // holds.
+        std::error_code ignored;
+        task.folder = std::filesystem::current_path(ignored);
+        if (!task.folder.empty()) child.folder = starting_folder();
         child.task = encode_task(task);
       }
       supervisor.start(child);

@@ -182,6 +182,7 @@ struct Supervisor::State {
     if (!child.body) {
       ::fcntl(link, F_SETFD, 0);
       for (const int fd : child.keep) ::fcntl(fd, F_SETFD, 0);
+      if (!child.folder.empty()) std::ignore = ::chdir(child.folder.c_str());
       image.try_exec();
       send_all(link, cannot_execute_frame, deadline_in(1s));
       ::_exit(ProcessImage::cannot_execute);

@@ -32,6 +32,7 @@ struct Child {
   std::vector<int> keep{};
   /// Makes it a failure to exit, even with status 0, without having sent a result.
   bool owes_result = false;
+  std::string folder{};  ///< Where `command` starts, if set and if it can be entered.
 };
 
 /// The first cause of a failed job.

@@ -32,7 +32,7 @@ Workers& workers() {
 template <class Task>
 auto fields_of(Task& task) {
   return std::tie(task.backend, task.settings, task.listener, task.stub_listener,
-                  task.gathers_results, task.worker, task.arguments);
+                  task.gathers_results, task.worker, task.arguments, task.folder);
 }
 
 // A one-node job meets where its parent has been listening since before the fork.
@@ -165,6 +165,7 @@ void run_if_worker() {
   Decoder in(bytes);
   WorkerTask task;
   std::apply([&]<class... T>(T&... field) { ((field = in.get<T>()), ...); }, fields_of(task));
+  if (!task.folder.empty()) std::ignore = ::chdir(task.folder.c_str());
   std::exit(run_worker(task, [&](int local_rank) {
     const auto body = workers().bodies.find(task.worker);
     if (body != workers().bodies.end()) return body->second(local_rank, task.arguments);

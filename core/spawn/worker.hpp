@@ -16,6 +16,7 @@ struct WorkerTask {
   bool gathers_results = false;  ///< On several nodes, each parent needs the others' results too.
   std::string worker{};          ///< The `Worker` to re-execute, and its arguments.
   std::string arguments{};
+  std::string folder{};  ///< The parent's working directory, for a re-executed worker to move to.
 };
 
 /// Set in a process that is to run a `Worker` instead of `main`.

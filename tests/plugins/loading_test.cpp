@@ -42,6 +42,20 @@ TEST(ChangedDirectory, APluginsLibraryIsFoundThroughARelativeSearchPath) {
   EXPECT_EQ(ended.output, "the sum is 3\n");
 }
 
+TEST(ChangedDirectory, AFreshCopyOfTheProgramFindsWhatItsParentFound) {
+  const Ended ended = run_job({"test-plugins/libcohort_needs_library.so", "chdir", "/", "fresh"},
+                              {{"LD_LIBRARY_PATH", "test-plugins"}});
+  EXPECT_EQ(ended.output, "the sum is 3\n");
+}
+
+TEST(ChangedDirectory, WorkersFindThePluginThatTheScopeWasOpenedWith) {
+  for (const std::string backend : {"template_c", "../test-plugins/libcohort_template_c.so"}) {
+    const Ended ended = run_job({backend, "chdir", "bin", "chdir_later", "/"},
+                                {{"COHORT_PLUGIN_PATH", "../test-plugins"}});
+    EXPECT_EQ(ended.output, "the sum is 3\n");
+  }
+}
+
 TEST(SecondCopy, APluginKeepsToItsOwnLibraryWhichCanUseTheStandardStreams) {
   const Ended ended =
       run_job({test_plugins() + "/apart/libcohort_greets.so", "load", second_copy()});
