@@ -160,6 +160,9 @@ Backend find_backend(const std::string& name, const Settings& settings) {
     throw Error(fmt::format("the plugin {} calls itself {}; its name must match its file's",
                             backend.path, quote(backend.name)));
   }
+  for (const std::string& known : known_names(settings)) {
+    if (known != name && lowercase(known) == lowercase(name)) return find_backend(known, settings);
+  }
   refuse_name(name, tried, settings);
 }
 

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cctype>
+#include <csignal>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -100,6 +102,23 @@ void preload_from_starting_folder(const Imports& imports, int flags, std::set<st
   }
 }
 
+// While it lives, nothing takes over the signals that ask a process to end. UCX, which many MPIs
+// link, takes SIGHUP as it is loaded, even if "auto" then chooses another backend.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (auto& [signal, action] : kept_) ::sigaction(signal, nullptr, &action);
+  }
+  KeptSignals(const KeptSignals&) = delete;
+  KeptSignals& operator=(const KeptSignals&) = delete;
+  ~KeptSignals() {
+    for (const auto& [signal, action] : kept_) ::sigaction(signal, &action, nullptr);
+  }
+
+ private:
+  std::map<int, struct sigaction> kept_{{SIGHUP, {}}, {SIGINT, {}}, {SIGQUIT, {}}, {SIGTERM, {}}};
+};
+
 // The dynamic loader tells why it failed only in words, and sets no errno.
 std::string with_remedy(const std::string& reason) {
   const auto says = [&](const std::string& words) { return reason.find(words) != reason.npos; };
@@ -135,6 +154,7 @@ void* open_shared_object(const fs::path& file, std::string_view what) {
     construct_shadowed_streams();
     flags |= RTLD_DEEPBIND;
   }
+  const KeptSignals kept;
   std::set<std::string> seen;
   preload_from_starting_folder(imports, flags, seen);
   void* const handle = ::dlopen(file.c_str(), flags);

@@ -1,4 +1,6 @@
 // Jobs on one node under real launchers.
+#include <csignal>
+
 #include "launch/jobs.hpp"
 
 namespace cohort::test {
@@ -63,6 +65,14 @@ TEST(Mpiexec, TwoJobsAtOnceStayApartThoughTheyHaveNoId) {
   expect_job(run_command(shell("mpiexec.mpich -n 3 launch_probe auto")), "shm", {0, 0, 0});
   std::filesystem::create_directory(folder.path() / "go");
   expect_job(waiting.wait(), "shm", {0, 0});
+}
+
+TEST(Mpi, ThatIsOnlyLoadedLeavesSighupAlone) {
+  SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
+  Process job({program("launch_probe"), "auto", "hold=/never"}, mpich_plugins);
+  ASSERT_TRUE(job.wait_for_output("holding"));
+  ::kill(job.pid(), SIGHUP);
+  EXPECT_EQ(job.wait().status, 128 + SIGHUP);
 }
 
 TEST(Mpi, SpawnsWithMpich) {
