@@ -32,6 +32,9 @@ class Rendezvous {
   /// now. So a rank presents this name, and a server that has another tells it to try again.
   [[nodiscard]] virtual std::string id() const { return {}; }
 
+  /// Whether rank 0's socket was open before any rank started, so that a refusal means it has gone.
+  [[nodiscard]] virtual bool listens_from_the_start() const { return false; }
+
   /// How the ranks meet, as a phrase: "at 10.0.0.1:29500", "through torchrun's store at ...".
   [[nodiscard]] virtual std::string describe() const = 0;
 };

@@ -133,16 +133,18 @@ Fd listen_on(const Endpoint& endpoint) {
 Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason) {
   std::vector<Address> addresses = resolve(endpoint, reason);
   auto remaining = static_cast<int>(addresses.size());
+  int error = 0;
   for (Address& address : addresses) {
     // An address that drops packets must leave time for the next.
     const Deadline share = Clock::now() + ((deadline - Clock::now()) / remaining--);
     Fd fd = open_socket(address);
     // Another attempt would meet the same limit.
     if (!fd && (errno == EMFILE || errno == ENFILE)) throw_errno("cannot make a socket");
-    const int error = fd ? connect_to(fd, address, share) : errno;
+    error = fd ? connect_to(fd, address, share) : errno;
     if (error == 0) return fd;
     reason = std::generic_category().message(error);
   }
+  errno = error;
   return {};
 }
 

@@ -26,8 +26,8 @@ struct Endpoint {
 /// port. Throws an `Error` that names the endpoint.
 Fd listen_on(const Endpoint& endpoint);
 
-/// One attempt at each of the endpoint's addresses. On failure it is empty, and sets `reason`.
-/// A private socket must belong to this user.
+/// One attempt at each of the endpoint's addresses. On failure it is empty, and sets `reason` and
+/// errno. A private socket must belong to this user.
 Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason);
 
 /// The next connection, or none by the deadline. Other users' private connections are dropped.

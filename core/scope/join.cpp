@@ -200,9 +200,16 @@ class Joiner {
 
   Fd connect_to_server() {
     std::string reason = "there was no time to try";
+    // The port of a rank 0 that has gone may be another job's by now, whose Gloo would take a
+    // caller for its peer. This rank then only waits for its supervisor's news.
+    bool has_gone = false;
     for (auto backoff = 1ms;; backoff = std::min(2 * backoff, longest_backoff)) {
       const Endpoint server = rendezvous_->locate(deadline_);
-      Fd connection = try_connect(server, std::min(deadline_, deadline_in(attempt_time)), reason);
+      Fd connection;
+      if (!has_gone) {
+        connection = try_connect(server, std::min(deadline_, deadline_in(attempt_time)), reason);
+        has_gone = !connection && errno == ECONNREFUSED && rendezvous_->listens_from_the_start();
+      }
       if (connection && greet(connection, server, reason)) {
         if (!server.is_private) toward_master_ = local_endpoint(connection.get()).host;
         return connection;

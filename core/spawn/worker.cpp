@@ -43,6 +43,7 @@ class InheritedListener final : public Rendezvous {
 
   Fd listen(Deadline /*deadline*/) override { return std::move(listener_); }
   Endpoint locate(Deadline /*deadline*/) override { return endpoint_; }
+  [[nodiscard]] bool listens_from_the_start() const override { return true; }
   [[nodiscard]] std::string describe() const override { return "at " + endpoint_.text(); }
 
  private:
