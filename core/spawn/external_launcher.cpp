@@ -9,7 +9,9 @@
 #include <array>
 #include <csignal>
 
-#include "cohort/codec.hpp"
+#include "cohort/error.hpp"
+#include "spawn/handover.hpp"
+#include "spawn/outer_job.hpp"
 #include "spawn/process.hpp"
 #include "util/stopwatch.hpp"
 #include "util/system.hpp"
@@ -24,11 +26,7 @@ constexpr std::size_t output_limit = 16 << 10;
 Environment launcher_environment() {
   Environment environment = current_environment();
   std::erase_if(environment, [](const auto& variable) {
-    const std::array outer{"SLURM_",         "PMI_",         "PMIX_RANK",     "PMIX_NAMESPACE",
-                           "PMIX_SERVER",    "OMPI_COMM_",   "OMPI_UNIVERSE", "OMPI_MCA_ess",
-                           "OMPI_MCA_orte_", "OMPI_MCA_pmix"};
-    return std::any_of(outer.begin(), outer.end(),
-                       [&](const char* prefix) { return variable.first.starts_with(prefix); });
+    return is_scheduler_variable(variable.first) || is_mpi_job_variable(variable.first);
   });
   return environment;
 }
@@ -118,17 +116,21 @@ void ExternalLauncher::start(Supervisor& supervisor) {
 }
 
 void adopt_stub_environment(const Fd& listener, Seconds timeout) {
-  constexpr std::size_t environment_limit = 16 << 20;
   Fd stub;
   Stopwatch().wait(timeout, [&](Deadline until) {
     stub = accept_from(listener.get(), until);
     return stub.get() >= 0;
   });
-  const auto frame =
-      stub ? receive_frame(stub.get(), environment_limit, deadline_in(timeout)) : std::nullopt;
-  if (!frame)
+  auto handover = stub ? receive_handover(stub, deadline_in(timeout)) : std::nullopt;
+  if (!handover)
     throw TimeoutError("start-up timed out, waiting for the MPI launcher to start its ranks");
-  for (const auto& [name, value] : decode<Environment>(*frame)) {
+  for (const auto& [name, value] : current_environment()) {
+    if (is_mpi_job_variable(name)) ::unsetenv(name.c_str());
+  }
+  // MPI owns the socket from here on.
+  if (handover->pmi_socket)
+    handover->environment[pmi_socket_variable] = std::to_string(handover->pmi_socket.release());
+  for (const auto& [name, value] : handover->environment) {
     if (name == "TMPDIR") continue;  // The launcher's own, which goes away with it.
     // What cohort told this worker stands, whatever the launcher inherited.
     const bool is_mpi = name.find("MPI") != name.npos || name.starts_with("PMI");

@@ -48,7 +48,8 @@ class ExternalLauncher {
   pid_t pid_ = -1;
 };
 
-/// In a worker: waits for its stub, and takes on its variables.
+/// In a worker: waits for its stub, and takes on its variables and its socket to the launcher in
+/// place of those of any MPI job around the spawn.
 void adopt_stub_environment(const Fd& listener, Seconds timeout);
 
 }  // namespace cohort::detail

@@ -11,8 +11,8 @@
 #include <filesystem>
 #include <thread>
 
-#include "cohort/codec.hpp"
 #include "net/socket.hpp"
+#include "spawn/handover.hpp"
 #include "spawn/process.hpp"
 #include "util/log.hpp"
 #include "util/system.hpp"
@@ -36,9 +36,7 @@ int hold_place(const std::string& name, const Fd& parent) {
   }
   if (!rank) throw std::runtime_error("the MPI launcher did not say which rank this is");
   // If the worker has died already, that is the spawning process's news to tell.
-  if (const Fd worker = connect_to(name + '-' + *rank)) {
-    send_all(worker.get(), make_frame(encode(environment)), deadline_in(forever));
-  }
+  if (const Fd worker = connect_to(name + '-' + *rank)) send_handover(worker, environment);
   wait_for(parent.get(), POLLIN, deadline_in(forever));
   return 0;
 }
