@@ -125,6 +125,8 @@ void run_exit_hooks() {
   for (const auto& [function, hook] : std::exchange(exit_hooks(), {})) hook.run();
 }
 
+bool has_exit_hooks() noexcept { return !exit_hooks().empty(); }
+
 void forget_exit_hooks() noexcept { exit_hooks().clear(); }
 
 }  // namespace cohort::detail

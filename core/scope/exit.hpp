@@ -18,6 +18,9 @@ void call_at_exit(const Backend& backend, const Settings& settings, int rank);
 /// Does that now. A forked worker must, since it does not run its parent's exit handlers.
 void run_exit_hooks();
 
+/// Whether there is any to call.
+[[nodiscard]] bool has_exit_hooks() noexcept;
+
 /// Sees to it that none is called.
 void forget_exit_hooks() noexcept;
 

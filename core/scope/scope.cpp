@@ -110,6 +110,13 @@ void install_process_hooks() {
   });
 }
 
+// Handlers run in reverse, and a backend's `at_exit` must come before any that its library added as
+// it started. MPICH 5 takes leave of its launcher in one, but only if MPI_Finalize has been called.
+void precede_backends_exit_handlers() {
+  static std::once_flag once;
+  if (has_exit_hooks()) std::call_once(once, [] { ::on_exit(at_exit, nullptr); });
+}
+
 }  // namespace
 
 const Communicator& current() {
@@ -132,7 +139,13 @@ std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& se
   refuse_nested_scope();
   install_process_hooks();
   reserve_descriptors(0);
-  state.world = join_job(backend, settings, launch, std::move(rendezvous));
+  try {
+    state.world = join_job(backend, settings, launch, std::move(rendezvous));
+  } catch (...) {
+    precede_backends_exit_handlers();
+    throw;
+  }
+  precede_backends_exit_handlers();
   if (state.world->job().device.load() != Device{}) {
     // Handlers run in reverse, and the scope must close before the one that CUDA has just added.
     static std::once_flag once;
