@@ -3,7 +3,9 @@
 #include <charconv>
 #include <cstring>
 #include <thread>
-#include <utility>
+
+#include "backends/mpi/lone_rank.hpp"
+#include "cohort/detail/thread_flags.hpp"
 
 namespace cohort::mpi {
 namespace {
@@ -18,7 +20,6 @@ constexpr std::size_t call_limit = 1 << 30;
 constexpr std::size_t piece_bytes = 1 << 20;
 // With core's header, it stays within what the shared-memory transports send without a handshake.
 constexpr std::size_t eager_bytes = 3 << 10;
-constexpr std::size_t small_message = 4 << 10;
 
 int count_of(ConstBuffer buffer) { return static_cast<int>(buffer.count()); }
 int block_of(const Call& call) { return static_cast<int>(call.block_count()); }
@@ -29,24 +30,27 @@ bool lies_in(ConstBuffer part, ConstBuffer whole) {
   return part.count() != 0 && offset < whole.size_bytes();
 }
 
-// Unlike MPI_Testall, MPI_Test looks again after it has made progress, which saves a turn.
-bool is_done(MPI_Request& request) {
-  int done = 0;
-  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
-  return done != 0;
+// The inverse of what `with_mpi_communicator` does.
+MPI_Comm communicator_from(int handle) {
+#ifdef MPI_ABI_VERSION
+  return MPI_Comm_fromint(handle);
+#else
+  return MPI_Comm_f2c(handle);
+#endif
 }
 
 MPI_Comm world_for(const Host& host) {
   if (const auto text = host.setting(communicator_setting)) {
-    MPI_Fint handle = 0;
+    int handle = 0;
     const char* end = text->data() + text->size();
     const bool is_number = std::from_chars(text->data(), end, handle).ptr == end;
-    MPI_Comm comm = is_number ? MPI_Comm_f2c(handle) : MPI_COMM_NULL;
+    MPI_Comm comm = is_number ? communicator_from(handle) : MPI_COMM_NULL;
     if (comm != MPI_COMM_NULL && comm != MPI_Comm{}) return comm;
     throw std::runtime_error("mpi_communicator is not a communicator that this rank belongs to");
   }
   int size = 0;
   check(MPI_Comm_size(MPI_COMM_WORLD, &size), "MPI_Comm_size");
+  if (size == 1 && host.world_size() == 1) require_job_of_one();
   if (size >= host.world_size()) return MPI_COMM_WORLD;
   throw std::runtime_error("the launcher started " + std::to_string(host.world_size()) +
                            " ranks, but " + library_version() + " sees " + std::to_string(size) +
@@ -58,6 +62,7 @@ MPI_Comm world_for(const Host& host) {
 
 MpiModel::MpiModel(const Host& host) : host_(host) {
   if (const auto* parent = static_cast<const MpiModel*>(host.parent())) {
+    is_polled_ = parent->is_polled_;
     const auto turn = take_turn();
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group members = MPI_GROUP_NULL;
@@ -69,9 +74,13 @@ MpiModel::MpiModel(const Host& host) : host_(host) {
     MPI_Group_free(&all);
     check(code, "MPI_Comm_create_group");
   } else {
+    note_launcher();
     start(host);
-    const auto turn = take_turn();
     check(MPI_Comm_dup(world_for(host), &comm_), "MPI_Comm_dup");
+    // A nonblocking collective does not match a blocking one, so all ranks must choose alike.
+    int lowest = thread_level();
+    check(MPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, comm_), "MPI_Allreduce");
+    is_polled_ = lowest < MPI_THREAD_MULTIPLE;
   }
   const auto turn = take_turn();
   MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
@@ -82,10 +91,13 @@ MpiModel::MpiModel(const Host& host) : host_(host) {
 // After a failure, messages may still be on their way, and must not reach a later communicator that
 // reuses this one's number.
 MpiModel::~MpiModel() {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
   const auto turn = take_turn();
-  if (!aborted_ && finalized == 0) MPI_Comm_free(&comm_);
+  if (!aborted_) free_communicator(comm_);
+}
+
+std::unique_lock<std::mutex> MpiModel::take_turn() const {
+  static std::mutex turn;
+  return is_polled_ ? std::unique_lock(turn) : std::unique_lock<std::mutex>();
 }
 
 BackendFacts MpiModel::probe() {
@@ -97,6 +109,8 @@ BackendFacts MpiModel::probe() {
 
 void MpiModel::capabilities(cohort_capabilities& capabilities) const {
   if (is_cuda_aware()) capabilities.flags |= COHORT_TAKES_CUDA_MEMORY;
+  if (is_polled_) capabilities.flags |= detail::needs_application_thread;
+  if (thread_level() < MPI_THREAD_SERIALIZED) capabilities.flags |= detail::needs_creating_thread;
   capabilities.max_bytes = call_limit;
   capabilities.reduce_piece_bytes = piece_bytes;
   capabilities.eager_bytes = eager_bytes;
@@ -107,40 +121,50 @@ void MpiModel::abort() noexcept {
   note_failure();
 }
 
-void MpiModel::transfer(const Call& call, Tag tag) {
-  MPI_Request receiving = MPI_REQUEST_NULL;
-  MPI_Request sending = MPI_REQUEST_NULL;
-  const ConstBuffer in = call.input();
-  const Buffer out = call.output();
-  auto turn = take_turn();
-  if (call.destination() >= 0) {
-    check(MPI_Isend(in.data(), count_of(in), MPI_BYTE, call.destination(), tag, comm_, &sending),
-          "MPI_Isend");
-  }
-  if (call.source() >= 0) {
-    check(MPI_Irecv(out.data(), count_of(out), MPI_BYTE, call.source(), tag, comm_, &receiving),
-          "MPI_Irecv");
-  }
-  // A small message needs no help to arrive, so a long wait for one can sleep.
-  const bool is_small = in.count() <= small_message && out.count() <= small_message;
+void MpiModel::complete(Requests& requests) {
   constexpr long polls_before_sleep = 100'000;
-  bool cancelled = false;
-  for (long polls = 0;; ++polls) {
-    if (is_done(receiving) && is_done(sending)) break;
-    if (aborted_.load(std::memory_order_relaxed) && !std::exchange(cancelled, true)) {
-      if (receiving != MPI_REQUEST_NULL) MPI_Cancel(&receiving);
-      // A large send keeps its buffer until it is received, so it has to be waited for.
-      if (sending != MPI_REQUEST_NULL && is_small) MPI_Request_free(&sending);
-    }
-    turn = {};
-    if (is_small && polls > polls_before_sleep) {
+  for (long polls = 0; !test(requests); ++polls) {
+    if (requests.is_small() && polls > polls_before_sleep) {
       std::this_thread::sleep_for(50us);
     } else if (host_.crowded() || polls % 256 == 255) {
       std::this_thread::yield();
     }
-    turn = take_turn();
   }
-  if (cancelled) throw std::runtime_error("aborted");
+}
+
+bool MpiModel::test(Requests& requests) {
+  const auto turn = take_turn();
+  return requests.test(aborted_.load(std::memory_order_relaxed));
+}
+
+void MpiModel::submit(const cohort_call& call, void** request) {
+  if (!is_polled_) return detail::dispatch(*this, call);
+  auto requests = std::make_unique<Requests>();
+  {
+    const auto turn = take_turn();
+    starting_ = requests.get();
+    detail::dispatch(*this, call);
+  }
+  if (request != nullptr) {
+    *request = requests.release();
+  } else {
+    complete(*requests);
+  }
+}
+
+template <class Blocking, class Nonblocking, class... Arguments>
+void MpiModel::collective(const char* name, Blocking blocking, Nonblocking nonblocking,
+                          Arguments... arguments) {
+  check(is_polled_ ? nonblocking(arguments..., comm_, starting_->add_collective())
+                   : blocking(arguments..., comm_),
+        name);
+}
+
+void MpiModel::transfer(const Call& call, Tag tag) {
+  if (is_polled_) return starting_->start_transfer(call, tag, comm_);
+  Requests requests;
+  requests.start_transfer(call, tag, comm_);
+  complete(requests);
 }
 
 void MpiModel::lay_out(const Call& call) {
@@ -165,30 +189,39 @@ void* MpiModel::output_or_in_place(const Call& call) const {
 }
 
 void MpiModel::barrier(const Call& /*call*/) {
-  const auto turn = take_turn();
-  check(MPI_Barrier(comm_), "MPI_Barrier");
+  collective("MPI_Barrier", MPI_Barrier, MPI_Ibarrier);
 }
 
 // In place on every rank, for the same reason as all_gather.
 void MpiModel::all_reduce(const Call& call) {
   copy(call.input(), call.output().data());
-  const auto turn = take_turn();
   const auto [type, op] = arithmetic_for(call.input().type(), call.op());
-  check(MPI_Allreduce(MPI_IN_PLACE, call.output().data(), block_of(call), type, op, comm_),
-        "MPI_Allreduce");
+  collective("MPI_Allreduce", MPI_Allreduce, MPI_Iallreduce, MPI_IN_PLACE, call.output().data(),
+             block_of(call), type, op);
+}
+
+// This rank's input to a reduction of which it is the root, or else a copy of it. MPICH 4.0 crashes
+// if a root other than rank 0 reduces in place.
+ConstBuffer MpiModel::root_input(ConstBuffer in, const void* out) {
+  if (is_open_mpi || rank_ == 0 || in.data() != out || in.device().kind != Device::Kind::cpu)
+    return in;
+  const auto* bytes = static_cast<const std::byte*>(in.data());
+  block_.assign(bytes, bytes + in.size_bytes());
+  return {block_.data(), in.count(), in.type()};
 }
 
 void MpiModel::reduce_to(ConstBuffer in, void* out, Op op, int root) {
-  const auto turn = take_turn();
   const Arithmetic arithmetic = arithmetic_for(in.type(), op);
   const bool is_root = rank_ == root;
-  check(MPI_Reduce(is_root && in.data() == out ? MPI_IN_PLACE : in.data(), is_root ? out : nullptr,
-                   count_of(in), arithmetic.type, arithmetic.op, root, comm_),
-        "MPI_Reduce");
+  collective("MPI_Reduce", MPI_Reduce, MPI_Ireduce,
+             is_root && in.data() == out ? MPI_IN_PLACE : in.data(), is_root ? out : nullptr,
+             count_of(in), arithmetic.type, arithmetic.op, root);
 }
 
 void MpiModel::reduce(const Call& call) {
-  reduce_to(call.input(), call.output().data(), call.op(), call.root());
+  void* out = call.output().data();
+  reduce_to(rank_ == call.root() ? root_input(call.input(), out) : call.input(), out, call.op(),
+            call.root());
 }
 
 // MPI's in-place form would overwrite the other ranks' blocks. So small blocks arrive in scratch
@@ -201,27 +234,28 @@ void MpiModel::reduce_scatter(const Call& call) {
   if (call.block_count() <= piece && in.device().kind == Device::Kind::cpu) {
     const bool in_place = lies_in(out, in) || out.count() == 0;
     if (in_place) block_.resize(out.size_bytes() + 1);
-    const auto turn = take_turn();
     const auto [type, op] = arithmetic_for(in.type(), call.op());
-    check(MPI_Reduce_scatter(in.data(), in_place ? block_.data() : out.data(), in_.counts.data(),
-                             type, op, comm_),
-          "MPI_Reduce_scatter");
-    if (in_place && out.count() != 0) std::memcpy(out.data(), block_.data(), out.size_bytes());
-    return;
+    collective("MPI_Reduce_scatter", MPI_Reduce_scatter, MPI_Ireduce_scatter, in.data(),
+               in_place ? block_.data() : out.data(), in_.counts.data(), type, op);
+    if (!in_place || out.count() == 0) return;
+    const auto deliver = [this, out] { std::memcpy(out.data(), block_.data(), out.size_bytes()); };
+    return is_polled_ ? starting_->then(deliver) : deliver();
   }
+  const ConstBuffer own = root_input(in.slice(in_.offsets[rank_], out.count()), out.data());
   for (std::size_t first = 0; first < call.block_count(); first += piece) {
     for (int root = 0; root < size_; ++root) {
       if (first >= call.input_count(root)) continue;
       const std::size_t count = std::min(piece, call.input_count(root) - first);
-      reduce_to(in.slice(in_.offsets[root] + first, count),
-                out.slice(root == rank_ ? first : 0, 0).data(), call.op(), root);
+      reduce_to(
+          root == rank_ ? own.slice(first, count) : in.slice(in_.offsets[root] + first, count),
+          out.slice(root == rank_ ? first : 0, 0).data(), call.op(), root);
     }
   }
 }
 
 void MpiModel::broadcast(const Call& call) {
-  const auto turn = take_turn();
-  check(MPI_Bcast(call.output().data(), block_of(call), MPI_BYTE, call.root(), comm_), "MPI_Bcast");
+  collective("MPI_Bcast", MPI_Bcast, MPI_Ibcast, call.output().data(), block_of(call), MPI_BYTE,
+             call.root());
 }
 
 // MPI wants MPI_IN_PLACE on all ranks or on none, so this rank's block always goes into place
@@ -231,64 +265,51 @@ void MpiModel::all_gather(const Call& call) {
   const ConstBuffer in = call.input();
   void* out = call.output().data();
   copy(in, call.output().slice(out_.offsets[rank_], 0).data());
-  const auto turn = take_turn();
   if (call.raw().output_counts == nullptr) {
-    check(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, out, block_of(call), MPI_BYTE, comm_),
-          "MPI_Allgather");
+    collective("MPI_Allgather", MPI_Allgather, MPI_Iallgather, MPI_IN_PLACE, 0, MPI_BYTE, out,
+               block_of(call), MPI_BYTE);
   } else {
-    check(MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, out, out_.counts.data(), out_.offsets.data(),
-                         MPI_BYTE, comm_),
-          "MPI_Allgatherv");
+    collective("MPI_Allgatherv", MPI_Allgatherv, MPI_Iallgatherv, MPI_IN_PLACE, 0, MPI_BYTE, out,
+               out_.counts.data(), out_.offsets.data(), MPI_BYTE);
   }
 }
 
 void MpiModel::gather(const Call& call) {
-  const auto turn = take_turn();
-  check(MPI_Gather(input_or_in_place(call), block_of(call), MPI_BYTE, call.output().data(),
-                   block_of(call), MPI_BYTE, call.root(), comm_),
-        "MPI_Gather");
+  collective("MPI_Gather", MPI_Gather, MPI_Igather, input_or_in_place(call), block_of(call),
+             MPI_BYTE, call.output().data(), block_of(call), MPI_BYTE, call.root());
 }
 
 void MpiModel::gather_v(const Call& call) {
   lay_out(call);
-  const auto turn = take_turn();
-  check(MPI_Gatherv(input_or_in_place(call), count_of(call.input()), MPI_BYTE, call.output().data(),
-                    out_.counts.data(), out_.offsets.data(), MPI_BYTE, call.root(), comm_),
-        "MPI_Gatherv");
+  collective("MPI_Gatherv", MPI_Gatherv, MPI_Igatherv, input_or_in_place(call),
+             count_of(call.input()), MPI_BYTE, call.output().data(), out_.counts.data(),
+             out_.offsets.data(), MPI_BYTE, call.root());
 }
 
 void MpiModel::scatter(const Call& call) {
-  const auto turn = take_turn();
-  check(MPI_Scatter(call.input().data(), block_of(call), MPI_BYTE, output_or_in_place(call),
-                    block_of(call), MPI_BYTE, call.root(), comm_),
-        "MPI_Scatter");
+  collective("MPI_Scatter", MPI_Scatter, MPI_Iscatter, call.input().data(), block_of(call),
+             MPI_BYTE, output_or_in_place(call), block_of(call), MPI_BYTE, call.root());
 }
 
 void MpiModel::scatter_v(const Call& call) {
   lay_out(call);
-  const auto turn = take_turn();
-  check(
-      MPI_Scatterv(call.input().data(), in_.counts.data(), in_.offsets.data(), MPI_BYTE,
-                   output_or_in_place(call), count_of(call.output()), MPI_BYTE, call.root(), comm_),
-      "MPI_Scatterv");
+  collective("MPI_Scatterv", MPI_Scatterv, MPI_Iscatterv, call.input().data(), in_.counts.data(),
+             in_.offsets.data(), MPI_BYTE, output_or_in_place(call), count_of(call.output()),
+             MPI_BYTE, call.root());
 }
 
 void MpiModel::all_to_all(const Call& call) {
-  const auto turn = take_turn();
-  check(MPI_Alltoall(call.input().data(), block_of(call), MPI_BYTE, call.output().data(),
-                     block_of(call), MPI_BYTE, comm_),
-        "MPI_Alltoall");
+  collective("MPI_Alltoall", MPI_Alltoall, MPI_Ialltoall, call.input().data(), block_of(call),
+             MPI_BYTE, call.output().data(), block_of(call), MPI_BYTE);
 }
 
 void MpiModel::all_to_all_v(const Call& call) {
   lay_out(call);
   // MPICH takes two equal pointers for aliasing, even if they are null.
-  std::byte nothing{};
+  static std::byte nothing{};
   void* out = call.output().count() != 0 ? call.output().data() : &nothing;
-  const auto turn = take_turn();
-  check(MPI_Alltoallv(call.input().data(), in_.counts.data(), in_.offsets.data(), MPI_BYTE, out,
-                      out_.counts.data(), out_.offsets.data(), MPI_BYTE, comm_),
-        "MPI_Alltoallv");
+  collective("MPI_Alltoallv", MPI_Alltoallv, MPI_Ialltoallv, call.input().data(), in_.counts.data(),
+             in_.offsets.data(), MPI_BYTE, out, out_.counts.data(), out_.offsets.data(), MPI_BYTE);
 }
 
 }  // namespace cohort::mpi

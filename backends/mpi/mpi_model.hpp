@@ -1,9 +1,12 @@
-// The backend on MPI 3.1, for Open MPI and MPICH.
+// The backend on MPI 3.1, for Open MPI, MPICH, Intel MPI and the standard ABI of MPI 5.
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <vector>
 
+#include "backends/mpi/launcher.hpp"
+#include "backends/mpi/requests.hpp"
 #include "backends/mpi/runtime.hpp"
 #include "cohort/dist_model.hpp"
 
@@ -12,10 +15,17 @@ namespace cohort::mpi {
 /// Collectives are MPI's blocking ones, which are the fastest but cannot be aborted. They run only
 /// after core's first round, which is polled; so a rank that never arrives is an exception, and
 /// only one that fails in mid-transfer ends the process.
+///
+/// Below MPI_THREAD_MULTIPLE one thread has to advance all calls at once. Every call is then made
+/// of nonblocking ones, which core polls; see thread_flags.hpp.
 class MpiModel : public DistModel {
  public:
   explicit MpiModel(const Host& host);
   ~MpiModel() override;
+
+  /// The plugin's table for this class or a subclass.
+  template <class Model>
+  static cohort_plugin make_table(const char* name) noexcept;
 
   static BackendFacts probe();
   static std::vector<std::string> launch_command(int nproc) { return mpi::launch_command(nproc); }
@@ -49,6 +59,9 @@ class MpiModel : public DistModel {
   void abort() noexcept override;
   void finalize() override {}
 
+  bool request_test(void* request) override { return test(*static_cast<Requests*>(request)); }
+  void request_free(void* request) noexcept override { delete static_cast<Requests*>(request); }
+
  private:
   enum Tag { exchange_tag, message_tag, group_tag };
 
@@ -58,7 +71,18 @@ class MpiModel : public DistModel {
     std::vector<int> offsets;
   };
 
+  // Locks only if calls are polled, and then against every other instance.
+  [[nodiscard]] std::unique_lock<std::mutex> take_turn() const;
+  void submit(const cohort_call& call, void** request);
+  bool test(Requests& requests);
+  void complete(Requests& requests);
+
+  // Calls one of two forms of a collective. Its last argument, the communicator, is left out.
+  template <class Blocking, class Nonblocking, class... Arguments>
+  void collective(const char* name, Blocking blocking, Nonblocking nonblocking,
+                  Arguments... arguments);
   void transfer(const Call& call, Tag tag);
+  ConstBuffer root_input(ConstBuffer in, const void* out);
   void reduce_to(ConstBuffer in, void* out, Op op, int root);
   void lay_out(const Call& call);
   [[nodiscard]] const void* input_or_in_place(const Call& call) const;
@@ -68,10 +92,24 @@ class MpiModel : public DistModel {
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
+  bool is_polled_ = false;        // Some rank's MPI is below MPI_THREAD_MULTIPLE.
+  Requests* starting_ = nullptr;  // If so: those of the call that `submit` is starting.
   Layout in_;
   Layout out_;
   std::vector<std::byte> block_;
   std::atomic<bool> aborted_ = false;
 };
+
+// The usual `submit` does not tell the model whether core takes a request.
+template <class Model>
+cohort_plugin MpiModel::make_table(const char* name) noexcept {
+  cohort_plugin table = make_plugin<Model>(name);
+  detail::add_requests(table);
+  table.submit = [](void* instance, const cohort_call* call, void** request, cohort_text* error) {
+    auto& model = static_cast<MpiModel&>(detail::model_of(instance));
+    return detail::guarded(error, [&] { model.submit(*call, request); });
+  };
+  return table;
+}
 
 }  // namespace cohort::mpi

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -24,7 +25,7 @@ constexpr std::size_t pair_count = (COHORT_FLOAT64 + 1) * op_count;
 bool started_here = false;
 MPI_Comm exit_comm = MPI_COMM_NULL;  // Of all processes, for the roll call.
 std::atomic<bool> calls_roll = true;
-std::atomic<bool> takes_turns = false;
+std::atomic<int> level = MPI_THREAD_SINGLE;
 std::atomic<bool> has_failed = false;
 std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
 
@@ -32,7 +33,7 @@ std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
 // locally.
 void make_library_global() {
   Dl_info info{};
-  if (::dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &info) != 0) {
+  if (::dladdr(reinterpret_cast<void*>(&PMPI_Init_thread), &info) != 0) {
     ::dlopen(info.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
   }
 }
@@ -40,11 +41,7 @@ void make_library_global() {
 // Over TCP, MPICH's MPI_Finalize hangs if one rank enters it while another still polls MPI: the
 // first has its connections flushed, and then stops answering. So nothing that polls may come just
 // before it in a job that spans nodes. Open MPI answers until all ranks are done.
-#ifdef OPEN_MPI
-constexpr bool finalize_needs_quiet = false;
-#else
-constexpr bool finalize_needs_quiet = true;
-#endif
+constexpr bool finalize_needs_quiet = !is_open_mpi;
 
 // Collective.
 bool is_on_one_node() {
@@ -109,14 +106,10 @@ RollCall& roll_call() {
   return *instance;
 }
 
-// Debian points mpiexec at whichever MPI is preferred today, and keeps each under a name of its
-// own.
-std::string find_launcher(const char* family) {
-  const std::string configured = COHORT_MPIEXEC;
-  for (const std::string& path : {configured + '.' + family, configured}) {
-    if (::access(path.c_str(), X_OK) == 0) return path;
-  }
-  return "mpiexec";
+bool may_call_mpi() {
+  int is_main = 0;
+  return level >= MPI_THREAD_SERIALIZED ||
+         (MPI_Is_thread_main(&is_main) == MPI_SUCCESS && is_main != 0);
 }
 
 }  // namespace
@@ -136,6 +129,8 @@ std::string library_version() {
   std::string version = text.data();
   version.resize(std::min(version.find_first_of(",\n"), version.size()));
   std::replace(version.begin(), version.end(), '\t', ' ');
+  const auto are_blank = [](char left, char right) { return left == ' ' && right == ' '; };
+  version.erase(std::unique(version.begin(), version.end(), are_blank), version.end());
   return version;
 }
 
@@ -151,9 +146,9 @@ void start(const Host& host) {
   MPI_Finalized(&finalized);
   if (finalized != 0)
     throw std::runtime_error("MPI has been finalized, and starts only once per process");
-  int level = MPI_THREAD_SINGLE;
+  int provided = MPI_THREAD_SINGLE;
   if (has_started()) {
-    check(MPI_Query_thread(&level), "MPI_Query_thread");
+    check(MPI_Query_thread(&provided), "MPI_Query_thread");
   } else {
     make_library_global();
     if (const std::string limits = detail::name_limits_near_mpi(1); !limits.empty()) {
@@ -163,7 +158,7 @@ void start(const Host& host) {
     constexpr const char* isolated = "OMPI_MCA_ess_singleton_isolated";
     const bool is_alone = host.world_size() == 1 && std::getenv(isolated) == nullptr;
     if (is_alone) ::setenv(isolated, "1", 0);
-    const int code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+    const int code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     if (is_alone) ::unsetenv(isolated);
     check(code, "MPI_Init_thread");
     started_here = true;
@@ -171,7 +166,11 @@ void start(const Host& host) {
     MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
     calls_roll = !finalize_needs_quiet || is_on_one_node();
   }
-  takes_turns = level != MPI_THREAD_MULTIPLE;
+  level = provided;
+  if (may_call_mpi()) return;
+  throw std::runtime_error(
+      "MPI was started below MPI_THREAD_SERIALIZED, so only the thread that started it may open a "
+      "scope; start it with MPI_Init_thread and MPI_THREAD_MULTIPLE");
 }
 
 void stop() noexcept {
@@ -197,10 +196,17 @@ std::vector<int> missing_at_exit() { return calls_roll ? roll_call().missing() :
 
 void note_failure() noexcept { has_failed = true; }
 
-std::unique_lock<std::mutex> take_turn() {
-  static std::mutex turn;
-  return takes_turns.load(std::memory_order_relaxed) ? std::unique_lock(turn)
-                                                     : std::unique_lock<std::mutex>();
+int thread_level() noexcept { return level; }
+
+void free_communicator(MPI_Comm comm) {
+  static auto* const waiting = new std::vector<MPI_Comm>;  // Scopes may end as the process exits.
+  int finalized = 0;
+  if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+  if (level < MPI_THREAD_SERIALIZED) {
+    if (!may_call_mpi()) return waiting->push_back(comm);
+    for (MPI_Comm& earlier : std::exchange(*waiting, {})) MPI_Comm_free(&earlier);
+  }
+  MPI_Comm_free(&comm);
 }
 
 bool is_cuda_aware() {
@@ -216,7 +222,6 @@ void copy(ConstBuffer from, void* to) {
     return;
   }
   const int bytes = static_cast<int>(from.size_bytes());
-  const auto turn = take_turn();
   // Communicators on different threads may do this at once, and must not swap their messages.
   static std::mutex self;
   const std::lock_guard lock(self);
@@ -226,35 +231,16 @@ void copy(ConstBuffer from, void* to) {
 }
 
 // MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
-// vector code, and lets the order of the operands decide about NaN in min and max.
+// vector code, and lets the order of the operands decide about NaN in min and max. MPICH 4.0
+// compares unsigned integers as signed.
 Arithmetic arithmetic_for(DataType type, Op op) {
   const bool orders = op == Op::min || op == Op::max;
-  if (size_of(type) < 4 || (is_floating(type) && orders))
+  const bool is_unsigned = type == DataType::uint32 || type == DataType::uint64;
+  if (size_of(type) < 4 || (orders && (is_floating(type) || is_unsigned)))
     return {datatype_of(type), kernel_op(type, op)};
   const std::array<MPI_Op, op_count> ops{MPI_SUM, MPI_OP_NULL, MPI_PROD, MPI_MIN,
                                          MPI_MAX, MPI_BAND,    MPI_BOR,  MPI_BXOR};
   return {datatype_of(type), ops.at(static_cast<std::size_t>(op))};
-}
-
-std::vector<std::string> launch_command(int nproc) {
-#if defined(OPEN_MPI)
-  std::vector<std::string> command{find_launcher("openmpi"), "--allow-run-as-root",
-                                   "--oversubscribe", "--bind-to", "none"};
-#if OMPI_MAJOR_VERSION < 5
-  // One node needs no ssh and no network, and searching for networks takes 0.2 s.
-  command.insert(command.end(), {"--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "lo",
-                                 "--mca", "odls_base_sigkill_timeout", "0"});
-  if (std::getenv("OMPI_MCA_pml") == nullptr && std::getenv("OMPI_MCA_btl") == nullptr) {
-    command.insert(command.end(), {"--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
-  }
-#endif
-#else
-  // Through a port, a process needs nothing from its launcher but variables.
-  std::vector<std::string> command{find_launcher("mpich"), "-pmi-port", "-launcher", "fork",
-                                   "-localhost",           "127.0.0.1"};
-#endif
-  command.insert(command.end(), {"-n", std::to_string(nproc)});
-  return command;
 }
 
 }  // namespace cohort::mpi

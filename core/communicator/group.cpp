@@ -24,7 +24,7 @@ Wait identity_of(const Topology& topology, Wait::Kind kind, int peer) {
 Group::Channel::Channel(Group& group, Wait::Kind kind, int peer)
     : recorder(identity_of(group.topology_, kind, peer), group.name_),
       ticket(group.job_->watch(recorder)),
-      lane(*group.job_, [this, &group](Request& request) {
+      lane(*group.job_, group.funnel(), [this, &group](Request& request) {
         if (group.job_->tracer != nullptr) [[unlikely]]
           return group.perform_traced(*this, request);
         group.perform(*this, request);
@@ -36,6 +36,7 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
       world_(std::move(world)),
       topology_(transport->topology()),
       transport_(std::move(transport)),
+      funnel_(transport_->funnel()),
       engine_(std::make_unique<Engine>(*transport_)),
       devices_(*transport_, *engine_),
       collectives_(*this, Wait::Kind::collective, -1) {}
@@ -43,6 +44,7 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
 Group::~Group() { close(); }
 
 void Group::call(Request&& request) {
+  require_thread_that_may_wait(request);
   Lane& lane = prepare(request).lane;
   is_on_device(request) ? devices_.call(lane, request) : lane.run(request);
 }
@@ -54,6 +56,7 @@ Work Group::call_async(Request&& request) {
 }
 
 Work Group::send_recv_async(Request send, Request recv, bool blocking) {
+  if (blocking) require_thread_that_may_wait(send);
   validate(send, topology_.rank, topology_.size());
   validate(recv, topology_.rank, topology_.size());
   validate_pair(send, recv, topology_.rank);
@@ -79,6 +82,13 @@ Group::Channel& Group::prepare(Request& request) {
   job_->check();
   if (is_on_device(request)) devices_.admit(request);
   return request.operation < Operation::send ? collectives_ : channel_for(request);
+}
+
+void Group::require_thread_that_may_wait(const Request& request) const {
+  if (funnel_ == nullptr || !funnel_->refuses_caller()) [[likely]]
+    return;
+  throw Error(fmt::format("{} at {}: {}", name_of(request.operation),
+                          name_place(request.options.file, request.options.line), Funnel::refusal));
 }
 
 Group::Channel& Group::channel_for(const Request& request) {
@@ -167,6 +177,7 @@ std::shared_ptr<Group> Group::make_group(Request request,
     world->groups_.push_back(group);
   };
   request.then = &create;
+  require_thread_that_may_wait(request);
   prepare(request).lane.run(request);
   return group;
 }

@@ -68,6 +68,8 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Engine& engine() const { return *engine_; }
   [[nodiscard]] Job& job() const { return *job_; }
+  /// See `Transport::funnel`. It lives as long as this group.
+  [[nodiscard]] Funnel* funnel() const { return funnel_.get(); }
   [[nodiscard]] GroupName& name() const { return *name_; }
   [[nodiscard]] Recorder& recorder() { return collectives_.recorder; }
 
@@ -82,6 +84,7 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   Channel& prepare(Request& request);
+  void require_thread_that_may_wait(const Request& request) const;
   Channel& channel_for(const Request& request);
   void perform(Channel& channel, Request& request);
   void perform_traced(Channel& channel, Request& request);
@@ -93,6 +96,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Topology topology_;
   std::shared_ptr<GroupName> name_ = std::make_shared<GroupName>();
   std::shared_ptr<Transport> transport_;
+  std::shared_ptr<Funnel> funnel_;
   std::unique_ptr<Engine> engine_;
   DeviceCalls devices_;
   Channel collectives_;

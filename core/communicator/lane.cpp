@@ -55,7 +55,10 @@ void Lane::Task::wait() {
 }
 
 bool Lane::Task::done() {
-  if (const Lock lock(lane_.mutex_); !finished_) return false;
+  if (Lock lock(lane_.mutex_); !finished_) {
+    if (lane_.funnel_ != nullptr) lane_.funnel_->serve(lock);
+    return false;
+  }
   return partner_ == nullptr || partner_->done();
 }
 
@@ -71,7 +74,14 @@ void Lane::Task::release() noexcept {
 void Lane::run(Request& request) {
   if (unsigned idle = 0; !gate_.compare_exchange_strong(idle, passing, std::memory_order_acquire)) {
     Lock lock(mutex_);
-    Work queued = push(request)->handle();
+    Task* task = push(request);
+    Work queued = task->handle();
+    {
+      // Without a gap in which the worker could take the call: making a group calls the backend
+      // directly, which a funnel forbids to the worker.
+      const Activity::Waiting waiting(job_.activity);
+      help_until(lock, [&] { return task->finished_; });
+    }
     lock.unlock();
     return queued.wait();
   }
@@ -153,6 +163,8 @@ void Lane::help_until(Lock& lock, Condition condition) noexcept {
   while (!condition()) {
     if (!busy_ && first_ != nullptr) {
       run_next(lock);
+    } else if (funnel_ != nullptr) {
+      funnel_->serve(lock);
     } else {
       progressed_.wait(lock);
     }
@@ -163,10 +175,12 @@ void Lane::help_until(Lock& lock, Condition condition) noexcept {
 // It stands back while another thread is waiting, since that one has nothing better to do.
 void Lane::work() noexcept {
   Lock lock(mutex_);
+  const auto has_call = [&] { return !busy_ && first_ != nullptr && helpers_ == 0; };
   while (true) {
-    has_work_.wait(lock, [&] { return closed_ || (!busy_ && first_ != nullptr && helpers_ == 0); });
+    has_work_.wait(lock, [&] { return closed_ || has_call(); });
+    if (!closed_ && funnel_ != nullptr) funnel_->await_server(lock);
     if (closed_) return;
-    run_next(lock);
+    if (has_call()) run_next(lock);
   }
 }
 
@@ -178,6 +192,7 @@ void Lane::close() noexcept {
   std::thread worker = std::move(worker_);
   lock.unlock();
   has_work_.notify_one();
+  if (funnel_ != nullptr) funnel_->wake();
   if (worker.joinable()) worker.join();
 }
 

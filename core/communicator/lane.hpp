@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "communicator/completion.hpp"
+#include "communicator/funnel.hpp"
 #include "communicator/request.hpp"
 #include "job/job.hpp"
 
@@ -46,7 +47,9 @@ class Lane {
     std::exception_ptr error_;
   };
 
-  Lane(Job& job, std::function<void(Request&)> perform) : job_(job), perform_(std::move(perform)) {}
+  /// `funnel` is the backend's, or null.
+  Lane(Job& job, Funnel* funnel, std::function<void(Request&)> perform)
+      : job_(job), funnel_(funnel), perform_(std::move(perform)) {}
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
   ~Lane() { close(); }
@@ -80,6 +83,7 @@ class Lane {
   void work() noexcept;
 
   Job& job_;
+  Funnel* funnel_;
   std::function<void(Request&)> perform_;
   std::atomic<unsigned> gate_ = 0;
   std::mutex mutex_;

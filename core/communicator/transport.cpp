@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cohort/codec.hpp"
+#include "cohort/detail/thread_flags.hpp"
 #include "cohort/dist_model.hpp"
 #include "device/staging.hpp"
 #include "kernels/kernels.hpp"
@@ -58,6 +59,7 @@ Transport::Transport(Job& job, Backend backend, Topology topology, const Transpo
   if (parent != nullptr) {
     host_.parent = parent->instance_;
     host_.parent_ranks = parent_ranks_.data();
+    funnel_ = parent->funnel_;
   }
   // A backend may need a socket for each peer, and a second one while it connects.
   reserve_descriptors(2 * topology_.size());
@@ -176,7 +178,10 @@ void Transport::settle() {
   }
   if (table.abort != nullptr)
     abort_ticket_ = job_.on_failure([this] { backend_.table.abort(instance_); });
-  capabilities_ = shared_capabilities();
+  const cohort_capabilities own = own_capabilities();
+  if (funnel_ == nullptr && (own.flags & needs_application_thread) != 0)
+    funnel_ = std::make_shared<Funnel>(job_, (own.flags & needs_creating_thread) != 0);
+  capabilities_ = shared_capabilities(own);
   std::copy_n(capabilities_.reductions, device_reductions_.size(), device_reductions_.begin());
   if (has(COHORT_STREAM_ORDERED)) {
     // A GPU library has its own way with NaN and averages. Host buffers get cohort's.
@@ -212,13 +217,12 @@ cohort_capabilities Transport::own_capabilities() const {
 }
 
 // Through the store, since nothing is known yet about what the backend's own calls accept.
-cohort_capabilities Transport::shared_capabilities() const {
+cohort_capabilities Transport::shared_capabilities(cohort_capabilities own) const {
   const auto fold = [](std::string& ours, const std::string& theirs) {
     auto common = decode<cohort_capabilities>(ours);
     keep_common(common, decode<cohort_capabilities>(theirs));
     ours = encode(common);
   };
-  cohort_capabilities own = own_capabilities();
   const std::string all = job_.store_fold(topology_.id + "/capabilities", topology_.rank,
                                           topology_.size(), encode(own), fold);
   keep_common(own, decode<cohort_capabilities>(all));  // The device stays this rank's.
@@ -226,6 +230,26 @@ cohort_capabilities Transport::shared_capabilities() const {
 }
 
 void Transport::submit_staged(const cohort_call& call) const { stage_to_device(*this, call); }
+
+void Transport::submit_through_funnel(const cohort_call& call) const {
+  const cohort_plugin& table = backend_.table;
+  void* request = nullptr;
+  const auto poll = [&] {
+    cohort_text error;
+    error.text[0] = '\0';
+    int status = COHORT_PLUGIN_OK;
+    if (request == nullptr) status = table.submit(instance_, &call, &request, &error);
+    if (request != nullptr) {
+      status = table.request_test(instance_, request, &error);
+      if (status == COHORT_PLUGIN_PENDING) return false;
+      table.request_free(instance_, request);
+    }
+    if (status != COHORT_PLUGIN_OK) raise(status, error);
+    return true;
+  };
+  constexpr std::uint64_t small_count = 4 << 10;
+  funnel_->run(std::ref(poll), std::max(call.input.count, call.output.count) <= small_count);
+}
 
 void Transport::poll() const {
   if (backend_.table.poll == nullptr) return;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cohort/plugin.h"
+#include "communicator/funnel.hpp"
 #include "communicator/topology.hpp"
 #include "job/job.hpp"
 
@@ -44,6 +45,8 @@ class Transport {
 
   /// The same without staging, so a stream-ordered backend only enqueues.
   void submit_as_is(const cohort_call& call, void** request = nullptr) const {
+    if (funnel_ != nullptr) [[unlikely]]
+      return submit_through_funnel(call);
     cohort_text error;
     error.text[0] = '\0';
     const int status = backend_.table.submit(instance_, &call, request, &error);
@@ -79,17 +82,20 @@ class Transport {
   [[nodiscard]] const Backend& backend() const { return backend_; }
   [[nodiscard]] Job& job() const { return job_; }
   [[nodiscard]] void* instance() const { return instance_; }
+  /// Null unless the backend needs the application's threads. The world and its groups share one.
+  [[nodiscard]] const std::shared_ptr<Funnel>& funnel() const { return funnel_; }
 
   /// Throws what a plugin's status stands for.
   [[noreturn]] void raise(int status, const cohort_text& error) const;
 
  private:
   void submit_staged(const cohort_call& call) const;
+  void submit_through_funnel(const cohort_call& call) const;
   void describe_to_host();
   void offer_services();
   [[nodiscard]] std::string store_key(const char* key) const;
   [[nodiscard]] cohort_capabilities own_capabilities() const;
-  [[nodiscard]] cohort_capabilities shared_capabilities() const;
+  [[nodiscard]] cohort_capabilities shared_capabilities(cohort_capabilities own) const;
 
   Job& job_;
   Backend backend_;
@@ -97,6 +103,7 @@ class Transport {
   std::vector<int> parent_ranks_;
   cohort_host host_{};
   void* instance_ = nullptr;
+  std::shared_ptr<Funnel> funnel_;
   bool settled_ = false;
   cohort_capabilities capabilities_{};
   std::array<std::uint16_t, 32> device_reductions_{};

@@ -80,8 +80,9 @@ class Scheduler::Task final : public Completion, public Agenda::Item {
 
   bool done() override {
     if (finished.load(std::memory_order_acquire) || scheduler_->is_in_forked_child()) return true;
-    const Lock lock(scheduler_->mutex_);
+    Lock lock(scheduler_->mutex_);
     if (scheduler_->has_news_) scheduler_->schedule(Clock::now());
+    if (scheduler_->funnel_ != nullptr) scheduler_->funnel_->serve(lock);
     return false;
   }
 
@@ -119,6 +120,7 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
     : parent_(comm),
       parent_group_(Access::group(comm)),
       job_(parent_group_.job()),
+      funnel_(parent_group_.funnel()),
       settings_(training_settings(comm)),
       average_over_(options.average_over),
       process_(::getpid()),
@@ -205,7 +207,8 @@ void Scheduler::finish() noexcept {
   if (std::uncaught_exceptions() != 0) {
     lock.unlock();
     job_.wait_while_unwinding([this] {
-      const Lock again(mutex_);
+      Lock again(mutex_);
+      if (funnel_ != nullptr && !pending_.empty()) funnel_->serve(again);
       return pending_.empty();
     });
     lock.lock();
@@ -214,6 +217,7 @@ void Scheduler::finish() noexcept {
   std::thread background = std::move(thread_);
   lock.unlock();
   work_.notify_one();
+  if (funnel_ != nullptr) funnel_->wake();
   if (background.joinable()) background.join();
 }
 
@@ -237,15 +241,23 @@ void Scheduler::schedule(Deadline due) {
 
 void Scheduler::work_in_background() {
   Lock lock(mutex_);
+  const auto stands_back = [this] { return pending_.empty() || driving_ || waiters_ != 0; };
   while (!leaving_ || !pending_.empty()) {
-    if (pending_.empty() || driving_ || waiters_ != 0) {
+    if (stands_back()) {
       work_.wait(lock);
     } else if (const Deadline due = due_; Clock::now() < due) {
       work_.wait_until(lock, due);
     } else {
-      drive(lock);
+      if (funnel_ != nullptr) funnel_->await_server(lock);
+      if (!stands_back()) drive(lock);
     }
   }
+}
+
+// It may return early.
+void Scheduler::await_change(Lock& lock, Deadline deadline) {
+  if (funnel_ != nullptr) return funnel_->serve(lock);
+  changed_.wait_until(lock, deadline);
 }
 
 template <class Done>
@@ -258,9 +270,9 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
     if (!driving_ && (has_news_ || Clock::now() >= resting_until_)) {
       drive(lock);
     } else if (!driving_) {
-      changed_.wait_until(lock, Deadline(resting_until_));
+      await_change(lock, resting_until_);
     } else if (const auto left = patience - job_.activity.clock.now(); left > 0s) {
-      changed_.wait_for(lock, left);
+      await_change(lock, Clock::now() + left);
     } else {
       // The driver is held in a round that began before this deadline was known.
       const std::string waiting = name_pending();

@@ -13,6 +13,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "communicator/funnel.hpp"
 #include "training/agenda.hpp"
 #include "training/job.hpp"
 #include "util/deadline.hpp"
@@ -50,6 +51,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // These need the lock, though some release it for a while.
   template <class Done>
   void drive_until(Lock& lock, const Done& done, Deadline deadline = Deadline::max());
+  void await_change(Lock& lock, Deadline deadline);
   void drive(Lock& lock);
   void run_round(Lock& lock);
   void fail_pending(const std::exception_ptr& error);
@@ -66,8 +68,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] std::optional<std::vector<std::uint64_t>> hash_pending();
 
   Communicator parent_;
-  Group& parent_group_;  // These two live as long as `parent_`.
+  Group& parent_group_;  // These three live as long as `parent_`.
   Job& job_;
+  Funnel* funnel_;  // Null unless the backend needs the application's threads.
   TrainingSettings settings_;
   AverageOver average_over_;
   pid_t process_;

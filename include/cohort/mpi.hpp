@@ -12,7 +12,11 @@ namespace cohort {
 /// Options that make `comm` the world of an `mpi` or `horovod` scope. Only its ranks open the
 /// scope. cohort works on a duplicate, and never finalizes an MPI that the application started.
 [[nodiscard]] inline Options with_mpi_communicator(MPI_Comm comm, Options options = {}) {
+#ifdef MPI_ABI_VERSION
+  options.settings["mpi_communicator"] = std::to_string(MPI_Comm_toint(comm));
+#else
   options.settings["mpi_communicator"] = std::to_string(MPI_Comm_c2f(comm));
+#endif
   return options;
 }
 

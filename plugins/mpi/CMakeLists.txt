@@ -1,5 +1,18 @@
+# FindMPI takes the first mpiexec on PATH, even if the compiler that it is given is another MPI's.
+if(MPI_CXX_COMPILER AND NOT MPIEXEC_EXECUTABLE)
+  find_program(wrapper ${MPI_CXX_COMPILER} NO_CACHE)
+  cmake_path(GET wrapper PARENT_PATH folder)
+  cmake_path(GET wrapper EXTENSION suffix)
+  find_program(MPIEXEC_EXECUTABLE NAMES mpiexec${suffix} mpiexec PATHS ${folder} NO_DEFAULT_PATH)
+endif()
+
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
+# MPICH and Intel MPI have one mpi.h for two ABIs, and FindMPI loses the macro that chooses.
+if("mpi_abi" IN_LIST MPI_CXX_LIB_NAMES AND NOT "MPI_ABI" IN_LIST MPI_CXX_COMPILE_DEFINITIONS)
+  set_property(CACHE MPI_CXX_COMPILE_DEFINITIONS APPEND PROPERTY VALUE MPI_ABI)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
 if(MPI_FOUND)
   set(detail "MPI ${MPI_CXX_VERSION} from ${MPI_CXX_COMPILER}, and horovod with it")
 else()
@@ -11,9 +24,13 @@ if(NOT COHORT_HAS_MPI)
 endif()
 
 set(from ${PROJECT_SOURCE_DIR}/backends/mpi)
-add_library(cohort_mpi_model OBJECT ${from}/mpi_model.cpp ${from}/roll_call.cpp ${from}/runtime.cpp)
+add_library(cohort_mpi_model OBJECT
+  ${from}/launcher.cpp ${from}/lone_rank.cpp ${from}/mpi_model.cpp ${from}/requests.cpp
+  ${from}/roll_call.cpp ${from}/runtime.cpp)
 target_link_libraries(cohort_mpi_model PUBLIC cohort::headers MPI::MPI_CXX ${CMAKE_DL_LIBS})
-target_compile_definitions(cohort_mpi_model PRIVATE COHORT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+list(JOIN MPI_CXX_LIBRARIES ":" libraries)
+target_compile_definitions(cohort_mpi_model PRIVATE
+  COHORT_MPIEXEC="${MPIEXEC_EXECUTABLE}" COHORT_MPI_LIBRARIES="${libraries}")
 
 foreach(name mpi horovod)
   cohort_add_backend(${name} ${name}_plugin.cpp)

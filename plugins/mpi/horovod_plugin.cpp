@@ -17,4 +17,7 @@ class HorovodModel final : public cohort::mpi::MpiModel {
 
 }  // namespace
 
-COHORT_EXPORT_BACKEND("horovod", HorovodModel)
+extern "C" COHORT_API const cohort_plugin* cohort_plugin_entry() {
+  static const cohort_plugin table = cohort::mpi::MpiModel::make_table<HorovodModel>("horovod");
+  return &table;
+}

@@ -1,0 +1,85 @@
+#include "backends/mpi/lone_rank.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#include "backends/mpi/runtime.hpp"
+
+namespace cohort::mpi {
+namespace {
+
+// The sizes of launchers that run inside any other, and so have the last word.
+constexpr std::array inner_size_variables{"WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE",
+                                          "PMI_SIZE"};
+constexpr std::array size_variables{"MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE",
+                                    "JSM_NAMESPACE_SIZE", "FLUX_JOB_SIZE"};
+constexpr std::array rank_variables{
+    "MV2_COMM_WORLD_RANK", "MVP_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK",
+    "PALS_RANKID",         "ALPS_APP_PE",         "PMI_RANK",           "PMIX_RANK"};
+
+std::string value_of(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+bool is_one(const char* variable) { return value_of(variable) == "1"; }
+
+// Open MPI 4 sets this when it starts without a launcher, and may then set PMIX_RANK as well.
+bool is_open_mpi_singleton() { return value_of("OMPI_MCA_ess") == "singleton"; }
+
+struct Evidence {
+  std::string text;  // "NAME is VALUE", or empty if nothing points to a launcher of several ranks.
+  bool is_proof = false;  // Otherwise this is rank 0 of a job of unknown size.
+};
+
+Evidence find_evidence() {
+  const auto cite = [](const char* variable, bool is_proof) {
+    return Evidence{std::string(variable) + " is " + value_of(variable), is_proof};
+  };
+  if (std::ranges::any_of(inner_size_variables, is_one)) return {};
+  for (const char* variable : size_variables) {
+    if (!value_of(variable).empty() && !is_one(variable)) return cite(variable, true);
+  }
+  Evidence evidence;
+  for (const char* variable : rank_variables) {
+    if (value_of(variable).empty()) continue;
+    evidence = cite(variable, value_of(variable) != "0");
+    if (evidence.is_proof) return evidence;
+  }
+  const bool is_alone = std::ranges::any_of(size_variables, is_one) ||
+                        is_one("SLURM_STEP_NUM_TASKS") || is_open_mpi_singleton();
+  return is_alone ? Evidence{} : evidence;
+}
+
+const Evidence& evidence() {
+  static const Evidence found = find_evidence();
+  return found;
+}
+
+bool has_reached_launcher() {
+  if (library_version().starts_with("Open MPI"))
+    return !value_of("PMIX_NAMESPACE").empty() && !is_open_mpi_singleton();
+  // MPICH and its relatives have this attribute only from a launcher.
+  int* number = nullptr;
+  int is_set = 0;
+  check(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_APPNUM, static_cast<void*>(&number), &is_set),
+        "MPI_Comm_get_attr");
+  return is_set != 0;
+}
+
+}  // namespace
+
+void note_launcher() { evidence(); }
+
+void require_job_of_one() {
+  if (evidence().text.empty() || (!evidence().is_proof && has_reached_launcher())) return;
+  throw std::runtime_error(
+      evidence().text + ", so a launcher started this process, but " + library_version() +
+      " cannot reach it and sees a world of one: the launcher and the plugin are from mismatched "
+      "MPI builds. Use that library's own mpirun, or rebuild the plugin");
+}
+
+}  // namespace cohort::mpi
