@@ -16,9 +16,15 @@ constexpr std::array inner_size_variables{"WORLD_SIZE", "HOROVOD_SIZE", "OMPI_CO
                                           "PMI_SIZE"};
 constexpr std::array size_variables{"MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE",
                                     "JSM_NAMESPACE_SIZE", "FLUX_JOB_SIZE"};
-constexpr std::array rank_variables{
-    "MV2_COMM_WORLD_RANK", "MVP_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK",
-    "PALS_RANKID",         "ALPS_APP_PE",         "PMI_RANK",           "PMIX_RANK"};
+constexpr std::array rank_variables{"MV2_COMM_WORLD_RANK",
+                                    "MVP_COMM_WORLD_RANK",
+                                    "JSM_NAMESPACE_RANK",
+                                    "FLUX_TASK_RANK",
+                                    "PALS_RANKID",
+                                    "ALPS_APP_PE",
+                                    "PMI_RANK",
+                                    "PMI_ID",
+                                    "PMIX_RANK"};
 
 std::string value_of(const char* variable) {
   const char* value = std::getenv(variable);

@@ -156,6 +156,8 @@ std::vector<Argument> Flags::arguments() {
     const std::string name = name_of(flag.names);
     if (flag.is_switch) {
       arguments.push_back({flag.names, &switches_[name], flag.help});
+    } else if (name == "network-interfaces") {
+      arguments.push_back({flag.names, &interfaces_, flag.help});
     } else {
       arguments.push_back({flag.names, &typed_[name], flag.help});
     }
@@ -172,6 +174,7 @@ std::vector<std::pair<std::string, std::string>> Flags::refused() {
 }
 
 void Flags::complete(const Environment& environment) {
+  typed_["network-interfaces"] = join(interfaces_, ",");
   for (const Flag& flag : taken_flags) {
     const std::string name = name_of(flag.names);
     const std::string setting = with_underscores(name);
@@ -224,8 +227,17 @@ Environment Flags::variables() const {
   Environment variables;
   for (const Flag& flag : taken_flags) {
     const auto value = get(name_of(flag.names));
-    if (value && *flag.variable != '\0')
-      variables.try_emplace(flag.variable, flag.is_switch ? flag.value : value->text);
+    if (!value || *flag.variable == '\0') continue;
+    std::string text = flag.is_switch ? flag.value : value->text;
+    // torchrun takes 0 for no wait at all, and cohort's times are positive.
+    if (name_of(flag.names) == "shutdown-timeout" && text == "0") text = "1ms";
+    try {
+      resolve_settings({}, {{flag.variable, text}});
+    } catch (const Error&) {
+      throw Error(
+          fmt::format("{} sets a variable: {}", value->source, text_of(std::current_exception())));
+    }
+    variables.try_emplace(flag.variable, text);
   }
   if (const auto mebibytes = number("fusion-threshold-mb", 0, 1 << 20)) {
     variables["HOROVOD_FUSION_THRESHOLD"] = std::to_string(std::int64_t{*mebibytes} << 20);

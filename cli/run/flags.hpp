@@ -51,6 +51,7 @@ class Flags {
  private:
   std::map<std::string, std::optional<std::string>> typed_;
   std::map<std::string, bool> switches_;
+  std::vector<std::string> interfaces_;  ///< The one flag whose repeats add up.
   std::map<std::string, Value> values_;
 };
 

@@ -185,7 +185,10 @@ class Attendee {
   std::optional<Seat> call(std::string& reason) {
     const Fd connection =
         try_connect(meeting_.endpoint, std::min(deadline_, deadline_in(attempt_time)), reason);
-    if (!connection) return std::nullopt;
+    if (!connection) {
+      if (errno == ECONNREFUSED && !is_loopback(meeting_.endpoint.host)) reason += loopback_hint;
+      return std::nullopt;
+    }
     Offer offer = offer_;
     const std::string toward_host = local_endpoint(connection.get()).host;
     if (offer.address.empty() && !is_loopback(toward_host)) offer.address = toward_host;

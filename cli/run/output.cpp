@@ -16,7 +16,7 @@ Output::Output(const Flags& flags, const Environment& environment)
     : tee_(read_streams(flags.get("tee"))),
       redirects_(read_streams(flags.get("redirects"))),
       role_(flags.text("role", "default")),
-      log_dir_(flags.text("log-dir")),
+      log_dir_(expand_home(flags.text("log-dir"))),
       keeps_files_(log_dir_ != "/dev/null") {
   if (const auto filter = flags.get("local-ranks-filter")) {
     for (const std::string& rank : split(filter->text, ',')) {

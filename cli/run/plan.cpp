@@ -93,14 +93,16 @@ class Planner {
 
  private:
   void look_around() {
+    const auto nodes = detect_nodes(environment_);
     try {
       outer_ = detect_launch(environment_);
     } catch (const Error&) {
-      // Variables that place no process are no concern of ours, since the workers get new ones.
-      outer_ = {};
+      // Variables that place no process need not stop the job, since the workers get new ones.
+      outer_ = nodes && nodes->world_size > 1 ? *nodes : Launch{};
+      outer_.sign_of_wider_job = text_of(std::current_exception()) +
+                                 ". This job stays on one node; add --nnodes, or --standalone";
     }
     // Vertex AI sets plain variables beside its own, and those count nodes too.
-    const auto nodes = detect_nodes(environment_);
     const bool agree = nodes && outer_.launcher == "env" && outer_.world_size == nodes->world_size;
     is_under_service_ = agree || (nodes && outer_.launcher == nodes->launcher);
     if (agree && !outer_.master_addr) outer_.master_addr = nodes->master_addr;
@@ -136,8 +138,8 @@ class Planner {
           "this is process {0} of {1} under the launcher {2} ({3}), and each will run a job of its "
           "own; add --nnodes {1} to make them one job, or --standalone if they are to be separate",
           outer_.rank, count, quote(outer_.launcher), outer_.reason));
-    } else if (const auto idle = describe_idle_nodes(outer_)) {
-      settings_.log.warning(*idle);
+    } else if (outer_.sign_of_wider_job) {
+      settings_.log.warning(*outer_.sign_of_wider_job);
     }
     return 1;
   }
@@ -202,7 +204,7 @@ class Planner {
     plan_.master_addr = address_.value_or("127.0.0.1");
     // cohort's own ranks meet on a private socket. The port is for a PyTorch script, and is free
     // again by the time that starts.
-    const Fd trial = listen_on({"127.0.0.1", port_.value_or(0)});
+    const Fd trial = listen_on({"127.0.0.1", is_dynamic_ ? 0 : port_.value_or(0)});
     plan_.master_port = local_endpoint(trial.get()).port;
     if (plan_.job_id.empty()) plan_.job_id = random_token();
   }

@@ -29,7 +29,7 @@ void place_among(const Hosts& hosts, std::size_t index, const char* source, Laun
 }  // namespace
 
 void complete_kubeflow(const Variables& variables, Launch& launch) {
-  const NodeRange range = parse_node_range("PET_NNODES", variables.get("PET_NNODES").value_or("1"));
+  const NodeRange range = parse_node_range("PET_NNODES", variables.text("PET_NNODES"));
   launch.world_size = range.most;
   const auto node = variables.number("PET_NODE_RANK", 0, range.most - 1);
   launch.rank = node.value_or(0);
@@ -101,10 +101,11 @@ void complete_vertex(const Variables& variables, Launch& launch) {
     throw Error(variables.phrase("CLUSTER_SPEC") + ", but must be JSON with a cluster and a task");
   }
   if (own) return place_among(hosts, *own, "CLUSTER_SPEC", launch);
-  launch.warnings.push_back(fmt::format(
-      "CLUSTER_SPEC gives this node the task {}, which is none of those that train, so it runs as "
-      "one rank",
-      quote(type)));
+  launch.sign_of_wider_job = fmt::format(
+      "CLUSTER_SPEC gives this node the task {}, which is none of those that train, so it runs "
+      "apart "
+      "from the others",
+      quote(type));
 }
 
 }  // namespace cohort::detail

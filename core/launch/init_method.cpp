@@ -42,7 +42,8 @@ InitMethod parse_init_method(const std::string& url) {
   InitMethod method;
   const auto question = url.find('?');
   if (question != std::string::npos) read_query(url, url.substr(question + 1), method);
-  const std::string base = url.substr(0, question);
+  std::string base = url.substr(0, question);
+  base.replace(0, base.find(':'), lowercase(base.substr(0, base.find(':'))));
   if (base.starts_with("file://")) {
     method.file = base.substr(std::string_view("file://").size());
     if (!method.file->starts_with('/') || method.file->ends_with('/')) {

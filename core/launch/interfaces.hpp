@@ -22,6 +22,10 @@ std::vector<Interface> list_interfaces();
 /// nodes it means this machine.
 bool is_loopback(const std::string& host);
 
+/// For a caller whom another node has refused.
+inline constexpr const char* loopback_hint =
+    " (a node that is given 127.0.0.1 as its own address listens only there)";
+
 /// The address from which this machine would reach `host`. It sends nothing there.
 std::optional<std::string> address_toward(const std::string& host);
 

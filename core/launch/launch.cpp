@@ -18,32 +18,35 @@ namespace {
 constexpr const char* own_mark = "COHORT_RUN_ID";
 constexpr const char* outer_mark = "COHORT_RUN_INSIDE";
 
-// The innermost of its kind, leaving out those that were there before cohort started this process.
+// Whether the launcher's variables are set, and were not there before cohort started this process.
+bool is_new(const Launcher& launcher, const Variables& variables, Launcher::Starts kind) {
+  return launcher.starts == kind && launcher.applies(variables) &&
+         variables.text(outer_mark).find(launcher.fingerprint(variables)) == std::string::npos;
+}
+
+// The innermost of its kind.
 const Launcher* find_launcher(const Variables& variables, Launcher::Starts kind) {
-  const std::string outer = variables.text(outer_mark);
   for (const Launcher& launcher : launchers()) {
-    if (launcher.starts == kind && launcher.applies(variables) &&
-        outer.find(launcher.fingerprint(variables)) == std::string::npos) {
-      return &launcher;
-    }
+    if (is_new(launcher, variables, kind)) return &launcher;
   }
   return nullptr;
 }
 
 Launch read_torchrun_or_cohort(const Environment& environment) {
   const Variables variables(environment);
-  Launch launch = torchrun_launcher().read(variables);
-  launch.port_is_chosen = false;
-  launch.reason = "TORCHELASTIC_RUN_ID is set";
-  if (variables.text(own_mark) != variables.text("TORCHELASTIC_RUN_ID")) return launch;
-  launch.launcher = "cohort";
-  launch.reason = fmt::format("{} is set", own_mark);
-
-  const Launcher* inner = find_launcher(variables, Launcher::Starts::ranks);
-  if (inner == nullptr) return launch;
+  const bool is_own = variables.text(own_mark) == variables.text("TORCHELASTIC_RUN_ID");
+  const Launcher* inner = is_own ? find_launcher(variables, Launcher::Starts::ranks) : nullptr;
+  if (inner == nullptr) {
+    Launch launch = torchrun_launcher().read(variables);
+    if (is_own) launch.launcher = "cohort";
+    launch.reason = fmt::format("{} is set", is_own ? own_mark : "TORCHELASTIC_RUN_ID");
+    launch.port_is_chosen = false;
+    return launch;
+  }
   // A launcher that a worker has started inherits a place and a master that are not its own.
   Environment rest = environment;
-  for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}) rest.erase(name);
+  for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "RANK"}) rest.erase(name);
+  if (variables.get("WORLD_SIZE") == variables.get("ROLE_WORLD_SIZE")) rest.erase("WORLD_SIZE");
   return inner->read(Variables(rest));
 }
 
@@ -89,27 +92,12 @@ Launch weigh_plain_variables(const Variables& variables, const Launcher& launche
   return plain;
 }
 
-// A scheduler that has started no tasks: it runs a batch script, or a shell.
-void read_allocation(const Variables& variables, Launch& launch) {
-  const auto count = [&](const char* name) {
-    return static_cast<int>(
-        std::clamp<std::int64_t>(variables.integer(name).value_or(1), 1, rank_limit));
-  };
-  const auto lsf_hosts = static_cast<int>(split(variables.text("LSB_MCPU_HOSTS"), ' ').size() / 2);
-  launch.allocated_nodes =
-      std::max({count("SLURM_JOB_NUM_NODES"), count("PBS_NUM_NODES"), lsf_hosts,
-                variables.has("PE_HOSTFILE") ? count("NHOSTS") : 1});
-  if (!variables.has("SLURM_JOB_ID") && !variables.has("SLURM_NTASKS")) {
-    if (const auto idle = describe_idle_nodes(launch)) launch.warnings.push_back(*idle);
-    return;
-  }
-  launch.reason = "Slurm's variables are set, but this is not a task of srun";
-  if (const int tasks = std::max(count("SLURM_NTASKS"), launch.allocated_nodes); tasks > 1) {
-    launch.warnings.push_back(fmt::format(
-        "this Slurm job has room for {} tasks, but the program was not started by srun and "
-        "runs as one rank; put srun before the command",
-        tasks));
-  }
+// How many nodes a scheduler has set aside for the batch script or shell that started this process.
+std::int64_t count_allocated_nodes(const Variables& variables) {
+  const auto count = [&](const char* name) { return variables.integer(name).value_or(1); };
+  const std::int64_t lsf_hosts = std::ssize(split(variables.text("LSB_MCPU_HOSTS"), ' ')) / 2;
+  return std::max({count("SLURM_JOB_NUM_NODES"), count("PBS_NUM_NODES"), lsf_hosts,
+                   variables.has("PE_HOSTFILE") ? count("NHOSTS") : 1});
 }
 
 // A container or a wrapper script may let only some of a launcher's variables through.
@@ -126,39 +114,86 @@ std::optional<std::string> find_stray_variable(const Variables& variables) {
   return std::nullopt;
 }
 
-Launch read_none(const Variables& variables) {
+Launch read_none(const Variables& variables, const std::optional<Launch>& nodes) {
   Launch launch;
   launch.reason = "no launcher's variables are set";
   launch.local_rank = 0;
   launch.local_size = 1;
   read_master(variables, launch);
   if (variables.has("WORLD_SIZE")) return launch;
-  read_allocation(variables, launch);
-  if (const auto stray = find_stray_variable(variables); stray && launch.warnings.empty()) {
-    launch.warnings.push_back(
+
+  const std::int64_t allocated = count_allocated_nodes(variables);
+  if (const auto stray = find_stray_variable(variables)) {
+    launch.sign_of_wider_job =
         variables.phrase(*stray) +
-        ", but no variable gives this process a place in a job, so it runs as one rank; set RANK "
-        "and WORLD_SIZE");
+        ", but no variable gives this process a place in a job, so it runs apart from any others; "
+        "set RANK and WORLD_SIZE, or nnodes and node_rank";
+  } else if (allocated > 1) {
+    launch.sign_of_wider_job = fmt::format(
+        "the scheduler has set {} nodes aside, but this job runs on one; start it on all of them, "
+        "with srun, mpirun or the like",
+        allocated);
+  } else if (nodes) {
+    launch.sign_of_wider_job = nodes->sign_of_wider_job;
+  }
+
+  const bool is_slurm = variables.has("SLURM_JOB_ID") || variables.has("SLURM_NTASKS");
+  if (is_slurm) launch.reason = "Slurm's variables are set, but this is not a task of srun";
+  const std::int64_t tasks = std::max(variables.integer("SLURM_NTASKS").value_or(1), allocated);
+  if (is_slurm && tasks > 1) {
+    launch.warnings.push_back(fmt::format(
+        "this Slurm job has room for {} tasks, but the program was not started by srun and "
+        "runs as one rank; put srun before the command",
+        tasks));
+  } else if (launch.sign_of_wider_job) {
+    launch.warnings.push_back(*launch.sign_of_wider_job);
+  } else if (variables.has("PET_NPROC_PER_NODE") && variables.integer("PET_NPROC_PER_NODE") != 1 &&
+             !nodes) {
+    launch.warnings.push_back(
+        variables.phrase("PET_NPROC_PER_NODE") +
+        ", but this runs as one rank; put `cohort run --` before the command");
+  }
+  return launch;
+}
+
+// Variables do not show which of two launchers started the other, so the table's order may be
+// wrong. That matters most where it makes a job of one.
+Launch look_past_job_of_one(const Variables& variables, Launch launch) {
+  if (launch.world_size > 1 || launch.obstacle || launch.launcher == "cohort" ||
+      launch.launcher == "env") {
+    return launch;
+  }
+  for (const Launcher& other : launchers()) {
+    if (!is_new(other, variables, Launcher::Starts::ranks)) continue;
+    const auto size = variables.integer(other.size);
+    if (!(size > 1 || variables.integer(other.rank) > 0 || variables.integer(other.local_size) > 1))
+      continue;
+    // A step of one task is most often a shell, from which the other launcher was started.
+    if (launch.launcher == "slurm") return weigh_plain_variables(variables, other);
+    launch.warnings.push_back(fmt::format(
+        "{} made this process a job of one, so it runs apart from the others that {} started ({})",
+        launch.launcher, other.name, variables.phrase(size > 1 ? other.size : other.rank)));
+    break;
   }
   return launch;
 }
 
 Launch read_innermost(const Environment& environment, const std::optional<Launch>& nodes) {
   const Variables variables(environment);
-  if (torchrun_launcher().applies(variables)) return read_torchrun_or_cohort(environment);
+  if (torchrun_launcher().applies(variables)) {
+    return look_past_job_of_one(variables, read_torchrun_or_cohort(environment));
+  }
   if (const Launcher* launcher = find_launcher(variables, Launcher::Starts::ranks)) {
-    return weigh_plain_variables(variables, *launcher);
+    return look_past_job_of_one(variables, weigh_plain_variables(variables, *launcher));
   }
   // Half of the pair is an error, unless it describes a lone process anyway.
   if (has_plain_pair(variables) || variables.get("RANK").value_or("0") != "0" ||
       variables.get("WORLD_SIZE").value_or("1") != "1") {
     return plain_launcher().read(variables);
   }
-  Launch alone = read_none(variables);
-  if (!nodes || variables.has("WORLD_SIZE")) return alone;
-  if (nodes->world_size > 1 || nodes->obstacle) return *nodes;
-  alone.warnings.insert(alone.warnings.end(), nodes->warnings.begin(), nodes->warnings.end());
-  return alone;
+  if (nodes && (nodes->world_size > 1 || nodes->obstacle) && !variables.has("WORLD_SIZE"))
+    return *nodes;
+  return read_none(variables, nodes);
 }
 
 }  // namespace
@@ -212,14 +247,6 @@ Launch current_launch() {
     refuse_leftovers(launch.reason);
   }
   return launch;
-}
-
-std::optional<std::string> describe_idle_nodes(const Launch& launch) {
-  if (launch.allocated_nodes == 1) return std::nullopt;
-  return fmt::format(
-      "the scheduler has set {} nodes aside, but this job runs on one; start it on all of them, "
-      "with srun, mpirun or the like",
-      launch.allocated_nodes);
 }
 
 NodeRange parse_node_range(std::string_view source, std::string_view text) {

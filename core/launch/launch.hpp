@@ -37,10 +37,13 @@ struct Launch {
   std::optional<std::string> obstacle;
   /// If not, there is an obstacle that only MPI can remove, and `world_size` is a lower bound.
   bool knows_size = true;
+  /// Whether the variables name a server of the launcher's that an MPI could ask.
+  bool has_pmi_server = false;
   /// Whether the launcher started one process on each node, which `rank` and `world_size` count.
   bool is_per_node = false;
-  /// For a batch script: the nodes that the scheduler has set aside for it.
-  int allocated_nodes = 1;
+  /// Without a launcher: a warning for any job that stays on this node, if there may be other
+  /// nodes.
+  std::optional<std::string> sign_of_wider_job;
 
   std::optional<int> nnodes;
   /// Whether the launcher says that all of its processes are on this node.
@@ -73,9 +76,6 @@ Launch current_launch();
 
 /// What a service that starts one process on each node says, whatever runs inside that process.
 std::optional<Launch> detect_nodes(const Environment& environment);
-
-/// What to tell a user who starts a job on one node of an allocation that has more.
-std::optional<std::string> describe_idle_nodes(const Launch& launch);
 
 /// torchrun's --nnodes: N or MIN:MAX.
 struct NodeRange {

@@ -144,8 +144,6 @@ constexpr std::array launcher_rows{
 
     Launcher{.name = "kubeflow", .starts = nodes, .sign = "PET_NNODES",
              .complete = complete_kubeflow},
-    Launcher{.name = "kubeflow", .starts = nodes, .sign = "PET_NPROC_PER_NODE",
-             .complete = complete_kubeflow},
     Launcher{.name = "sagemaker", .starts = nodes, .sign = "SM_HOSTS",
              .complete = complete_sagemaker},
     Launcher{.name = "aws_batch", .starts = nodes, .sign = "AWS_BATCH_JOB_NUM_NODES",
@@ -232,6 +230,9 @@ Launch Launcher::read(const Variables& variables) const {
   }
   launch.starts_mpi =
       mpi == yes || (mpi == by_pmi && (variables.has("PMIX_RANK") || variables.has("PMI_RANK")));
+  launch.has_pmi_server =
+      std::ranges::any_of(std::array{"PMI_PORT", "PMI_FD", "PMIX_SERVER_URI2", "PMIX_SERVER_URI4"},
+                          [&](const char* variable) { return variables.has(variable); });
   launch.how_to_pass_master = advice_to_pass(*this, "MASTER_ADDR", "HOST");
   if (complete != nullptr) complete(variables, launch);
   if (starts == nodes) mark_as_node(*this, variables, launch);

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "cohort/plugin.h"
+#include "util/environment.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -35,7 +36,8 @@ const fs::path& library_folder() { return folders().library; }
 
 const fs::path& starting_folder() { return folders().starting; }
 
-std::vector<fs::path> resolve_path(const fs::path& path) {
+std::vector<fs::path> resolve_path(const std::string& typed) {
+  const fs::path path = expand_home(typed);
   if (path.is_absolute()) return {path};
   std::error_code ignored;
   const fs::path current = fs::current_path(ignored);

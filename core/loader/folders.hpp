@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace cohort::detail {
@@ -15,6 +16,6 @@ const std::filesystem::path& starting_folder();
 
 /// The absolute paths that a path from the user may stand for. A relative one is taken from the
 /// working directory first, and then from the starting folder.
-std::vector<std::filesystem::path> resolve_path(const std::filesystem::path& path);
+std::vector<std::filesystem::path> resolve_path(const std::string& typed);
 
 }  // namespace cohort::detail

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cohort/detail/limits.hpp"
+#include "launch/interfaces.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
 #include "tracing/session.hpp"
@@ -60,10 +61,15 @@ class Joiner {
 
   std::shared_ptr<Group> join() {
     job_->launcher = launch_.launcher;
-    const Backend* own_world = choice_.own_world();
-    const bool asks_mpi = own_world != nullptr && launch_.starts_mpi && !launch_.knows_size;
-    if (launch_.obstacle && !asks_mpi) throw Error(*launch_.obstacle);
-    if (own_world != nullptr) start_own_world(*own_world);
+    if (launch_.obstacle && (launch_.knows_size || !launch_.starts_mpi))
+      throw Error(*launch_.obstacle);
+    if (const Backend* backend = choice_.own_world()) {
+      start_own_world(*backend);
+    } else if (!launch_.knows_size) {
+      // An MPI that does not suit the launcher may end the process, which is worse than the error.
+      if (!launch_.has_pmi_server) throw Error(launch_.obstacle.value());
+      take_world_of(*borrow_mpi());
+    }
     job_->rank = launch_.rank;
     SupervisorLink::Joining joining(launch_.world_size, settings_);
     meet();
@@ -105,33 +111,33 @@ class Joiner {
     }
     job_->backend_settings = choice_.own_settings();
     transport_ = start_before_control_plane(backend);
-    const int rank = backend.table.get_rank(transport_->instance());
-    const int size = backend.table.get_world_size(transport_->instance());
-    if (!launch_.knows_size && size == 1 && launch_.world_size == 1) {
-      settings_.log.warning(fmt::format(
-          "{} and MPI sees one rank. If the launcher started more, it belongs to another MPI than "
-          "the plugin; if not, set WORLD_SIZE=1",
-          launch_.reason));
-    }
+    take_world_of(*transport_);
+  }
+
+  void take_world_of(const Transport& transport) {
+    const cohort_plugin& table = transport.backend().table;
+    const int rank = table.get_rank(transport.instance());
+    const int size = table.get_world_size(transport.instance());
     // The application has chosen some of the launcher's ranks, or put them in another order.
     if (rank != launch_.rank || (launch_.knows_size && size != launch_.world_size)) {
       launch_.local_rank.reset();
     }
     launch_.rank = rank;
     launch_.world_size = size;
+    launch_.obstacle.reset();
+  }
+
+  // Any backend with a world of its own, for a job that runs on another.
+  std::unique_ptr<Transport> borrow_mpi() {
+    for (const Backend& backend : automatic_backends(settings_)) {
+      if (backend.has(COHORT_OWN_WORLD)) return start_before_control_plane(backend);
+    }
+    throw Error(launch_.obstacle.value_or("no MPI plugin can run here"));
   }
 
   // Rank 0's text, through the world of a backend that has its own.
   std::string share(const std::string& text) {
-    std::unique_ptr<Transport> borrowed;
-    if (transport_ == nullptr) {
-      const std::vector<Backend> backends = automatic_backends(settings_);
-      const auto carrier =
-          std::find_if(backends.begin(), backends.end(),
-                       [](const Backend& backend) { return backend.has(COHORT_OWN_WORLD); });
-      if (carrier == backends.end()) throw Error("no MPI plugin can run here");
-      borrowed = start_before_control_plane(*carrier);
-    }
+    const std::unique_ptr<Transport> borrowed = transport_ == nullptr ? borrow_mpi() : nullptr;
     const Transport& transport = transport_ != nullptr ? *transport_ : *borrowed;
     constexpr std::size_t room = 2048;
     std::string ours = text;
@@ -208,7 +214,9 @@ class Joiner {
       Fd connection;
       if (!has_gone) {
         connection = try_connect(server, std::min(deadline_, deadline_in(attempt_time)), reason);
-        has_gone = !connection && errno == ECONNREFUSED && rendezvous_->listens_from_the_start();
+        const bool is_refused = !connection && errno == ECONNREFUSED;
+        has_gone = is_refused && rendezvous_->listens_from_the_start();
+        if (is_refused && !server.is_private && !is_loopback(server.host)) reason += loopback_hint;
       }
       if (connection && greet(connection, server, reason)) {
         if (!server.is_private) toward_master_ = local_endpoint(connection.get()).host;

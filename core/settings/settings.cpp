@@ -106,8 +106,9 @@ struct Assign {
   }
 
   void operator()(Trace /*trace*/) const {
-    const auto on = lowercase(text) == "none" ? false : parse_switch(text);
-    if (!text.empty() && on != false) settings.trace = on ? "cohort-trace.json" : text;
+    const auto on =
+        lowercase(text) == "none" || lowercase(text) == "null" ? false : parse_switch(text);
+    if (!text.empty() && on != false) settings.trace = on ? "cohort-trace.json" : expand_home(text);
   }
 
   void operator()(Seconds Settings::* field) const {

@@ -115,7 +115,7 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
   plan_.nproc_per_node = settings_.nproc_per_node.value();
   plan_.nnodes = settings_.nnodes.value_or(1);
   plan_.node_rank = settings_.node_rank.value_or(0);
-  const bool has_url = settings_.init_method.value_or("env://") != "env://";
+  const bool has_url = lowercase(settings_.init_method.value_or("env://")) != "env://";
   if (std::int64_t{plan_.nnodes} * plan_.nproc_per_node > rank_limit) {
     throw Error(
         fmt::format("nnodes times nproc_per_node is more than the limit of {} ranks", rank_limit));
@@ -136,9 +136,7 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
     if (master) plan_.master_port = outer.master_port.value_or(default_master_port);
     plan_.job_id = outer.world_size > 1 ? outer.job_id : "";
   }
-  if (const auto idle = describe_idle_nodes(outer); idle && !settings_.nnodes) {
-    settings_.log.warning(*idle);
-  }
+  if (outer.sign_of_wider_job && !settings_.nnodes) settings_.log.warning(*outer.sign_of_wider_job);
 
   // This also checks init_method, and takes an address from it.
   Launch member;

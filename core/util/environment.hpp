@@ -16,6 +16,9 @@ Environment current_environment();
 /// The variables with which a process was started. Empty for another user's.
 Environment environment_of(pid_t pid);
 
+/// Replaces the ~ of a path that starts with ~/, which a shell leaves in quotes and in --flag=~/x.
+std::string expand_home(const std::string& path);
+
 /// A variable's value, without blanks or quotes around it. An empty one counts as unset.
 std::optional<std::string> lookup(const Environment& environment, const std::string& name);
 

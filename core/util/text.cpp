@@ -57,8 +57,15 @@ std::string uppercase(std::string_view text) { return shift_letters(text, 'a', '
 
 std::optional<bool> parse_switch(std::string_view text) {
   const std::string word = lowercase(text);
-  if (word == "1" || word == "on" || word == "true" || word == "yes") return true;
-  if (word == "0" || word == "off" || word == "false" || word == "no") return false;
+  for (const auto& [on, off] : {std::pair("1", "0"),
+                                {"on", "off"},
+                                {"true", "false"},
+                                {"yes", "no"},
+                                {"y", "n"},
+                                {"enable", "disable"},
+                                {"enabled", "disabled"}}) {
+    if (word == on || word == off) return word == on;
+  }
   return std::nullopt;
 }
 

@@ -20,7 +20,7 @@ std::string cleaned(std::string_view text);
 std::string lowercase(std::string_view text);
 std::string uppercase(std::string_view text);
 
-/// "on", "1", "true" or "yes", or their opposites, in any case.
+/// "on", "1", "true", "yes" and the like, or their opposites, in any case.
 std::optional<bool> parse_switch(std::string_view text);
 
 /// A decimal integer that fills the text.

@@ -203,8 +203,21 @@ TEST(Detect, AJobOfOneIsAloneWithoutAWord) {
 
 TEST(Detect, WarnsOfSignsThatPlaceNothing) {
   EXPECT_THAT(detect("LOCAL_RANK=1").warnings, ElementsAre(HasSubstr("LOCAL_RANK is \"1\"")));
+  EXPECT_THAT(detect("PET_NPROC_PER_NODE=auto").warnings, ElementsAre(HasSubstr("cohort run")));
   for (const char* text : {"PBS_NUM_NODES=2", "PE_HOSTFILE=/hosts NHOSTS=2"}) {
     EXPECT_THAT(detect(text).warnings, ElementsAre(HasSubstr("2 nodes")));
+  }
+}
+
+TEST(Detect, AJobOfOneHidesNoLargerOne) {
+  const std::string shell = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 ";
+  EXPECT_EQ(detect(shell + "PMI_RANK=3 PMI_SIZE=4").rank, 3);
+  EXPECT_THAT(detect(shell + "ALPS_APP_PE=3").obstacle.value_or(""), HasSubstr("ALPS_APP_PE"));
+  EXPECT_EQ(detect(shell + "PMI_RANK=0 PMI_SIZE=1 PMIX_RANK=0").launcher, "slurm");
+  for (const char* one : {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1",
+                          "TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=1"}) {
+    EXPECT_THAT(detect(step + one).warnings,
+                ElementsAre(HasSubstr("SLURM_STEP_NUM_TASKS is \"7\"")));
   }
 }
 
@@ -215,7 +228,7 @@ TEST(Detect, PlacesAPodThatIsMeantForOneProcess) {
             std::tuple(1, 2, 0, std::nullopt));
   EXPECT_EQ(meeting(pod), "at head:7");
   for (const std::string& text : Words{pod + "PET_NPROC_PER_NODE=2", pod + "PET_NNODES=1:2",
-                                       "PET_NNODES=2", "PET_NPROC_PER_NODE=2"}) {
+                                       "PET_NNODES=2", "PET_NNODES=1 PET_NPROC_PER_NODE=2"}) {
     EXPECT_THAT(detect(text).obstacle.value_or(""), HasSubstr("cohort run")) << text;
   }
 }

@@ -41,8 +41,9 @@ TEST(Mpirun, RefusesPlainVariablesThatWereLeftInTheShell) {
 TEST(Mpiexec, ThatGivesNoSizeLeavesItToMpiOrToTheUser) {
   SKIP_UNLESS(has_mpich(), "MPICH and Gloo");
   const std::string job = "mpiexec.mpich -pmi-port -localhost 127.0.0.1 -n 3 launch_probe ";
-  expect_job(run_command(shell(job + "mpi"), mpich_plugins), "mpi", {0, 0, 0});
+  expect_job(run_command(shell(job + "shm,mpi"), mpich_plugins), "shm,mpi", {0, 0, 0});
   expect_job(run_command(shell("WORLD_SIZE=3 " + job + "shm")), "shm", {0, 0, 0});
+  expect_job(run_command(shell("cohort run -- env WORLD_SIZE=3 " + job + "shm")), "shm", {0, 0, 0});
   expect_refusal(run_command(shell(job + "shm")), {"PMI_ID", "WORLD_SIZE"});
   // Open MPI takes each of these processes for a world of one.
   expect_refusal(run_command(shell(job + "mpi")), {"PMI_ID", "Open MPI"});

@@ -113,6 +113,7 @@ TEST(Flags, ThatCannotBeHonouredSayWhatToDoInstead) {
       {"--redirects 0:1,2", "0:3,1:2"},
       {"--signals-to-handle SIGALRM", "SIGUSR1"},
       {"-m --no-python", "--no-python"},
+      {"--start-timeout soon", "--start-timeout sets"},
       {"--master 1", "--master-addr or --master-port"},
       {"--standalon3", "did you mean \"--standalone\""},
       {"--rdzv-id --standalone", "needs a value"},
@@ -136,11 +137,12 @@ TEST(Flags, GpusAreCountedOnTheStandIn) {
 }
 
 TEST(Flags, OfHorovodrunBecomeSettings) {
-  EXPECT_THAT(lines_of(run_script("-np 2 -H localhost:2 --gloo --start-timeout 9 "
-                                  "--network-interface lo --fusion-threshold-mb 2",
-                                  "echo $COHORT_BACKEND $COHORT_STARTUP_TIMEOUT $COHORT_INTERFACE "
-                                  "$HOROVOD_FUSION_THRESHOLD")),
-              UnorderedElementsAre("[rank 0] gloo 9 lo 2097152", "[rank 1] gloo 9 lo 2097152"));
+  EXPECT_THAT(
+      lines_of(run_script("-np 2 -H localhost:2 --gloo --start-timeout 9 "
+                          "--network-interface lo --network-interface ib0 --fusion-threshold-mb 2",
+                          "echo $COHORT_BACKEND $COHORT_STARTUP_TIMEOUT $COHORT_INTERFACE "
+                          "$HOROVOD_FUSION_THRESHOLD")),
+      UnorderedElementsAre("[rank 0] gloo 9 lo,ib0 2097152", "[rank 1] gloo 9 lo,ib0 2097152"));
 }
 
 TEST(Flags, RedirectedOutputGoesToATemporaryFolderThatIsNamed) {
@@ -165,6 +167,22 @@ TEST(Flags, SeparateJobsInsideALargerOneGetAWarningUnlessTheyAreAskedFor) {
                   testing::ElementsAre("[rank 0] 1"));
     }
   }
+}
+
+TEST(Flags, NoStrayVariableHidesTheOtherNodes) {
+  for (const char* stray : {"PET_NPROC_PER_NODE", "WORLD_SIZE", "RANK"}) {
+    const Environment cloud{
+        {"SM_HOSTS", R"(["a","b","c"])"}, {"SM_CURRENT_HOST", "b"}, {stray, "2"}};
+    EXPECT_THAT(lines_of(run_script("-n 1", "echo $WORLD_SIZE"), cloud),
+                testing::ElementsAre("[rank 1] 3"))
+        << stray;
+  }
+  for (const char* stray : {"NODE_RANK", "WORLD_SIZE"}) {
+    EXPECT_THAT(lines_of(run_script("-n 2", "true"), {{stray, "2"}}),
+                testing::ElementsAre(HasSubstr(stray)));
+  }
+  EXPECT_THAT(run_command(shell("NODE_RANK=1 launch_probe shm nproc_per_node=2")).output,
+              HasSubstr("NODE_RANK is"));
 }
 
 std::string endpoint_flags(int port) {

@@ -30,10 +30,12 @@ TEST(Typed, BlanksQuotesAndCaseChangeNoSetting) {
 }
 
 TEST(Typed, ASwitchIsNotATracesFileName) {
-  for (const char* off : {"off", "0", "False", "no", "none"}) {
+  for (const char* off : {"off", "0", "False", "no", "none", "disabled"}) {
     EXPECT_FALSE(detail::resolve_settings({}, {{"COHORT_TRACE", off}}).trace) << off;
   }
   EXPECT_EQ(detail::resolve_settings({}, {{"COHORT_TRACE", "1"}}).trace, "cohort-trace.json");
+  EXPECT_EQ(detail::resolve_settings({}, {{"COHORT_TRACE", "~/a"}}).trace,
+            detail::current_environment()["HOME"] + "/a");
 }
 
 TEST(Typed, ABackendIsFoundInAnyCase) {
