@@ -83,7 +83,7 @@ class Planner {
     if (!is_standalone_) read_addresses();
     if (plan_.nnodes == 1) {
       place_alone();
-    } else if (needs_meeting()) {
+    } else if (is_dynamic_ && endpoint_ && !is_placed_by_operator()) {
       return meet_other_nodes(describe_meeting(), plan_, settings_);
     } else {
       place_among_nodes();
@@ -162,8 +162,8 @@ class Planner {
 
   void read_addresses() {
     const std::string backend = lowercase(flags_.text("rdzv-backend", "static"));
-    is_dynamic_ = backend == "c10d";
-    if (!is_dynamic_ && backend != "static") {
+    is_dynamic_ = backend != "static";
+    if (is_dynamic_ && backend != "c10d" && !is_placed_by_operator()) {
       throw Error(flags_.get("rdzv-backend").value().phrase() +
                   ", but must be static or c10d; use c10d, which needs no server, with "
                   "--rdzv-endpoint naming one of the job's nodes");
@@ -219,11 +219,11 @@ class Planner {
     return node_rank;
   }
 
-  // With c10d torchrun ignores --node-rank, so scripts have it wrong; only an operator's is
-  // trusted.
-  [[nodiscard]] bool needs_meeting() const {
+  // torchrun ignores --node-rank unless its backend is static, so scripts have it wrong. The one in
+  // an operator's variables can be trusted, and makes a meeting needless.
+  [[nodiscard]] bool is_placed_by_operator() const {
     const auto node_rank = flags_.get("node-rank");
-    return is_dynamic_ && endpoint_ && !(node_rank && !node_rank->is_typed && address_);
+    return node_rank && !node_rank->is_typed && flags_.get("master-addr");
   }
 
   [[nodiscard]] Meeting describe_meeting() const {
