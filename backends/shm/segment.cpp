@@ -174,7 +174,9 @@ Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : 
     set_size(memory, bytes);
     if (host.world_size() > 1) hand_out(host, key, id_, memory);
   }
-  void* mapping = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+  void* mapping = detail::leaves_address_space(bytes)
+                      ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0)
+                      : MAP_FAILED;
   if (mapping == MAP_FAILED)
     fail("cannot map " + std::to_string(bytes) + " bytes of shared memory");
   data_ = static_cast<std::byte*>(mapping);

@@ -191,6 +191,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   } const blocked;
   known_threads();
   try {
+    if (!leaves_address_space(default_stack_size()))
+      throw std::system_error(EAGAIN, std::generic_category());
     return std::thread(run_as_cohort_thread, name, std::move(body));
   } catch (const std::system_error& error) {
     throw Error(

@@ -32,21 +32,36 @@ TEST(ThreadLimits, AnAsyncCallNamesTheLimitAndTheScopeStaysUsable) {
   });
 }
 
+std::unique_ptr<Process> start_with_address_space(int kib) {
+  return std::make_unique<Process>(
+      std::vector<std::string>{"bash", "-c", R"(ulimit -s 8192 -v "$0"; exec "$@")",
+                               std::to_string(kib), program("fault_job"), "shm", "splits", "0"},
+      Environment{{"COHORT_NPROC_PER_NODE", "2"}});
+}
+
+void expect_limit_named(const Ended& ended, int kib) {
+  EXPECT_EQ(std::tuple(ended.status, ended.survivors), std::tuple(1, 0)) << ended.output;
+  EXPECT_THAT(ended.output, HasSubstr("the limit on address space is " + std::to_string(kib) +
+                                      " KiB (ulimit -v)"));
+}
+
 TEST(ThreadLimits, EveryLimitOnAddressSpaceIsNamedOrEnough) {
   int failures = 0;
-  for (int mib = 16;; mib += 6) {
-    ASSERT_LT(mib, 1024);
-    const Ended ended =
-        run_command({"bash", "-c", R"(ulimit -s 8192 -v "$0"; exec "$@")",
-                     std::to_string(mib * 1024), program("fault_job"), "shm", "splits", "0"},
-                    {{"COHORT_NPROC_PER_NODE", "2"}});
+  for (int kib = 16 << 10;; kib += 6 << 10) {
+    ASSERT_LT(kib, 1 << 20);
+    const Ended ended = start_with_address_space(kib)->wait();
     if (ended.status == 0) break;
     ++failures;
-    EXPECT_EQ(ended.status, 1) << ended.output;
-    EXPECT_THAT(ended.output, HasSubstr("the limit on address space is " +
-                                        std::to_string(mib * 1024) + " KiB (ulimit -v)"));
+    expect_limit_named(ended, kib);
   }
   EXPECT_GT(failures, 0);
+}
+
+// A group maps 1.8 MB, so one of these limits lies just above the end of a mapping.
+TEST(ThreadLimits, AddressSpaceThatAMappingWouldJustFillIsNamed) {
+  std::map<int, std::unique_ptr<Process>> jobs;
+  for (int kib = 32'000; kib < 34'000; kib += 100) jobs[kib] = start_with_address_space(kib);
+  for (const auto& [kib, job] : jobs) expect_limit_named(job->wait(), kib);
 }
 
 TEST(MpiLimits, ASpawnNamesALimitThatKeepsMpiFromStarting) {

@@ -54,15 +54,34 @@ inline std::string name_memory_limit() {
   return limit.empty() ? "" : limit + "; raise it";
 }
 
-/// The limit behind a thread or process that could not start, and its remedy.
-inline std::string name_task_limit() {
-  // A thread whose stack cannot be mapped fails with the same code as one thread too many.
+inline constexpr std::size_t spare_address_space = 1 << 20;
+
+/// Whether a mapping would leave some address space under `ulimit -v`. If it took the last, the
+/// next small allocation would fail, perhaps on a thread that cannot report it. Sets errno if not.
+inline bool leaves_address_space(std::size_t bytes) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return true;
+  // A trial mapping could starve another thread for a moment, so count instead.
+  std::size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  errno = ENOMEM;
+  return (pages * ::getpagesize()) + bytes + spare_address_space <= limit.rlim_cur;
+}
+
+inline std::size_t default_stack_size() {
   pthread_attr_t defaults;
   std::size_t stack = 0;
   ::pthread_attr_init(&defaults);
   ::pthread_attr_getstacksize(&defaults, &stack);
   ::pthread_attr_destroy(&defaults);
-  void* trial = ::mmap(nullptr, stack + (1 << 20), PROT_READ | PROT_WRITE,
+  return stack;
+}
+
+/// The limit behind a thread or process that could not start, and its remedy.
+inline std::string name_task_limit() {
+  // A thread whose stack cannot be mapped fails with the same code as one thread too many.
+  const std::size_t stack = default_stack_size();
+  void* trial = ::mmap(nullptr, stack + spare_address_space, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (trial == MAP_FAILED) {
     const std::string limit = name_memory_limit();
