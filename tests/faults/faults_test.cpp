@@ -347,9 +347,8 @@ TEST(SpawnedMpi, LeavesNoFilesWhenMpirunIsKilledOrEveryProcessIsToldToEnd) {
 
 TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
-  const Ended ended = run_command(
-      command("mpi", "none", 0),
-      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_pml", "absent"}});
+  const Ended ended = run_command(command("mpi", "none", 0),
+                                  {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_pml", "absent"}});
   EXPECT_EQ(ended.status, 1);
   // Open MPI 4.1 loses some of its messages on their way to mpirun, so no single one is certain.
   EXPECT_THAT(ended.output, testing::ContainsRegex("said:\n.*(MPI|ORTE)"));
