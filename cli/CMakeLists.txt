@@ -4,11 +4,7 @@ set_target_properties(cohort_cli PROPERTIES OUTPUT_NAME cohort)
 target_include_directories(cohort_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(cohort_cli PRIVATE
   cohort::core cohort_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
-
-# The command mostly parses and waits, so full optimisation would only double its compile time.
-if(NOT CMAKE_BUILD_TYPE STREQUAL "Debug")
-  target_compile_options(cohort_cli PRIVATE -O1)
-endif()
+cohort_optimise_lightly(cohort_cli)
 
 # Each folder adds its sources to cohort_cli.
 cohort_add_folders()

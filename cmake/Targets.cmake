@@ -15,8 +15,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-# Each target is compiled as one unit, which parses the headers once and takes a third of the time.
-# So a name that is local to a file must be unique in its target.
+# Each target is compiled as one unit, which parses the headers once. So a name that is local to
+# a file must be unique in its target.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
 endif()
@@ -50,6 +50,11 @@ if(COHORT_SANITIZE)
     endif()
   endforeach()
 endif()
+
+# For a target that mostly parses and waits, where full optimisation only lengthens the build.
+function(cohort_optimise_lightly target)
+  target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+endfunction()
 
 # cohort_part(<name> <found> <detail>) adds a line to the summary, and sets COHORT_HAS_<NAME>.
 # COHORT_WITH_<NAME> is AUTO, ON (it is an error if the part cannot be built) or OFF.

@@ -31,16 +31,18 @@ function(cohort_precompile name)
 endfunction()
 cohort_precompile(test_headers <cohort/cohort.hpp> <filesystem> <fmt/format.h> <gmock/gmock.h> <thread>)
 
-# cohort_add_test(<name> <source>...) builds bin/<name> and registers each of its tests with CTest,
-# under the label <name> and with a deadline.
+# cohort_add_test(<name> [SLOTS <count>] <source>...) builds bin/<name> and registers each of its
+# tests with CTest, under the label <name> and with a deadline. Tests that compute more than they
+# wait take several of CTest's parallel slots, so that fewer run beside them.
 function(cohort_add_test name)
-  add_executable(${name} ${ARGN})
+  cmake_parse_arguments(test "" SLOTS "" SLOTS 1 ${ARGN})
+  add_executable(${name} ${test_UNPARSED_ARGUMENTS})
   target_link_libraries(${name} PRIVATE cohort_test_support)
   target_precompile_headers(${name} REUSE_FROM ${precompiled})
   # The headers are compiled with -fPIC, as a library's, and a program must agree with them.
   target_compile_options(${name} PRIVATE -fPIC)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    PROPERTIES TIMEOUT 180 LABELS ${name})
+    PROPERTIES TIMEOUT 180 LABELS ${name} PROCESSORS ${test_SLOTS})
 endfunction()
 
 cohort_add_folders()

@@ -1,7 +1,9 @@
-target_sources(cohort_internal PRIVATE agenda.cpp negotiator.cpp)
-# A test links copies of these that count their steps, so each must be an object file of its own.
-set_source_files_properties(agenda.cpp negotiator.cpp TARGET_DIRECTORY cohort_internal
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# These run for every named operation, so they keep the build type's optimisation.
+add_library(cohort_negotiation OBJECT agenda.cpp negotiator.cpp)
+target_include_directories(cohort_negotiation PRIVATE ..)
+target_link_libraries(cohort_negotiation PRIVATE cohort_headers fmt::fmt)
+target_sources(cohort_internal PRIVATE $<TARGET_OBJECTS:cohort_negotiation>)
+
 target_sources(cohort_core PRIVATE
   adasum.cpp batch.cpp compression.cpp coordinator.cpp scheduler.cpp gradient_sync.cpp job.cpp
   join_order.cpp one_rank.cpp replicas.cpp sampler.cpp shuffle.cpp)

@@ -4,7 +4,7 @@ add_test(NAME Docs.SamplesCompile COMMAND ${check} ${pages})
 
 add_test(NAME Docs.ABrokenSampleIsNamed COMMAND ${check} ${CMAKE_CURRENT_SOURCE_DIR}/broken.md)
 set_tests_properties(Docs.ABrokenSampleIsNamed PROPERTIES
-  PASS_REGULAR_EXPRESSION "broken.md:5:.*1 of 1 samples do not compile")
+  PASS_REGULAR_EXPRESSION "broken.md:5:.*a sample does not compile")
 
 # A sample may hand MPI's communicator to cohort.
 list(JOIN MPI_CXX_HEADER_DIR ":" more_headers)

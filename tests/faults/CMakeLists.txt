@@ -23,7 +23,7 @@ foreach(name IN ITEMS deadlock status)
 endforeach()
 target_sources(faults_test PRIVATE deadlock_test.cpp limits_test.cpp network_test.cpp status_test.cpp)
 
-cohort_add_test(soak_test soak_test.cpp)
+cohort_add_test(soak_test SLOTS 3 soak_test.cpp)
 
 if(TARGET restart)
   target_sources(faults_test PRIVATE restart_test.cpp)

@@ -24,7 +24,7 @@ if(COHORT_HAS_TORCH)
   file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
   foreach(source IN LISTS sources)
     cmake_path(GET source STEM name)
-    cohort_add_test(${name} ${source})
+    cohort_add_test(${name} SLOTS 2 ${source})
     target_link_libraries(${name} PRIVATE cohort_libtorch)
   endforeach()
 
