@@ -18,6 +18,8 @@ find_package_handle_standard_args(NCCL
 
 if(NCCL_FOUND AND NOT TARGET NCCL::nccl)
   add_library(NCCL::nccl SHARED IMPORTED)
+  # The new tags let LD_LIBRARY_PATH choose NCCL. conda's compilers turn them off.
   set_target_properties(NCCL::nccl PROPERTIES IMPORTED_LOCATION ${NCCL_LIBRARY}
-    INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR} INTERFACE_LINK_LIBRARIES CUDA::cudart)
+    INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR} INTERFACE_LINK_LIBRARIES CUDA::cudart
+    INTERFACE_LINK_OPTIONS LINKER:--enable-new-dtags)
 endif()
