@@ -3,7 +3,6 @@
 name: cohort
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - gcc
   - gxx

@@ -1,5 +1,5 @@
 # The oldest compilers that build cohort, and where to look for libraries that fit the compiler.
-# docs/installing.md has the table of versions.
+# docs/support.md has the table of versions.
 
 set(COHORT_WAY_OUT
   "COHORT_DEPENDENCIES=conda scripts/test takes a compiler and all libraries from conda-forge.")

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # For the scripts beside it: gets what a build needs from Debian, or else from conda-forge.
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
 debian_packages() {
   echo g++ cmake ninja-build libfmt-dev libhwy-dev libasio-dev nlohmann-json3-dev pkg-config \
@@ -23,29 +23,54 @@ find_conda() {
   return 1
 }
 
-# conda_environment FOLDER PACKAGE...  makes it, unless it was made from the same list before.
+# conda-forge's compilers and scripts put their own path into command lines without quotes.
+suits_conda() { [[ $1 != *[[:space:]\"\'\`\$\\\(\)\&\;\|\<\>]* ]]; }
+
+conda_prefix=$root/build/conda
+suits_conda "$conda_prefix" ||
+  conda_prefix=${XDG_DATA_HOME:-${HOME-}/.local/share}/cohort/conda-$(cksum <<<"$root" | cut -d ' ' -f 1)
+
+# conda_environment FOLDER PACKAGE...  makes it, unless it was made in that place from that list before.
 conda_environment() {
-  local folder=$1 conda
+  local folder=$1 conda said package
   shift
-  [[ $(cat "$folder/.packages" 2>/dev/null) != "$*" ]] || return 0
+  [[ $(cat "$folder/.packages" 2>/dev/null) != "$folder: $*" ]] || return 0
   conda=$(find_conda) || {
     echo "This needs micromamba, mamba or conda, and none is on the path." >&2
     return 1
   }
+  suits_conda "$folder" || {
+    echo "conda-forge's tools do not work in $folder, for its spaces or shell characters." >&2
+    echo "Move the checkout, or for scripts/demo and scripts/test set XDG_DATA_HOME, to a path without any." >&2
+    return 1
+  }
   echo "Installing from conda-forge into $folder: $*"
   rm -rf "$folder"
-  "$conda" create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >/dev/null
-  echo "$*" >"$folder/.packages"
+  # With --quiet, mamba would hide its errors too.
+  said=$("$conda" create --yes --prefix "$folder" --override-channels --channel conda-forge "$@" 2>&1) || {
+    printf '%s\n' "$said" >&2
+    return 1
+  }
+  # An interrupted mamba exits with 0.
+  for package in "${@##*::}"; do
+    package=${package%%[^[:alnum:]_.-]*}
+    compgen -G "$folder/conda-meta/$package-[0-9]*.json" >/dev/null || {
+      echo "The installation stopped before $package. Run this again." >&2
+      return 1
+    }
+  done
+  echo "$folder: $*" >"$folder/.packages"
 }
 
 use_conda() {
-  local prefix=$root/build/conda packages
-  mapfile -t packages < <(sed -n '/^dependencies:/,$s/^ *- *\([^[:space:]]*\).*/\1/p' "$root/environment.yml")
-  conda_environment "$prefix" "${packages[@]}"
-  export PATH=$prefix/bin:$PATH
-  cmake_flags=(-DCMAKE_C_COMPILER="$prefix/bin/gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/g++")
-  [[ -d /usr/share/datasets/fashion-mnist || -d $prefix/share/datasets/fashion-mnist ]] ||
-    cmake -DPREFIX="$prefix" -P "$root/cmake/FetchFashionMnist.cmake" ||
+  local packages
+  mapfile -t packages < <(sed -n -e 's/[[:space:]]*\(#.*\)\{0,1\}$//' \
+    -e '/^dependencies:/,/^[a-z]/s/^ *- *//p' "$root/environment.yml" | tr -d "\"'")
+  conda_environment "$conda_prefix" "${packages[@]}"
+  export PATH=$conda_prefix/bin:$PATH
+  cmake_flags=(-DCMAKE_C_COMPILER="$conda_prefix/bin/gcc" -DCMAKE_CXX_COMPILER="$conda_prefix/bin/g++")
+  [[ -d /usr/share/datasets/fashion-mnist || -d $conda_prefix/share/datasets/fashion-mnist ]] ||
+    cmake -DPREFIX="$conda_prefix" -P "$root/cmake/FetchFashionMnist.cmake" ||
     echo "Going on without the data. Name a folder of its IDX files with scripts/demo --nproc 2 --data DIR." >&2
 }
 
@@ -77,7 +102,7 @@ provide() {
     :
   elif [[ $1 == ci ]]; then
     source=apt
-  elif [[ -e $root/build/conda/.packages ]]; then
+  elif [[ -e $conda_prefix/.packages ]]; then
     source=conda
   elif ! command -v apt-get >/dev/null; then
     source=conda
@@ -97,4 +122,21 @@ provide() {
     system) ;;
     *) echo "COHORT_DEPENDENCIES is \"$source\", but must be apt, conda or system." >&2 && return 2 ;;
   esac
+}
+
+# discard_if_stale FOLDER  removes a build folder that was configured before the checkout moved, or
+# with other dependencies than `provide` has chosen. CMake would refuse the first and mix the second.
+discard_if_stale() {
+  local cache=$1/CMakeCache.txt reason=
+  [[ -e $cache ]] || return 0
+  if ! [[ $(sed -n 's/^CMAKE_HOME_DIRECTORY:INTERNAL=//p' "$cache") -ef $root ]]; then
+    reason="in another place"
+  elif ((${#cmake_flags[@]} == 0)); then
+    ! grep -qF "$conda_prefix/" "$cache" || reason="with conda-forge's packages"
+  elif ! grep -qF "$conda_prefix/" "$cache" || [[ $conda_prefix/.packages -nt $cache ]]; then
+    reason="with other packages"
+  fi
+  [[ -n $reason ]] || return 0
+  echo "Building $1 afresh, since it was configured $reason."
+  rm -rf "$1"
 }

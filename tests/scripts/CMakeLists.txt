@@ -1,0 +1,1 @@
+cohort_add_test(scripts_test dependencies_test.cpp)
