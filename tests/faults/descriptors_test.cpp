@@ -55,7 +55,7 @@ TEST(LaunchedDescriptors, AJobRunsWithStandardStreamsClosed) {
   for (const std::string& backend : transports()) {
     const TempDir folder;
     const auto wrapper = folder.path() / "closed";
-    std::ofstream(wrapper) << "#!/bin/sh\nexec " << program("supervised_job")
+    std::ofstream(wrapper) << "#!/bin/sh\nexec " << quoted_program("supervised_job")
                            << " \"$@\" <&- >&- 2>&-\n";
     std::filesystem::permissions(wrapper, std::filesystem::perms::owner_all);
     const Ended ended = RunningJob({wrapper, backend, "descriptors"}, Start::launched, 2).wait();

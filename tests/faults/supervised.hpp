@@ -22,10 +22,11 @@ class SupervisedTest : public testing::TestWithParam<std::string> {
 
   /// The command for supervised_job with these arguments, on so many ranks.
   static std::string job(const std::string& arguments, int ranks = 2) {
-    const std::string start = is_spawn() ? fmt::format("env COHORT_NPROC_PER_NODE={} {}", ranks,
-                                                       GetParam() == "fork" ? "" : "REEXECUTE=1")
-                                         : fmt::format("{} run -n {} --", program("cohort"), ranks);
-    return fmt::format("{} {} {}", start, program("supervised_job"), arguments);
+    const std::string start = is_spawn()
+                                  ? fmt::format("env COHORT_NPROC_PER_NODE={} {}", ranks,
+                                                GetParam() == "fork" ? "" : "REEXECUTE=1")
+                                  : fmt::format("{} run -n {} --", quoted_program("cohort"), ranks);
+    return fmt::format("{} {} {}", start, quoted_program("supervised_job"), arguments);
   }
 
   static std::vector<std::string> bash(const std::string& script) { return {"bash", "-c", script}; }

@@ -125,7 +125,7 @@ TEST_P(Supervision, DescendantsEndUnderAHardLimitOnFileLocks) {
 }
 
 TEST_P(Supervision, AStopSignalReachesANestedJob) {
-  const std::string outer = fmt::format("exec {} run -- ", program("cohort"));
+  const std::string outer = fmt::format("exec {} run -- ", quoted_program("cohort"));
   Process process({"env", "--default-signal", "bash", "-c", outer + job("shm helpers")}, held());
   ASSERT_TRUE(process.wait_for_output(" is process ", 6)) << process.output();
   const std::vector<pid_t> pids = announced(process.output());
@@ -247,8 +247,8 @@ class SupervisionOfRun : public Supervision {
  protected:
   // Runs a script in each worker, in which "$0" is supervised_job.
   static std::vector<std::string> script(const std::string& flags, const std::string& text) {
-    return bash(fmt::format("exec {} run {} -- sh -c '{}' {}", program("cohort"), flags, text,
-                            program("supervised_job")));
+    return bash(fmt::format("exec {} run {} -- sh -c '{}' {}", quoted_program("cohort"), flags,
+                            text, quoted_program("supervised_job")));
   }
 };
 
@@ -269,7 +269,7 @@ TEST_P(SupervisionOfRun, AWorkerThatExitsBeforeJoiningIsNamedAtOnce) {
     for (const char* order :
          {"[ $RANK = {} ] && exec sleep 0.3", "[ $RANK = {} ] && exit; sleep 0.3"}) {
       const Ended ended = run_command(
-          script("-n 3", fmt::format(fmt::runtime(order), absent) + "; exec $0 shm none"));
+          script("-n 3", fmt::format(fmt::runtime(order), absent) + R"(; exec "$0" shm none)"));
       EXPECT_EQ(ended.status, 1);
       EXPECT_THAT(ended.output,
                   testing::EndsWith(fmt::format(
@@ -285,7 +285,7 @@ TEST_P(SupervisionOfRun, OtherNodesHearOfAWorkerThatExitsBeforeJoining) {
     return script(
         fmt::format("-n 2 --nnodes 2 --node-rank {} --master-addr 127.0.0.1 --master-port {}",
                     index, port),
-        "[ $RANK = 3 ] || exec $0 gloo none; until [ -e $RELEASE_FILE ]; do sleep 0.01; done");
+        R"([ $RANK = 3 ] || exec "$0" gloo none; until [ -e $RELEASE_FILE ]; do sleep 0.01; done)");
   };
   const Environment environment = held();
   Process first(node(0), environment);
@@ -305,28 +305,28 @@ TEST_P(SupervisionOfRun, OtherNodesHearOfAWorkerThatExitsBeforeJoining) {
 
 TEST_P(SupervisionOfRun, AWorkerThatMissesALaterScopeIsNamed) {
   const Ended ended =
-      run_command(script("-n 2", "[ $RANK = 1 ] && exec $0 shm none; $0 shm two_scopes"));
+      run_command(script("-n 2", R"([ $RANK = 1 ] && exec "$0" shm none; "$0" shm two_scopes)"));
   EXPECT_EQ(ended.status, 1);
   EXPECT_THAT(ended.output, HasSubstr("rank 1 exited with status 0 before joining"));
 }
 
 TEST_P(SupervisionOfRun, AWorkerThatNobodyWaitsForMayExitEarly) {
   for (const char* text :
-       {"true", "[ $RANK = 0 ] || sleep 0.3", "$0 shm none; $0 shm two_scopes",
-        "[ $RANK = 1 ] || { sleep 0.2; WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 $0 shm none; }"}) {
+       {"true", "[ $RANK = 0 ] || sleep 0.3", R"("$0" shm none; "$0" shm two_scopes)",
+        R"([ $RANK = 1 ] || { sleep 0.2; WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 "$0" shm none; })"}) {
     const Ended ended = run_command(script("-n 2", text));
     EXPECT_EQ(ended.status, 0) << text << '\n' << ended.output;
   }
 }
 
 TEST_P(SupervisionOfRun, AStoppedRankBelowAWrapperIsNamedAfterTheProgramsOwnTimeout) {
-  const Ended ended = run_command(script("", "$0 shm own_timeout; echo over"));
+  const Ended ended = run_command(script("", R"("$0" shm own_timeout; echo over)"));
   EXPECT_EQ(ended.status, 1);
   EXPECT_THAT(ended.output, HasSubstr("rank 0 has been stopped for 0.2 s"));
 }
 
 TEST_P(SupervisionOfRun, LostOutputIsNoticedWithoutThePrefixAndInALog) {
-  const Ended direct = run_command(script("--no-prefix", "$0 shm print >/dev/full"));
+  const Ended direct = run_command(script("--no-prefix", R"("$0" shm print >/dev/full)"));
   EXPECT_EQ(direct.status, 1);
   EXPECT_THAT(direct.output, HasSubstr("rank 0 could not write to standard output"));
 
@@ -341,7 +341,7 @@ TEST_P(SupervisionOfRun, LostOutputIsNoticedWithoutThePrefixAndInALog) {
 TEST_P(SupervisionOfRun, AJobThatHasSucceededWaitsForASlowReader) {
   const Ended ended =
       run_command(bash(fmt::format("set -o pipefail; {} run -- seq 9000 | (sleep 1; wc -l)",
-                                   program("cohort"))),
+                                   quoted_program("cohort"))),
                   {{"COHORT_GRACE", "0.1"}});
   EXPECT_EQ(ended.status, 0);
   EXPECT_EQ(ended.output, "9000\n");
@@ -350,7 +350,7 @@ TEST_P(SupervisionOfRun, AJobThatHasSucceededWaitsForASlowReader) {
 TEST_P(SupervisionOfRun, ASignalThatEnforcesALimitNamesIt) {
   const auto output_of = [&](const std::string& limit, const std::string& text) {
     return run_command(bash(fmt::format("ulimit -c 0 {}; {} run -- sh -c '{}'", limit,
-                                        program("cohort"), text)))
+                                        quoted_program("cohort"), text)))
         .output;
   };
   EXPECT_THAT(output_of("-f 1", "exec seq 9000 >" + (folder_.path() / "large").string()),
@@ -360,15 +360,15 @@ TEST_P(SupervisionOfRun, ASignalThatEnforcesALimitNamesIt) {
 
 TEST_P(SupervisionOfRun, EveryKindOfFailureIsRestarted) {
   const std::vector<std::pair<std::string, std::string>> cases{
-      {"[ $RANK = 1 ] || $0 shm none", "before joining the job"},
+      {R"([ $RANK = 1 ] || "$0" shm none)", "before joining the job"},
       {"[ $RANK = 0 ] || exit 127", "exited with status 127"},
-      {"$0 shm print >/dev/full", "could not write to standard output"},
-      {"$0 shm unseen 1", "cohort: all_reduce #1 differs between ranks"},
+      {R"("$0" shm print >/dev/full)", "could not write to standard output"},
+      {R"("$0" shm unseen 1)", "cohort: all_reduce #1 differs between ranks"},
   };
   for (const auto& [first_try, cause] : cases) {
     const Ended ended = run_command(
         script("-n 2 --max-restarts 1",
-               "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec $0 shm none; " + first_try));
+               R"([ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec "$0" shm none; )" + first_try));
     EXPECT_EQ(ended.status, 0) << ended.output;
     EXPECT_THAT(ended.output, testing::ContainsRegex(cause + ".*; restart 1 of 1"));
   }

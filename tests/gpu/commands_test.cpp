@@ -53,7 +53,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST(CudaAwareMpi, GetsThePointers) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
   const Ended ended = on_standin({program("cohort"), "check", "mpi", "-n", "3", "--device"},
-                                 {{"LD_PRELOAD", build_dir() / "standin/libcuda_aware_mpi.so"}});
+                                 {{"LD_PRELOAD", "libcuda_aware_mpi.so"}});
   EXPECT_EQ(ended.status, 0) << ended.output;
   for (const std::string call : {"Allreduce", "Reduce", "Bcast", "Alltoallv", "Isend"}) {
     EXPECT_THAT(ended.output, HasSubstr("MPI_" + call + " got device memory"));

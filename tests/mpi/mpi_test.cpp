@@ -54,9 +54,10 @@ TEST(MpiThreadLevels, DoNotTimeACallThatCannotBeginYet) {
 }
 
 TEST(MpiThreadLevels, LeaveEveryOperationRightAndMpiIsFinalizedBeforeItsExitHandlers) {
-  const std::string preload = build_dir() / "tests/mpi/libserialized_mpi.so";
+  // LD_PRELOAD cannot hold a path with a space.
   const Ended ended =
-      launch(3, {"env", "LD_PRELOAD=" + preload, program("cohort"), "check", "mpi"});
+      launch(3, {"env", "-C", build_dir() / "tests/mpi", "LD_PRELOAD=./libserialized_mpi.so",
+                 program("cohort"), "check", "mpi"});
   EXPECT_EQ(ended.status, 0) << ended.output;
   EXPECT_EQ(occurrences(ended.output, "provides MPI_THREAD_SERIALIZED"), 3);
   EXPECT_THAT(ended.output, HasSubstr("mpi with 3 ranks: passed"));
@@ -69,7 +70,9 @@ Ended check_with(const std::string& variables, const Words& more = {}) {
                              Words{program("cohort"), "check", "mpi", "--only", "barrier"}, more}) {
     command.insert(command.end(), words.begin(), words.end());
   }
-  return run_command(command);
+  // Without a launcher, Open MPI 5 never removes its shared memory segment.
+  const TempDir segments;
+  return run_command(command, {{"OMPI_MCA_btl_vader_backing_directory", segments.path()}});
 }
 
 TEST(MpiSpawn, StaysOnThisNodeInsideAnotherJob) {

@@ -28,6 +28,12 @@ using namespace std::chrono_literals;
 }  // namespace
 
 std::string program(const std::string& name) { return build_dir() / "bin" / name; }
+std::string quoted_program(const std::string& name) {
+  std::string word = "'";
+  for (const char c : program(name)) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return word + "'";
+}
+
 std::filesystem::path build_dir() { return BUILD_DIR; }
 std::filesystem::path source_dir() { return SOURCE_DIR; }
 

@@ -18,6 +18,8 @@ using detail::Environment;
 
 /// The path of a program in this build's bin folder.
 std::string program(const std::string& name);
+/// The same path, as one word of a shell script.
+std::string quoted_program(const std::string& name);
 std::filesystem::path build_dir();
 std::filesystem::path source_dir();
 
