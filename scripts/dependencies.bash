@@ -124,12 +124,15 @@ provide() {
   esac
 }
 
+# cached BUILD NAME  prints a value from CMake's cache.
+cached() { sed -n "s/^$2:[A-Z]*=//p" "$1/CMakeCache.txt"; }
+
 # discard_if_stale FOLDER  removes a build folder that was configured before the checkout moved, or
 # with other dependencies than `provide` has chosen. CMake would refuse the first and mix the second.
 discard_if_stale() {
   local cache=$1/CMakeCache.txt reason=
   [[ -e $cache ]] || return 0
-  if ! [[ $(sed -n 's/^CMAKE_HOME_DIRECTORY:INTERNAL=//p' "$cache") -ef $root ]]; then
+  if ! [[ $(cached "$1" CMAKE_HOME_DIRECTORY) -ef $root ]]; then
     reason="in another place"
   elif ((${#cmake_flags[@]} == 0)); then
     ! grep -qF "$conda_prefix/" "$cache" || reason="with conda-forge's packages"
