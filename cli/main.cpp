@@ -9,10 +9,10 @@
 #include "cohort/info.hpp"
 #include "command.hpp"
 #include "info/info.hpp"
+#include "os/text.hpp"
 #include "report/report.hpp"
 #include "run/run.hpp"
 #include "spelling.hpp"
-#include "util/text.hpp"
 
 namespace {
 

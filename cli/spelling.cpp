@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

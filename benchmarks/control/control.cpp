@@ -15,9 +15,9 @@
 #include "cohort/error.hpp"
 #include "control/messages.hpp"
 #include "control/server.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "settings/settings.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace {
 

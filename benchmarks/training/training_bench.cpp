@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cohort/cohort.hpp>
 
-#include "util/deadline.hpp"
-#include "util/text.hpp"
+#include "os/deadline.hpp"
+#include "os/text.hpp"
 
 namespace {
 

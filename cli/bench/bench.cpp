@@ -9,7 +9,7 @@
 
 #include "bench/measure.hpp"
 #include "cohort/cohort.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

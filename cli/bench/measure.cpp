@@ -8,7 +8,7 @@
 
 #include "cohort/device.hpp"
 #include "device/gpu.hpp"
-#include "util/deadline.hpp"
+#include "os/deadline.hpp"
 
 namespace cohort::bench {
 namespace {

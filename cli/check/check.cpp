@@ -9,9 +9,9 @@
 #include "check/device_memory.hpp"
 #include "check/suite.hpp"
 #include "cohort/cohort.hpp"
-#include "util/environment.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/environment.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "check/trial.hpp"
-#include "util/deadline.hpp"
-#include "util/text.hpp"
+#include "os/deadline.hpp"
+#include "os/text.hpp"
 
 namespace cohort::check {
 namespace {

@@ -10,9 +10,9 @@
 #include "cohort/info.hpp"
 #include "launch/interfaces.hpp"
 #include "launch/rendezvous.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "settings/misspelt.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "control/server.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "cohort/error.hpp"
+#include "os/text.hpp"
 #include "settings/settings.hpp"
-#include "util/text.hpp"
 
 namespace cohort::cli {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "command.hpp"
-#include "util/environment.hpp"
+#include "os/environment.hpp"
 
 namespace cohort::cli {
 

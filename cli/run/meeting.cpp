@@ -8,8 +8,8 @@
 
 #include "cohort/codec.hpp"
 #include "launch/interfaces.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

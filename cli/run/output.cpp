@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "cohort/error.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 

@@ -6,10 +6,10 @@
 #include "cohort/error.hpp"
 #include "launch/interfaces.hpp"
 #include "launch/launchers.hpp"
-#include "net/address.hpp"
+#include "os/address.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "run/meeting.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::cli {
 namespace {

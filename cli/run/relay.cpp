@@ -15,11 +15,11 @@
 #include <system_error>
 
 #include "cohort/error.hpp"
-#include "net/socket.hpp"
-#include "util/log.hpp"
-#include "util/stopwatch.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/log.hpp"
+#include "os/socket.hpp"
+#include "os/stopwatch.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

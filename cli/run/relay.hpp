@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "os/fd.hpp"
 #include "spawn/supervisor.hpp"
-#include "util/fd.hpp"
 
 namespace cohort::cli {
 

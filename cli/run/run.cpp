@@ -5,12 +5,12 @@
 #include <csignal>
 #include <memory>
 
+#include "os/process.hpp"
 #include "run/flags.hpp"
 #include "run/output.hpp"
 #include "run/plan.hpp"
 #include "run/relay.hpp"
 #include "run/workers.hpp"
-#include "spawn/process.hpp"
 #include "spawn/supervisor.hpp"
 
 namespace cohort::cli {

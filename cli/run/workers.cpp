@@ -6,8 +6,8 @@
 #include <fstream>
 
 #include "cohort/error.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {

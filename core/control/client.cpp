@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "control/report.hpp"
-#include "util/system.hpp"
+#include "os/system.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -11,9 +11,9 @@
 #include <thread>
 
 #include "control/messages.hpp"
-#include "net/keepalive.hpp"
-#include "net/socket.hpp"
-#include "util/log.hpp"
+#include "os/keepalive.hpp"
+#include "os/log.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "control/tally.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "control/report.hpp"
-#include "util/deadline.hpp"
+#include "os/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -13,7 +13,7 @@
 #include "control/messages.hpp"
 #include "control/report.hpp"
 #include "control/store.hpp"
-#include "util/deadline.hpp"
+#include "os/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -16,8 +16,8 @@
 
 #include "cohort/detail/limits.hpp"
 #include "control/hub.hpp"
-#include "net/keepalive.hpp"
-#include "util/system.hpp"
+#include "os/keepalive.hpp"
+#include "os/system.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "control/messages.hpp"
-#include "net/socket.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 

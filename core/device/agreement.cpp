@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "cohort/codec.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

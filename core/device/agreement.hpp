@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "communicator/request.hpp"
-#include "communicator/topology.hpp"
-#include "job/job.hpp"
+#include "call/request.hpp"
+#include "call/topology.hpp"
+#include "health/job.hpp"
 
 namespace cohort::detail {
 

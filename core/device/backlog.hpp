@@ -10,8 +10,8 @@
 #include <mutex>
 #include <thread>
 
-#include "communicator/transport.hpp"
 #include "device/agreement.hpp"
+#include "plugin/transport.hpp"
 
 namespace cohort::detail {
 

@@ -4,11 +4,11 @@
 
 #include "cohort/device.hpp"
 #include "cohort/world.hpp"
-#include "communicator/access.hpp"
 #include "device/direct.hpp"
 #include "device/patience.hpp"
 #include "device/staging.hpp"
-#include "util/text.hpp"
+#include "group/access.hpp"
+#include "os/text.hpp"
 
 namespace cohort {
 

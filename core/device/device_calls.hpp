@@ -7,10 +7,10 @@
 #include <mutex>
 #include <vector>
 
-#include "communicator/engine.hpp"
-#include "communicator/lane.hpp"
 #include "device/backlog.hpp"
 #include "device/gpu.hpp"
+#include "group/lane.hpp"
+#include "host/engine.hpp"
 
 namespace cohort::detail {
 

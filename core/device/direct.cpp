@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "communicator/reductions.hpp"
 #include "device/gpu.hpp"
+#include "host/reductions.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "communicator/request.hpp"
-#include "communicator/transport.hpp"
+#include "call/request.hpp"
+#include "plugin/transport.hpp"
 
 namespace cohort::detail {
 

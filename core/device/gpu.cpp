@@ -8,8 +8,8 @@
 
 #include "cohort/error.hpp"
 #include "device/module.h"
-#include "loader/folders.hpp"
-#include "loader/shared_object.hpp"
+#include "plugin/folders.hpp"
+#include "plugin/shared_object.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "job/job.hpp"
-#include "util/deadline.hpp"
+#include "health/job.hpp"
+#include "os/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <vector>
 
-#include "communicator/request.hpp"
-#include "communicator/wire.hpp"
+#include "call/request.hpp"
+#include "host/wire.hpp"
 
 namespace cohort::detail {
 

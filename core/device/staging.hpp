@@ -2,8 +2,8 @@
 // is copied through pinned memory while the backend works on another.
 #pragma once
 
-#include "communicator/engine.hpp"
 #include "device/gpu.hpp"
+#include "host/engine.hpp"
 
 namespace cohort::detail {
 

@@ -7,7 +7,7 @@
 
 #include "cohort/error.hpp"
 #include "launch/launchers.hpp"
-#include "net/address.hpp"
+#include "os/address.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "cohort/error.hpp"
 #include "launch/launch.hpp"
-#include "net/address.hpp"
-#include "util/text.hpp"
+#include "os/address.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -13,8 +13,8 @@
 
 #include "cohort/error.hpp"
 #include "launch/rendezvous.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "cohort/error.hpp"
 #include "launch/launchers.hpp"
-#include "spawn/process.hpp"
+#include "os/process.hpp"
 
 namespace cohort::detail {
 namespace {

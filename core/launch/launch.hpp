@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "net/socket.hpp"
+#include "os/environment.hpp"
+#include "os/socket.hpp"
 #include "settings/settings.hpp"
-#include "util/environment.hpp"
 
 namespace cohort::detail {
 

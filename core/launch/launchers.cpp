@@ -8,7 +8,7 @@
 #include "cohort/error.hpp"
 #include "launch/clouds.hpp"
 #include "launch/slurm.hpp"
-#include "net/address.hpp"
+#include "os/address.hpp"
 
 namespace cohort::detail {
 namespace {

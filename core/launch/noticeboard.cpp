@@ -10,8 +10,8 @@
 #include <system_error>
 
 #include "cohort/error.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "net/socket.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 

@@ -10,8 +10,8 @@
 #include "cohort/error.hpp"
 #include "launch/interfaces.hpp"
 #include "launch/noticeboard.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

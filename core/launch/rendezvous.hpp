@@ -7,7 +7,7 @@
 #include <string>
 
 #include "launch/launch.hpp"
-#include "net/socket.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "util/environment.hpp"
-#include "util/text.hpp"
+#include "os/environment.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 

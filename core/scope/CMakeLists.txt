@@ -1,2 +1,1 @@
-target_sources(cohort_core PRIVATE
-  choice.cpp exit.cpp info.cpp join.cpp parallel.cpp scope.cpp stop_request.cpp)
+target_sources(cohort_core PRIVATE choice.cpp exit.cpp hierarchy.cpp join.cpp scope.cpp worker.cpp)

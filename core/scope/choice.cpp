@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "cohort/error.hpp"
-#include "hierarchy/hierarchy.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
+#include "scope/hierarchy.hpp"
 
 namespace cohort::detail {
 namespace {

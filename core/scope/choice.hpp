@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "loader/loader.hpp"
+#include "plugin/loader.hpp"
 
 namespace cohort::detail {
 

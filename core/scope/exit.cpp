@@ -10,10 +10,10 @@
 #include <optional>
 #include <utility>
 
-#include "spawn/link.hpp"
-#include "spawn/process.hpp"
-#include "util/alarm.hpp"
-#include "util/text.hpp"
+#include "control/supervisor_link.hpp"
+#include "os/alarm.hpp"
+#include "os/process.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

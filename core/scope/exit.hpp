@@ -1,7 +1,7 @@
 // What happens as a process that has been a rank ends: its status, and the backends' `at_exit`.
 #pragma once
 
-#include "loader/loader.hpp"
+#include "plugin/loader.hpp"
 #include "settings/settings.hpp"
 
 namespace cohort::detail {

@@ -8,13 +8,13 @@
 
 #include "cohort/detail/limits.hpp"
 #include "launch/interfaces.hpp"
+#include "os/alarm.hpp"
+#include "os/stopwatch.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
 #include "tracing/session.hpp"
-#include "util/alarm.hpp"
-#include "util/stopwatch.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

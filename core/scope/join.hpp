@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "communicator/group.hpp"
+#include "group/group.hpp"
 #include "launch/rendezvous.hpp"
 
 namespace cohort::detail {

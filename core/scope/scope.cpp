@@ -9,10 +9,10 @@
 
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
-#include "communicator/access.hpp"
+#include "group/access.hpp"
+#include "os/process.hpp"
+#include "os/text.hpp"
 #include "scope/join.hpp"
-#include "spawn/process.hpp"
-#include "util/text.hpp"
 
 namespace cohort {
 namespace detail {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "communicator/group.hpp"
+#include "group/group.hpp"
 #include "launch/rendezvous.hpp"
 #include "scope/exit.hpp"
 

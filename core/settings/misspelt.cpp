@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "os/text.hpp"
 #include "settings/settings.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

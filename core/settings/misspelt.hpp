@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "util/environment.hpp"
+#include "os/environment.hpp"
 
 namespace cohort::detail {
 

@@ -8,10 +8,10 @@
 #include <variant>
 
 #include "cohort/error.hpp"
-#include "net/address.hpp"
-#include "net/keepalive.hpp"
-#include "util/deadline.hpp"
-#include "util/text.hpp"
+#include "os/address.hpp"
+#include "os/deadline.hpp"
+#include "os/keepalive.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

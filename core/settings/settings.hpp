@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cohort/options.hpp"
-#include "util/environment.hpp"
-#include "util/log.hpp"
+#include "os/environment.hpp"
+#include "os/log.hpp"
 
 namespace cohort::detail {
 

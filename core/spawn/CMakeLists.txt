@@ -1,6 +1,6 @@
 target_sources(cohort_internal PRIVATE
-  descendants.cpp handover.cpp link.cpp process.cpp signals.cpp supervisor.cpp worker_process.cpp)
-target_sources(cohort_core PRIVATE external_launcher.cpp outer_job.cpp spawn.cpp worker.cpp)
+  descendants.cpp handover.cpp supervisor.cpp worker_process.cpp)
+target_sources(cohort_core PRIVATE external_launcher.cpp outer_job.cpp spawn.cpp)
 
 # It lies beside the library, which looks for it there.
 add_executable(cohort_launch_stub launch_stub.cpp)

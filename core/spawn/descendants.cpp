@@ -14,10 +14,10 @@
 #include <thread>
 #include <tuple>
 
-#include "spawn/process.hpp"
-#include "util/deadline.hpp"
-#include "util/fd.hpp"
-#include "util/system.hpp"
+#include "os/deadline.hpp"
+#include "os/fd.hpp"
+#include "os/process.hpp"
+#include "os/system.hpp"
 
 namespace cohort::detail {
 namespace {

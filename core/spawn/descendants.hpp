@@ -12,7 +12,7 @@
 
 #include <optional>
 
-#include "util/deadline.hpp"
+#include "os/deadline.hpp"
 
 namespace cohort::detail {
 

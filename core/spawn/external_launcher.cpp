@@ -10,12 +10,12 @@
 #include <csignal>
 
 #include "cohort/error.hpp"
+#include "os/process.hpp"
+#include "os/stopwatch.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "spawn/handover.hpp"
 #include "spawn/outer_job.hpp"
-#include "spawn/process.hpp"
-#include "util/stopwatch.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

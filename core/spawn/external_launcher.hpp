@@ -10,8 +10,8 @@
 
 #include <string>
 
-#include "loader/loader.hpp"
-#include "net/socket.hpp"
+#include "os/socket.hpp"
+#include "plugin/loader.hpp"
 #include "spawn/supervisor.hpp"
 
 namespace cohort::detail {

@@ -8,9 +8,9 @@
 #include <cstring>
 
 #include "cohort/codec.hpp"
-#include "net/socket.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/socket.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

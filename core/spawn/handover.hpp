@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "util/deadline.hpp"
-#include "util/environment.hpp"
-#include "util/fd.hpp"
+#include "os/deadline.hpp"
+#include "os/environment.hpp"
+#include "os/fd.hpp"
 
 namespace cohort::detail {
 

@@ -11,12 +11,12 @@
 #include <filesystem>
 #include <thread>
 
-#include "net/socket.hpp"
+#include "os/log.hpp"
+#include "os/process.hpp"
+#include "os/socket.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "spawn/handover.hpp"
-#include "spawn/process.hpp"
-#include "util/log.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace {
 

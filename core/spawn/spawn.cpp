@@ -12,13 +12,13 @@
 #include "cohort/codec.hpp"
 #include "cohort/detail/limits.hpp"
 #include "device/gpu.hpp"
+#include "os/signals.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "scope/choice.hpp"
+#include "scope/worker.hpp"
 #include "spawn/external_launcher.hpp"
-#include "spawn/signals.hpp"
 #include "spawn/supervisor.hpp"
-#include "spawn/worker.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

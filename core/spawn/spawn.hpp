@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "launch/launch.hpp"
-#include "loader/loader.hpp"
+#include "plugin/loader.hpp"
 
 namespace cohort::detail {
 

@@ -13,15 +13,15 @@
 #include <list>
 #include <set>
 
-#include "net/socket.hpp"
+#include "control/supervisor_link.hpp"
+#include "os/process.hpp"
+#include "os/signals.hpp"
+#include "os/socket.hpp"
+#include "os/stopwatch.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "spawn/descendants.hpp"
-#include "spawn/link.hpp"
-#include "spawn/process.hpp"
-#include "spawn/signals.hpp"
 #include "spawn/worker_process.hpp"
-#include "util/stopwatch.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "os/environment.hpp"
 #include "settings/settings.hpp"
-#include "util/environment.hpp"
 
 namespace cohort::detail {
 

@@ -11,9 +11,9 @@
 
 #include "cohort/codec.hpp"
 #include "cohort/detail/limits.hpp"
-#include "net/socket.hpp"
-#include "spawn/link.hpp"
-#include "spawn/signals.hpp"
+#include "control/supervisor_link.hpp"
+#include "os/signals.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "os/fd.hpp"
 #include "spawn/supervisor.hpp"
-#include "util/fd.hpp"
 
 namespace cohort::detail {
 

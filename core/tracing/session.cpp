@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "cohort/plugin.h"
-#include "communicator/group.hpp"
+#include "group/group.hpp"
+#include "os/output_file.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "tracing/timeline.hpp"
 #include "tracing/tracer.hpp"
-#include "util/output_file.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "os/deadline.hpp"
 #include "tracing/record.hpp"
-#include "util/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -8,9 +8,9 @@
 #include <list>
 #include <map>
 
+#include "os/deadline.hpp"
 #include "training/batch.hpp"
 #include "training/negotiator.hpp"
-#include "util/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "communicator/access.hpp"
+#include "group/access.hpp"
 
 namespace cohort::detail {
 

@@ -5,9 +5,9 @@
 
 #include <cmath>
 
-#include "communicator/request.hpp"
+#include "call/request.hpp"
+#include "os/text.hpp"
 #include "training/scheduler.hpp"
-#include "util/text.hpp"
 
 namespace cohort {
 namespace {

@@ -8,11 +8,11 @@
 #include <mutex>
 
 #include "cohort/coordinator.hpp"
+#include "os/text.hpp"
 #include "training/adasum.hpp"
 #include "training/bucket_labels.hpp"
 #include "training/compression.hpp"
 #include "training/job.hpp"
-#include "util/text.hpp"
 
 namespace cohort {
 namespace {

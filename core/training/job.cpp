@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "communicator/access.hpp"
-#include "util/text.hpp"
+#include "group/access.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

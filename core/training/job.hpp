@@ -9,7 +9,7 @@
 
 #include "cohort/communicator.hpp"
 #include "cohort/detail/replicas.hpp"
-#include "util/log.hpp"
+#include "os/log.hpp"
 
 namespace cohort::detail {
 

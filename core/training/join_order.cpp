@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "communicator/access.hpp"
+#include "group/access.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
-#include "communicator/access.hpp"
-#include "util/text.hpp"
+#include "group/access.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 

@@ -6,7 +6,7 @@
 #include <iterator>
 #include <map>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -6,14 +6,14 @@
 #include <mutex>
 
 #include "cohort/helpers.hpp"
-#include "communicator/access.hpp"
-#include "spawn/process.hpp"
+#include "group/access.hpp"
+#include "os/deadline.hpp"
+#include "os/fd.hpp"
+#include "os/output_file.hpp"
+#include "os/process.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "training/job.hpp"
-#include "util/deadline.hpp"
-#include "util/fd.hpp"
-#include "util/output_file.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort {
 namespace {

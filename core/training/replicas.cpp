@@ -8,8 +8,8 @@
 
 #include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
+#include "os/text.hpp"
 #include "training/job.hpp"
-#include "util/text.hpp"
 
 namespace cohort {
 namespace {

@@ -8,11 +8,11 @@
 #include <ranges>
 
 #include "cohort/info.hpp"
-#include "communicator/access.hpp"
+#include "group/access.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 #include "tracing/tracer.hpp"
 #include "training/join_order.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -13,10 +13,10 @@
 #include <thread>
 #include <unordered_map>
 
-#include "communicator/funnel.hpp"
+#include "os/deadline.hpp"
+#include "plugin/funnel.hpp"
 #include "training/agenda.hpp"
 #include "training/job.hpp"
-#include "util/deadline.hpp"
 
 namespace cohort::detail {
 

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "communicator/access.hpp"
+#include "group/access.hpp"
 
 namespace cohort::detail {
 

@@ -1,9 +1,9 @@
 // `cohort bench`: its arithmetic, its checks and its refusals. Nothing here depends on speed.
 #include <nlohmann/json.hpp>
 
+#include "os/text.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
-#include "util/text.hpp"
 
 namespace cohort::test {
 namespace {

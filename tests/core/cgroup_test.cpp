@@ -3,9 +3,9 @@
 
 #include <fstream>
 
+#include "os/memory.hpp"
+#include "os/system.hpp"
 #include "support/command.hpp"
-#include "util/memory.hpp"
-#include "util/system.hpp"
 
 namespace cohort::test {
 namespace {

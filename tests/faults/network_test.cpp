@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "faults/jobs.hpp"
-#include "net/keepalive.hpp"
-#include "net/socket.hpp"
+#include "os/keepalive.hpp"
+#include "os/socket.hpp"
 #include "support/ranks.hpp"
 
 namespace cohort::test {

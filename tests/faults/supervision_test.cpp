@@ -10,7 +10,7 @@
 
 #include "faults/supervised.hpp"
 #include "faults/terminal.hpp"
-#include "spawn/process.hpp"
+#include "os/process.hpp"
 
 namespace cohort::test {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <array>
 
-#include "net/socket.hpp"
-#include "util/system.hpp"
+#include "os/socket.hpp"
+#include "os/system.hpp"
 
 namespace cohort::test {
 

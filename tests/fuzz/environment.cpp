@@ -4,7 +4,7 @@
 #include "launch/interfaces.hpp"
 #include "launch/launch.hpp"
 #include "launch/rendezvous.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 using namespace cohort::detail;
 

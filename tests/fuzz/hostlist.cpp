@@ -3,8 +3,8 @@
 
 #include "cohort/error.hpp"
 #include "fuzz.hpp"
+#include "os/text.hpp"
 #include "settings/settings.hpp"
-#include "util/text.hpp"
 
 using namespace cohort::detail;
 

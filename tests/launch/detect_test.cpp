@@ -5,7 +5,7 @@
 #include "launch/interfaces.hpp"
 #include "launch/jobs.hpp"
 #include "launch/rendezvous.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 namespace {

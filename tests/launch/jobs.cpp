@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 namespace {

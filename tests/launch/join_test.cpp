@@ -8,8 +8,8 @@
 
 #include "control/messages.hpp"
 #include "launch/jobs.hpp"
-#include "net/socket.hpp"
-#include "util/text.hpp"
+#include "os/socket.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 namespace {

@@ -18,8 +18,8 @@
 #include <thread>
 
 #include "cohort/cohort.hpp"
-#include "net/socket.hpp"
-#include "util/text.hpp"
+#include "os/socket.hpp"
+#include "os/text.hpp"
 
 namespace {
 

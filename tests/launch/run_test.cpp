@@ -5,7 +5,7 @@
 #include <set>
 
 #include "launch/jobs.hpp"
-#include "net/socket.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::test {
 namespace {

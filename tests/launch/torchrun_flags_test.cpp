@@ -6,7 +6,7 @@
 #include <set>
 
 #include "launch/jobs.hpp"
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 namespace {

@@ -1,7 +1,7 @@
 // The MPI that this build was configured with. scripts/check-mpi does the like for the others.
+#include "os/text.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
-#include "util/text.hpp"
 
 namespace cohort::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "operations/transports.hpp"
-#include "util/system.hpp"
+#include "os/system.hpp"
 
 namespace cohort::test {
 namespace {

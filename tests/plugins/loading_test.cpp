@@ -2,8 +2,8 @@
 // the plugin's libraries.
 #include <fstream>
 
-#include "loader/imports.hpp"
 #include "operations/transports.hpp"
+#include "plugin/imports.hpp"
 
 namespace cohort::test {
 namespace {

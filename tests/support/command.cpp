@@ -14,9 +14,9 @@
 #include <thread>
 
 #include "cohort/error.hpp"
-#include "net/socket.hpp"
-#include "util/system.hpp"
-#include "util/text.hpp"
+#include "os/socket.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 namespace {

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "util/deadline.hpp"
-#include "util/environment.hpp"
-#include "util/fd.hpp"
+#include "os/deadline.hpp"
+#include "os/environment.hpp"
+#include "os/fd.hpp"
 
 namespace cohort::test {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "util/text.hpp"
+#include "os/text.hpp"
 
 namespace cohort::test {
 

@@ -7,9 +7,9 @@
 
 #include <filesystem>
 
+#include "os/text.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
-#include "util/text.hpp"
 
 // An application may have a codec of its own for tensors.
 template <>

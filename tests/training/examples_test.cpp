@@ -3,9 +3,9 @@
 #include <fstream>
 
 #include "dataset.hpp"
+#include "os/text.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
-#include "util/text.hpp"
 
 namespace cohort::test {
 namespace {

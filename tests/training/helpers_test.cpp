@@ -8,9 +8,9 @@
 #include <iostream>
 #include <thread>
 
+#include "os/text.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
-#include "util/text.hpp"
 
 namespace cohort::test {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "communicator/budget.hpp"
+#include "group/budget.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
 

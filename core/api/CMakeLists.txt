@@ -1,0 +1,1 @@
+target_sources(cohort_core PRIVATE c_api.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp)

@@ -1,0 +1,241 @@
+// cohort.h on top of the C++ API.
+#include <cxxabi.h>
+#include <fmt/format.h>
+
+#include <limits>
+
+#include "cohort/cohort.h"
+#include "cohort/parallel.hpp"
+#include "cohort/world.hpp"
+#include "os/text.hpp"
+
+struct cohort_group {
+  cohort::Communicator comm;
+};
+
+namespace cohort::detail {
+namespace {
+
+struct LastError {
+  std::string message;
+  int rank = -1;
+};
+thread_local LastError last_error;
+
+// A C caller cannot pass its file and line, and this file's would mislead.
+const CallOptions from_c{.file = "a call from C", .line = 0};
+
+int status_of(const Error& error) {
+  if (dynamic_cast<const MismatchError*>(&error) != nullptr) return COHORT_ERROR_MISMATCH;
+  if (dynamic_cast<const PeerError*>(&error) != nullptr) return COHORT_ERROR_PEER;
+  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return COHORT_ERROR_TIMEOUT;
+  if (dynamic_cast<const SpawnError*>(&error) != nullptr) return COHORT_ERROR_SPAWN;
+  return COHORT_ERROR;
+}
+
+int record_current_exception() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    last_error = {error.what(), error.rank()};
+    return status_of(error);
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread was cancelled.
+  } catch (...) {
+    last_error = {"cohort: " + text_of(std::current_exception())};
+    return COHORT_ERROR;
+  }
+}
+
+template <class Fn>
+int attempt(const Fn& fn) {
+  try {
+    fn();
+    return COHORT_OK;
+  } catch (...) {
+    return record_current_exception();
+  }
+}
+
+template <class Fn>
+int attempt_on(const cohort_group* group, const Fn& fn) {
+  return attempt([&] { fn(group != nullptr ? group->comm : current()); });
+}
+
+int query(const cohort_group* group, int (Communicator::*getter)() const) {
+  int value = -1;
+  attempt_on(group, [&](const Communicator& comm) { value = (comm.*getter)(); });
+  return value;
+}
+
+template <class T>
+T* required(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Error(fmt::format("the argument {} is NULL", name));
+  return pointer;
+}
+
+Options options_of(const char* const* settings) {
+  Options options;
+  for (; settings != nullptr && *settings != nullptr; ++settings) {
+    const std::string setting = *settings;
+    const std::size_t equals = setting.find('=');
+    if (equals == std::string::npos) {
+      throw Error(fmt::format("the setting {} is not of the form name=value", quote(setting)));
+    }
+    options.settings[setting.substr(0, equals)] = setting.substr(equals + 1);
+  }
+  return options;
+}
+
+Op op_of(int op) {
+  if (op < COHORT_SUM || op > COHORT_BIT_XOR) throw Error(fmt::format("{} is not a cohort_op", op));
+  return static_cast<Op>(op);
+}
+
+Buffer view(const void* data, std::size_t count, int type, int blocks = 1) {
+  if (type < COHORT_BYTE || type > COHORT_FLOAT64) {
+    throw Error(fmt::format("{} is not a cohort_type", type));
+  }
+  const auto element = static_cast<DataType>(type);
+  if (count > std::numeric_limits<std::ptrdiff_t>::max() / size_of(element) / blocks) {
+    throw Error(fmt::format("a count of {} is more than memory can hold", count));
+  }
+  return {const_cast<void*>(data), count * blocks, element};
+}
+
+}  // namespace
+}  // namespace cohort::detail
+
+using cohort::Communicator;
+using namespace cohort::detail;
+
+const char* cohort_last_error() { return last_error.message.c_str(); }
+int cohort_last_error_rank() { return last_error.rank; }
+
+int cohort_initialize(const char* backend, const char* const* settings) {
+  return attempt([&] { cohort::initialize(required(backend, "backend"), options_of(settings)); });
+}
+
+int cohort_finalize() { return attempt(cohort::finalize); }
+int cohort_is_initialized() { return cohort::is_initialized() ? 1 : 0; }
+
+int cohort_spawn(const char* backend, int nproc, const char* const* settings,
+                 int (*worker)(int local_rank, void* argument), void* argument) {
+  return attempt([&] {
+    required(worker, "worker");
+    cohort::Options options = options_of(settings);
+    options.nproc_per_node = nproc;
+    const auto body = [&](int local_rank) {
+      last_error = {};
+      const int status = worker(local_rank, argument);
+      if (status == 0) return;
+      const std::string& cause = last_error.message;
+      throw std::runtime_error(fmt::format("the worker returned {}{}{}", status,
+                                           cause.empty() ? "" : " after this error: ", cause));
+    };
+    cohort::spawn(required(backend, "backend"), body, options);
+  });
+}
+
+int cohort_split(const cohort_group* group, int color, int key, cohort_group** made) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    *required(made, "made") = nullptr;
+    // An empty result would be NULL, which means the world.
+    if (color < 0) throw cohort::Error(fmt::format("the colour {} is negative", color));
+    *made = new cohort_group{comm.split(color, key, from_c).value()};
+  });
+}
+
+void cohort_group_free(cohort_group* group) { delete group; }
+
+int cohort_get_rank(const cohort_group* group) { return query(group, &Communicator::get_rank); }
+
+int cohort_get_local_rank(const cohort_group* group) {
+  return query(group, &Communicator::get_local_rank);
+}
+
+int cohort_get_world_size(const cohort_group* group) {
+  return query(group, &Communicator::get_world_size);
+}
+
+int cohort_barrier(const cohort_group* group) {
+  return attempt_on(group, [](const Communicator& comm) { comm.barrier(from_c); });
+}
+
+int cohort_all_reduce(const cohort_group* group, const void* in, void* out, size_t count, int type,
+                      int op) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.all_reduce(view(in, count, type), view(out, count, type), op_of(op), from_c);
+  });
+}
+
+int cohort_reduce(const cohort_group* group, const void* in, void* out, size_t count, int type,
+                  int op, int root) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.reduce(view(in, count, type), view(out, count, type), op_of(op), root, from_c);
+  });
+}
+
+int cohort_broadcast(const cohort_group* group, void* data, size_t count, int type, int root) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.broadcast(view(data, count, type), root, from_c);
+  });
+}
+
+int cohort_all_gather(const cohort_group* group, const void* in, void* out, size_t count,
+                      int type) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.all_gather(view(in, count, type), view(out, count, type, comm.get_world_size()), from_c);
+  });
+}
+
+int cohort_gather(const cohort_group* group, const void* in, void* out, size_t count, int type,
+                  int root) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.gather(view(in, count, type), view(out, count, type, comm.get_world_size()), root, from_c);
+  });
+}
+
+int cohort_scatter(const cohort_group* group, const void* in, void* out, size_t count, int type,
+                   int root) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.scatter(view(in, count, type, comm.get_world_size()), view(out, count, type), root,
+                 from_c);
+  });
+}
+
+int cohort_reduce_scatter(const cohort_group* group, const void* in, void* out, size_t count,
+                          int type, int op) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.reduce_scatter(view(in, count, type, comm.get_world_size()), view(out, count, type),
+                        op_of(op), from_c);
+  });
+}
+
+int cohort_all_to_all(const cohort_group* group, const void* in, void* out, size_t count,
+                      int type) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    const int ranks = comm.get_world_size();
+    comm.all_to_all(view(in, count, type, ranks), view(out, count, type, ranks), from_c);
+  });
+}
+
+int cohort_send(const cohort_group* group, const void* in, size_t count, int type,
+                int destination) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.send(view(in, count, type), destination, from_c);
+  });
+}
+
+int cohort_recv(const cohort_group* group, void* out, size_t count, int type, int source) {
+  return attempt_on(
+      group, [&](const Communicator& comm) { comm.recv(view(out, count, type), source, from_c); });
+}
+
+int cohort_send_recv(const cohort_group* group, const void* in, size_t in_count, int destination,
+                     void* out, size_t out_count, int source, int type) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    comm.send_recv(view(in, in_count, type), destination, view(out, out_count, type), source,
+                   from_c);
+  });
+}

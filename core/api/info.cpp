@@ -1,0 +1,61 @@
+#include "cohort/info.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+
+#include "cohort/world.hpp"
+#include "group/access.hpp"
+#include "os/system.hpp"
+#include "scope/scope.hpp"
+
+namespace cohort {
+
+std::string version() {
+  return fmt::format("{}.{}.{}", COHORT_VERSION_MAJOR, COHORT_VERSION_MINOR, COHORT_VERSION_PATCH);
+}
+
+std::string hostname() { return detail::host_name(); }
+
+std::vector<std::string> available_backends() {
+  std::vector<std::string> names;
+  for (const BackendInfo& info : describe_backends()) {
+    if (info.problem.empty()) names.push_back(info.name);
+  }
+  return names;
+}
+
+void show_config() {
+  const Communicator comm = world();
+  const detail::Job& job = detail::Access::group(comm).job();
+  const Device where = comm.device();
+  std::string text = fmt::format(
+      "cohort {}: rank {} of {}, local rank {} of {}, node {} of {}\n"
+      "  backend: {} ({})\n  launcher: {}\n  host: {} ({})\n  device: {}\n",
+      version(), comm.get_rank(), comm.get_world_size(), comm.get_local_rank(),
+      comm.get_nproc_per_node(), comm.get_node_rank(), comm.get_nnodes(), job.backend.name,
+      job.backend.facts.version.text, job.launcher, hostname(), job.address,
+      where.kind == Device::Kind::cpu ? "cpu" : fmt::format("cuda:{}", where.index));
+  for (const auto& [name, value] : job.settings.given) {
+    text += fmt::format("  {}: {}\n", name, name == "token" ? "(hidden)" : value);
+  }
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+std::string job_report() {
+  using namespace detail;
+  const std::shared_ptr<Group> open = current_world();
+  if (open == nullptr) return "no scope is open in this process";
+  Client& client = open->job().control();
+  const std::uint64_t request = client.new_request();
+  client.send(Inquiry{Inquiry::Reason::report, request});
+  if (auto report = client.await_reply(request, deadline_in(std::chrono::seconds(2))))
+    return *report;
+  client.forget(request);
+  if (const Failure* failure = client.failure()) return "the job has failed: " + failure->message;
+  return client.is_retired() ? "rank 0 has left its scope"
+                             : "rank 0 is not responding (stopped or cut off)";
+}
+
+}  // namespace cohort

@@ -1,0 +1,115 @@
+#include "cohort/parallel.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "os/text.hpp"
+#include "scope/choice.hpp"
+#include "scope/scope.hpp"
+#include "settings/misspelt.hpp"
+#include "spawn/spawn.hpp"
+
+namespace cohort {
+namespace {
+
+using namespace detail;
+
+// The process in which a spawning scope is open. Its forked workers are not that process.
+std::atomic<pid_t> spawning_process = 0;
+
+void refuse_nesting() {
+  refuse_nested_scope();
+  if (spawning_process != ::getpid()) return;
+  throw Error("scopes cannot be nested: a Parallel that spawns is still open in this process");
+}
+
+void warn_of_misspelt_variables(const std::string& backend, const Settings& settings,
+                                const Environment& environment) {
+  std::map<std::string, std::string> hints = misspelt_variables(environment);
+  if (hints.empty()) return;
+  for (const auto& own : BackendChoice(backend, settings).own_settings()) {
+    hints.erase(variable_of(own.first));
+  }
+  for (const auto& [name, hint] : hints) {
+    settings.log.warning(
+        fmt::format("the variable {} is not one of cohort's{}", quote(name), hint));
+  }
+}
+
+std::pair<Settings, Launch> prepare_scope(const std::string& backend, const Options& options) {
+  refuse_nesting();
+  open_standard_descriptors();
+  const Environment environment = current_environment();
+  Settings settings = resolve_settings(options, environment);
+  warn_of_misspelt_variables(backend, settings, environment);
+  return {std::move(settings), current_launch()};
+}
+
+std::shared_ptr<Group> join(const std::string& backend, const Settings& settings,
+                            const Launch& launch) {
+  const Launch placed = apply_settings(launch, settings);
+  for (const std::string& warning : placed.warnings) settings.log.warning(warning);
+  return open_scope(backend, settings, placed, nullptr);
+}
+
+}  // namespace
+
+struct Parallel::State {
+  std::optional<Spawner> spawner;
+  std::shared_ptr<Group> world;
+  int exceptions_at_start = std::uncaught_exceptions();
+};
+
+Parallel::Parallel(const std::string& backend, const Options& options)
+    : state_(std::make_unique<State>()) {
+  const auto [settings, launch] = prepare_scope(backend, options);
+  if (should_spawn(settings, launch)) {
+    state_->spawner.emplace(backend, settings, launch);
+    spawning_process = ::getpid();
+  } else {
+    state_->world = join(backend, settings, launch);
+  }
+}
+
+Parallel::~Parallel() {
+  if (state_->spawner) {
+    spawning_process = 0;
+  } else {
+    close_scope_quietly(*state_->world, std::uncaught_exceptions() > state_->exceptions_at_start);
+  }
+}
+
+std::vector<std::string> Parallel::run_encoded(const std::function<std::string(int)>& body,
+                                               bool has_result, const std::string& worker,
+                                               const std::string& arguments) {
+  if (state_->spawner) {
+    refuse_nested_scope();
+    return state_->spawner->run(body, has_result, worker, arguments);
+  }
+  Group& world = *state_->world;
+  if (world.is_closed()) throw_scope_ended();
+  const std::string result = run_in_scope(world, [&] { return body(world.job().local_rank); });
+  world.job().raise_if_unseen();
+  return has_result ? gather_results(world, result) : std::vector<std::string>();
+}
+
+void initialize(const std::string& backend, const Options& options) {
+  const auto [settings, launch] = prepare_scope(backend, options);
+  if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
+    throw Error(
+        "initialize cannot spawn, since it has no function to run; use Parallel or spawn with "
+        "nproc_per_node, or start the program with `cohort run`");
+  }
+  join(backend, settings, launch);
+}
+
+void finalize() {
+  const std::shared_ptr<Group> world = current_world();
+  if (world == nullptr) return;
+  close_scope(*world);
+  world->job().raise_if_unseen();
+}
+
+}  // namespace cohort

@@ -1,1 +1,0 @@
-target_sources(cohort_core PRIVATE c_api.cpp)

@@ -1,0 +1,1 @@
+target_sources(cohort_core PRIVATE request.cpp topology.cpp)

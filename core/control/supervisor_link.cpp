@@ -1,0 +1,93 @@
+#include "control/supervisor_link.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "cohort/codec.hpp"
+#include "os/process.hpp"
+#include "os/socket.hpp"
+
+namespace cohort::detail {
+
+SupervisorLink SupervisorLink::find() {
+  SupervisorLink link;
+  if (const char* name = std::getenv(link_variable)) {
+    const auto fd = static_cast<int>(std::strtol(name, nullptr, 10));
+    if (name_of(fd) == name) link.fd_ = fd;
+  }
+  link.owner_ = ::getpid();
+  return link;
+}
+
+void SupervisorLink::close_in_child() noexcept {
+  if (const SupervisorLink link = find()) ::close(link.fd_);
+}
+
+SupervisorLink::operator bool() const noexcept { return fd_ >= 0 && owner_ == ::getpid(); }
+
+std::string SupervisorLink::name_of(int fd) {
+  struct stat status{};
+  if (::fstat(fd, &status) != 0 || !S_ISSOCK(status.st_mode)) return "none";
+  return fmt::format("{}:{}", fd, status.st_ino);
+}
+
+template <class... Fields>
+void SupervisorLink::send(LinkFrame kind, const Fields&... fields) const {
+  if (!*this) return;
+  Encoder out;
+  out.put(kind, fields...);
+  send_all(fd_, make_frame(out.take()), deadline_in(std::chrono::seconds(5)));
+}
+
+void SupervisorLink::send_cause(const Failure& failure) const {
+  send(LinkFrame::cause, failure.rank, failure.message);
+}
+
+void SupervisorLink::send_result(const std::string& result) const {
+  if (!*this) return;
+  if (result.size() >= link_limit) {
+    throw Error(
+        fmt::format("the function's result has {} bytes, but the limit is 2 GiB", result.size()));
+  }
+  send_all(fd_, make_frame(static_cast<char>(LinkFrame::result) + result), deadline_in(forever));
+}
+
+void SupervisorLink::report_lost_output() const {
+  if (!*this) return;
+  if (const auto loss = find_lost_output()) send(LinkFrame::lost_output, *loss);
+}
+
+std::optional<Failure> SupervisorLink::receive_failure() const {
+  if (!*this || !wait_for(fd_, POLLIN, Clock::now())) return std::nullopt;
+  const auto frame = receive_frame(fd_, link_limit, deadline_in(std::chrono::seconds(1)));
+  if (!frame) return std::nullopt;
+  Decoder in(*frame);
+  return Failure{Failure::Kind::peer, in.get<int>(), in.get<std::string>()};
+}
+
+std::string SupervisorLink::receive_task() const {
+  auto task = fd_ >= 0 ? receive_frame(fd_, link_limit, deadline_in(forever)) : std::nullopt;
+  if (!task) throw Error("this process was started as a worker, but its parent sent no task");
+  return std::move(*task);
+}
+
+bool SupervisorLink::is_orphaned() const {
+  pollfd entry{fd_, 0, 0};
+  return fd_ >= 0 && ::poll(&entry, 1, 0) > 0 && (entry.revents & POLLHUP) != 0;
+}
+
+SupervisorLink::Joining::Joining(int world_size, const Settings& settings) {
+  // A wrapper script had to hand the socket on. The programs that a rank starts must not get it.
+  if (link_) ::fcntl(link_.fd_, F_SETFD, FD_CLOEXEC);
+  link_.send(LinkFrame::joining, link_.owner_, world_size, settings.stall_warning.count(),
+             settings.timeout.count());
+}
+
+SupervisorLink::Joining::~Joining() { link_.send(LinkFrame::joining_over, was_admitted_); }
+
+}  // namespace cohort::detail

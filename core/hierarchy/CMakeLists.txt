@@ -1,1 +1,0 @@
-target_sources(cohort_core PRIVATE hierarchy.cpp)

@@ -1,4 +1,0 @@
-target_sources(cohort_internal PRIVATE address.cpp keepalive.cpp socket.cpp)
-# It needs the kernel's TCP header, which clashes with the C library's in the other files.
-set_source_files_properties(keepalive.cpp TARGET_DIRECTORY cohort_internal
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

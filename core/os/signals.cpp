@@ -1,0 +1,70 @@
+#include "os/signals.hpp"
+
+#include <cstring>
+
+#include "os/system.hpp"
+
+namespace cohort::detail {
+
+void SignalHandlers::install(int signal, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  install(signal, action);
+}
+
+void SignalHandlers::install(int signal, void (*handler)(int, siginfo_t*, void*)) {
+  struct sigaction action{};
+  action.sa_sigaction = handler;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  install(signal, action);
+}
+
+void SignalHandlers::install(int signal, const struct sigaction& action) {
+  struct sigaction previous{};
+  if (::sigaction(signal, &action, &previous) != 0)
+    throw_errno("cannot handle " + name_signal(signal));
+  previous_.emplace(signal, previous);
+}
+
+void SignalHandlers::restore() const noexcept {
+  for (const auto& [signal, action] : previous_) ::sigaction(signal, &action, nullptr);
+}
+
+bool SignalHandlers::is_ignored(int signal) noexcept {
+  struct sigaction action{};
+  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+bool SignalHandlers::has_default_action(int signal) noexcept {
+  struct sigaction action{};
+  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+}
+
+void stop_this_process(int signal) noexcept {
+  struct sigaction stop{};
+  struct sigaction previous{};
+  stop.sa_handler = SIG_DFL;
+  const bool is_catchable = ::sigaction(signal, &stop, &previous) == 0;
+  sigset_t only;
+  sigset_t mask;
+  sigemptyset(&only);
+  sigaddset(&only, signal);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, &mask);
+  std::raise(signal);
+  ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  if (is_catchable) ::sigaction(signal, &previous, nullptr);
+}
+
+std::string name_signal(int signal) {
+  static const std::map<int, const char*> names{
+      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
+      {SIGTRAP, "SIGTRAP"}, {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},
+      {SIGKILL, "SIGKILL"}, {SIGUSR1, "SIGUSR1"}, {SIGSEGV, "SIGSEGV"}, {SIGUSR2, "SIGUSR2"},
+      {SIGPIPE, "SIGPIPE"}, {SIGALRM, "SIGALRM"}, {SIGTERM, "SIGTERM"}, {SIGSTOP, "SIGSTOP"},
+      {SIGXCPU, "SIGXCPU"}, {SIGXFSZ, "SIGXFSZ"}, {SIGSYS, "SIGSYS"}};
+  const auto name = names.find(signal);
+  return name != names.end() ? name->second : "signal " + std::to_string(signal);
+}
+
+}  // namespace cohort::detail

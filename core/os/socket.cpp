@@ -1,0 +1,241 @@
+#include "os/socket.hpp"
+
+#include <fmt/format.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <system_error>
+#include <vector>
+
+#include "cohort/detail/limits.hpp"
+#include "cohort/error.hpp"
+#include "os/system.hpp"
+
+namespace cohort::detail {
+namespace {
+
+struct Address {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+};
+
+std::vector<Address> resolve(const Endpoint& endpoint, std::string& reason) {
+  if (endpoint.is_private) {
+    Address address;
+    auto* local = reinterpret_cast<sockaddr_un*>(&address.storage);
+    local->sun_family = AF_UNIX;
+    const std::size_t length = endpoint.host.copy(local->sun_path + 1, sizeof local->sun_path - 1);
+    address.size = offsetof(sockaddr_un, sun_path) + 1 + length;
+    return {address};
+  }
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = AI_NUMERICSERV;
+  addrinfo* found = nullptr;
+  const std::string port = std::to_string(endpoint.port);
+  if (const int code = ::getaddrinfo(endpoint.host.c_str(), port.c_str(), &hints, &found)) {
+    reason = fmt::format("the name does not resolve ({})", ::gai_strerror(code));
+    return {};
+  }
+  std::vector<Address> addresses;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    Address& address = addresses.emplace_back();
+    address.size = entry->ai_addrlen;
+    std::memcpy(&address.storage, entry->ai_addr, entry->ai_addrlen);
+  }
+  ::freeaddrinfo(found);
+  return addresses;
+}
+
+void set_option(const Fd& fd, int level, int name, int value) {
+  ::setsockopt(fd.get(), level, name, &value, sizeof value);
+}
+
+Fd open_socket(const Address& address) {
+  Fd fd(::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (fd && address.storage.ss_family != AF_UNIX) {
+    // Accepted sockets inherit these. Reuse lets the next scope listen on a port that the last one
+    // has just closed.
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address.storage.ss_family == AF_INET6) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  }
+  return fd;
+}
+
+// A connection to a free local port can be given that very port, and so reach itself.
+bool reached_itself(const Fd& fd) {
+  Address own;
+  Address peer;
+  return ::getsockname(fd.get(), own.get(), &own.size) == 0 &&
+         ::getpeername(fd.get(), peer.get(), &peer.size) == 0 && own.size == peer.size &&
+         std::memcmp(own.get(), peer.get(), own.size) == 0;
+}
+
+// Returns an errno value.
+int connect_to(const Fd& fd, Address& address, Deadline deadline) {
+  int error = 0;
+  if (::connect(fd.get(), address.get(), address.size) != 0) {
+    if (errno != EINPROGRESS) return errno;
+    if (!wait_for(fd.get(), POLLOUT, deadline)) return ETIMEDOUT;
+    socklen_t size = sizeof error;
+    ::getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  }
+  if (error != 0) return error;
+  if (reached_itself(fd)) return ECONNREFUSED;
+  return peer_is_same_user(fd.get()) ? 0 : EACCES;
+}
+
+bool should_retry() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+std::string Endpoint::text() const {
+  if (is_private) return '@' + host;
+  if (host.empty()) return fmt::format("port {}", port);
+  if (host.find(':') != std::string::npos) return fmt::format("[{}]:{}", host, port);
+  return fmt::format("{}:{}", host, port);
+}
+
+Fd listen_on(const Endpoint& endpoint) {
+  std::string reason;
+  std::vector<Address> addresses;
+  if (endpoint.host.empty()) {
+    for (const char* any : {"::", "0.0.0.0"}) {
+      for (const Address& address : resolve({any, endpoint.port}, reason))
+        addresses.push_back(address);
+    }
+  } else {
+    addresses = resolve(endpoint, reason);
+  }
+  for (Address& address : addresses) {
+    Fd fd = open_socket(address);
+    if (fd && ::bind(fd.get(), address.get(), address.size) == 0 &&
+        ::listen(fd.get(), SOMAXCONN) == 0) {
+      return fd;
+    }
+    const bool taken = errno == EADDRINUSE;
+    reason = describe_errno(errno);
+    if (taken) break;
+  }
+  throw Error(fmt::format("cannot listen on {}: {}", endpoint.text(), reason));
+}
+
+Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason) {
+  std::vector<Address> addresses = resolve(endpoint, reason);
+  auto remaining = static_cast<int>(addresses.size());
+  int error = 0;
+  for (Address& address : addresses) {
+    // An address that drops packets must leave time for the next.
+    const Deadline share = Clock::now() + ((deadline - Clock::now()) / remaining--);
+    Fd fd = open_socket(address);
+    // Another attempt would meet the same limit.
+    if (!fd && (errno == EMFILE || errno == ENFILE)) throw_errno("cannot make a socket");
+    error = fd ? connect_to(fd, address, share) : errno;
+    if (error == 0) return fd;
+    reason = std::generic_category().message(error);
+  }
+  errno = error;
+  return {};
+}
+
+Fd accept_from(int listener, Deadline deadline) {
+  while (wait_for(listener, POLLIN, deadline)) {
+    Fd fd(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (fd && peer_is_same_user(fd.get())) return fd;
+    if (!fd && !should_retry() && errno != ECONNABORTED) throw_errno("cannot accept a connection");
+  }
+  return {};
+}
+
+Endpoint local_endpoint(int fd) {
+  Address address;
+  if (::getsockname(fd, address.get(), &address.size) != 0) throw_errno("getsockname");
+  if (address.storage.ss_family == AF_UNIX) {
+    const auto* local = reinterpret_cast<const sockaddr_un*>(&address.storage);
+    return Endpoint::private_socket(local->sun_path + 1);
+  }
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  ::getnameinfo(address.get(), address.size, host.data(), host.size(), port.data(), port.size(),
+                NI_NUMERICHOST | NI_NUMERICSERV);
+  std::string_view name = host.data();
+  constexpr std::string_view mapped_ipv4 = "::ffff:";
+  if (name.starts_with(mapped_ipv4)) name.remove_prefix(mapped_ipv4.size());
+  return {std::string(name), std::stoi(port.data())};
+}
+
+bool peer_is_same_user(int fd) {
+  int domain = 0;
+  socklen_t size = sizeof domain;
+  if (::getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &size) != 0) return false;
+  if (domain != AF_UNIX) return true;
+  ucred peer{};
+  size = sizeof peer;
+  return ::getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+}
+
+std::pair<Fd, Fd> socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw_errno("cannot make a socket pair");
+  }
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+bool wait_for(int fd, short events, Deadline deadline) {
+  pollfd entry{fd, events, 0};
+  int ready = 0;
+  do {
+    ready = ::poll(&entry, 1, milliseconds_until(deadline));
+  } while ((ready < 0 && errno == EINTR) || (ready == 0 && Clock::now() < deadline));
+  return ready > 0;
+}
+
+bool send_all(int fd, std::string_view bytes, Deadline deadline) {
+  while (!bytes.empty()) {
+    const ssize_t sent = ::send(fd, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (sent > 0) {
+      bytes.remove_prefix(sent);
+    } else if (!should_retry() || !wait_for(fd, POLLOUT, deadline)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool receive_all(int fd, void* data, std::size_t size, Deadline deadline) {
+  for (std::size_t done = 0; done < size;) {
+    const ssize_t got = ::recv(fd, static_cast<char*>(data) + done, size - done, MSG_DONTWAIT);
+    if (got > 0) {
+      done += got;
+    } else if (got == 0 || !should_retry() || !wait_for(fd, POLLIN, deadline)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::string make_frame(std::string_view body) {
+  const auto size = static_cast<std::uint32_t>(body.size());
+  return std::string(reinterpret_cast<const char*>(&size), sizeof size).append(body);
+}
+
+std::optional<std::string> receive_frame(int fd, std::size_t limit, Deadline deadline) {
+  std::uint32_t size = 0;
+  if (!receive_all(fd, &size, sizeof size, deadline) || size > limit) return std::nullopt;
+  std::string body(size, '\0');
+  if (!receive_all(fd, body.data(), size, deadline)) return std::nullopt;
+  return body;
+}
+
+}  // namespace cohort::detail

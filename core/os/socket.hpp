@@ -1,0 +1,57 @@
+// Stream sockets with deadlines. All are close-on-exec, and none raises SIGPIPE.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "os/deadline.hpp"
+#include "os/fd.hpp"
+
+namespace cohort::detail {
+
+/// A TCP host and port or, with port 0 and `is_private`, the name of a socket in Linux's abstract
+/// namespace, which leaves no file behind.
+struct Endpoint {
+  std::string host;
+  int port = 0;
+  bool is_private = false;
+
+  static Endpoint private_socket(std::string name) { return {std::move(name), 0, true}; }
+  /// "host:port", "[::1]:port" or "@name".
+  [[nodiscard]] std::string text() const;
+};
+
+/// Listens there. An empty host means every interface, on IPv4 and IPv6; port 0 means any free
+/// port. Throws an `Error` that names the endpoint.
+Fd listen_on(const Endpoint& endpoint);
+
+/// One attempt at each of the endpoint's addresses. On failure it is empty, and sets `reason` and
+/// errno. A private socket must belong to this user.
+Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason);
+
+/// The next connection, or none by the deadline. Other users' private connections are dropped.
+Fd accept_from(int listener, Deadline deadline);
+
+/// The numeric address of this end of a socket.
+Endpoint local_endpoint(int fd);
+
+/// Whether the peer is this user's process. True for TCP, which cannot tell.
+bool peer_is_same_user(int fd);
+
+/// Two connected private sockets.
+std::pair<Fd, Fd> socket_pair();
+
+/// Waits for `poll` events. False at the deadline.
+bool wait_for(int fd, short events, Deadline deadline);
+
+/// These return false if the peer has gone or the deadline has passed.
+bool send_all(int fd, std::string_view bytes, Deadline deadline);
+bool receive_all(int fd, void* data, std::size_t size, Deadline deadline);
+
+/// A frame is a 32-bit length and that many bytes.
+std::string make_frame(std::string_view body);
+/// The body of the next frame; none if it is longer than `limit`, or as `receive_all` fails.
+std::optional<std::string> receive_frame(int fd, std::size_t limit, Deadline deadline);
+
+}  // namespace cohort::detail
