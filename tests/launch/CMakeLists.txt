@@ -1,9 +1,5 @@
-add_executable(launch_probe probe.cpp)
-target_link_libraries(launch_probe PRIVATE cohort::core cohort_internal)
-
 cohort_add_test(launch_test
-  cluster_test.cpp detect_test.cpp jobs.cpp join_test.cpp launchers_test.cpp recorded_test.cpp
-  run_test.cpp torchrun_flags_test.cpp typed_test.cpp)
+  cluster_test.cpp detect_test.cpp join_test.cpp launchers_test.cpp recorded_test.cpp)
 target_link_libraries(launch_test PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(launch_test launch_probe fault_job cohort_cli)
 

@@ -1,7 +1,7 @@
 // Jobs on several nodes, which are network namespaces with their own addresses and host names.
 #include <fmt/format.h>
 
-#include "launch/jobs.hpp"
+#include "support/launching.hpp"
 
 namespace cohort::test {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "launch/hostlist.hpp"
 #include "launch/interfaces.hpp"
-#include "launch/jobs.hpp"
 #include "launch/rendezvous.hpp"
 #include "os/text.hpp"
+#include "support/launching.hpp"
 
 namespace cohort::test {
 namespace {

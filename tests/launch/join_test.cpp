@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "control/messages.hpp"
-#include "launch/jobs.hpp"
 #include "os/socket.hpp"
 #include "os/text.hpp"
+#include "support/launching.hpp"
 
 namespace cohort::test {
 namespace {

@@ -1,7 +1,7 @@
 // Jobs on one node under real launchers.
 #include <csignal>
 
-#include "launch/jobs.hpp"
+#include "support/launching.hpp"
 
 namespace cohort::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "launch/hostlist.hpp"
-#include "launch/jobs.hpp"
 #include "launch/launch.hpp"
+#include "support/launching.hpp"
 
 namespace cohort::test {
 namespace {

@@ -1,6 +1,6 @@
 cohort_add_test(training_test
   coordinator_test.cpp coordinator_end_test.cpp decisions_test.cpp gradient_sync_test.cpp
-  files_test.cpp helpers_test.cpp memory_test.cpp sampler_test.cpp trace_test.cpp)
+  files_test.cpp helpers_test.cpp sampler_test.cpp)
 target_link_libraries(training_test PRIVATE nlohmann_json::nlohmann_json)
 
 # In these copies the compiler makes every basic block call a counter, which the test defines.
@@ -10,12 +10,6 @@ target_compile_options(counted_agenda PRIVATE -fsanitize-coverage=trace-pc)
 target_link_libraries(counted_agenda PRIVATE cohort_internal)
 cohort_add_test(agenda_test agenda_test.cpp)
 target_link_libraries(agenda_test PRIVATE counted_agenda)
-
-if(TARGET fashion_mnist)
-  cohort_add_test(examples_test examples_test.cpp)
-  target_link_libraries(examples_test PRIVATE fashion_mnist_data)
-  add_dependencies(examples_test fashion_mnist hello)
-endif()
 
 if(COHORT_HAS_NCCL AND COHORT_HAS_CUDA)
   cohort_add_test(training_device_test device_test.cpp)

@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "capture.hpp"
+#include "support/capture.hpp"
 #include "support/ranks.hpp"
 
 namespace cohort::test {

@@ -1,5 +1,5 @@
 // The training layer on device buffers, against the stand-in for CUDA and NCCL.
-#include "gpu/device.hpp"
+#include "support/on_device.hpp"
 
 #include <deque>
 

@@ -1,0 +1,4 @@
+cohort_add_job(deadlock_job deadlock_job.cpp)
+
+cohort_add_test(control_test deadlock_test.cpp deadlocked_jobs_test.cpp hub_test.cpp)
+add_dependencies(control_test cohort_cli deadlock_job)

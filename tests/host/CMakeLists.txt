@@ -1,0 +1,9 @@
+# A cross build runs none of these tests, so it need not have rapidcheck.
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+find_package(rapidcheck REQUIRED)
+
+cohort_add_test(host_test programs_test.cpp)
+target_link_libraries(host_test PRIVATE cohort_conformance rapidcheck)
+add_dependencies(host_test cohort_template cohort_last_element)

@@ -1,0 +1,1 @@
+cohort_add_test(kernels_test kernels_test.cpp)

@@ -1,0 +1,108 @@
+// Loading a plugin in a program that has changed directory, or that holds a second copy of one of
+// the plugin's libraries.
+#include <fstream>
+
+#include "plugin/imports.hpp"
+#include "support/test_plugins.hpp"
+
+namespace cohort::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+
+std::string second_copy() { return test_plugins() + "/libsecond_vendor.so"; }
+
+// Runs loading_job, starting in the build folder.
+Ended run_job(const std::vector<std::string>& arguments, const Environment& environment = {}) {
+  std::vector<std::string> command{"env", "-C", build_dir(), "bin/loading_job"};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return run_command(command, environment);
+}
+
+TEST(ChangedDirectory, BundledPluginsAndTheLaunchStubAreFound) {
+  for (const std::string& backend : transports()) {
+    EXPECT_EQ(run_job({backend, "chdir", "/"}, {{"LD_LIBRARY_PATH", "lib"}}).output,
+              "the sum is 3\n");
+  }
+}
+
+TEST(ChangedDirectory, RelativePathsHoldFromTheStartingFolderAndFromTheNewOne) {
+  for (const std::string folder : {"test-plugins", "../test-plugins"}) {
+    EXPECT_EQ(run_job({"template_c", "chdir", "bin"}, {{"COHORT_PLUGIN_PATH", folder}}).output,
+              "the sum is 3\n");
+    EXPECT_EQ(run_job({folder + "/libcohort_template_c.so", "chdir", "bin"}).output,
+              "the sum is 3\n");
+  }
+}
+
+TEST(ChangedDirectory, APluginsLibraryIsFoundThroughARelativeSearchPath) {
+  const Ended ended = run_job({test_plugins() + "/libcohort_needs_library.so", "chdir", "/"},
+                              {{"LD_LIBRARY_PATH", "nowhere:test-plugins"}});
+  EXPECT_EQ(ended.output, "the sum is 3\n");
+}
+
+TEST(ChangedDirectory, AFreshCopyOfTheProgramFindsWhatItsParentFound) {
+  const Ended ended = run_job({"test-plugins/libcohort_needs_library.so", "chdir", "/", "fresh"},
+                              {{"LD_LIBRARY_PATH", "test-plugins"}});
+  EXPECT_EQ(ended.output, "the sum is 3\n");
+}
+
+TEST(ChangedDirectory, WorkersFindThePluginThatTheScopeWasOpenedWith) {
+  for (const std::string backend : {"template_c", "../test-plugins/libcohort_template_c.so"}) {
+    const Ended ended = run_job({backend, "chdir", "bin", "chdir_later", "/"},
+                                {{"COHORT_PLUGIN_PATH", "../test-plugins"}});
+    EXPECT_EQ(ended.output, "the sum is 3\n");
+  }
+}
+
+TEST(SecondCopy, APluginKeepsToItsOwnLibraryWhichCanUseTheStandardStreams) {
+  const Ended ended =
+      run_job({test_plugins() + "/apart/libcohort_greets.so", "load", second_copy()});
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output,
+              AllOf(testing::HasSubstr(second_copy()), testing::HasSubstr("statically")));
+#else
+  EXPECT_EQ(ended.output, "out of own 1\nerr of own\nthe sum is 3\n");
+#endif
+}
+
+TEST(SecondCopy, ALibraryThatTheProgramSharesWithThePluginIsNone) {
+  const Ended ended = run_job({test_plugins() + "/apart/libcohort_greets.so", "load",
+                               test_plugins() + "/libown_vendor.so"});
+  EXPECT_EQ(ended.output, "out of own 1\nerr of own\nthe sum is 3\n");
+}
+
+TEST(SecondCopy, DoesNotDisturbAJobOnGlooWhateverThePluginsFileIsCalled) {
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
+  const TempDir folder;
+  const fs::path renamed = folder.path() / "network.so";
+  fs::copy_file(build_dir() / "lib/libcohort_gloo.so", renamed);
+  for (const std::string& backend : {std::string("gloo"), renamed.string()}) {
+    // With checks on, a barrier never reaches Gloo's own.
+    EXPECT_EQ(run_job({backend, "load", second_copy()}, {{"COHORT_CHECKS", "off"}}).output,
+              "the sum is 3\n");
+  }
+}
+
+TEST(Imports, AreReadFromAWholeFileAndLeftOutOfADamagedOne) {
+  const fs::path plugin = test_plugins() + "/apart/libcohort_greets.so";
+  const detail::Imports imports = detail::read_imports(plugin);
+  EXPECT_THAT(imports.libraries, testing::Contains("libown_vendor.so"));
+  EXPECT_THAT(imports.symbols, AllOf(testing::Contains("_ZN6vendor5greetEv"),
+                                     testing::Not(testing::Contains("cohort_plugin_entry"))));
+
+  const TempDir folder;
+  const std::string whole = read_file(plugin);
+  const std::string with_wild_sections = whole.substr(0, 64) + std::string(whole.size(), '\xff');
+  for (const std::string& bytes : {std::string(), whole.substr(0, 40), whole.substr(0, 4096),
+                                   with_wild_sections, std::string(100, 'x')}) {
+    std::ofstream(folder.path() / "damaged") << bytes;
+    EXPECT_THAT(detail::read_imports(folder.path() / "damaged").symbols, testing::IsEmpty());
+  }
+  EXPECT_THAT(detail::read_imports(folder.path()).symbols, testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace cohort::test

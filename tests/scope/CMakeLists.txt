@@ -1,0 +1,10 @@
+cohort_add_job(status_job status_job.cpp)
+
+cohort_add_test(scope_test scope_test.cpp status_test.cpp)
+add_dependencies(scope_test cohort_cli status_job)
+
+if(COHORT_HAS_MPI)
+  cohort_add_job(own_mpi_job own_mpi_job.cpp)
+  target_link_libraries(own_mpi_job PRIVATE MPI::MPI_CXX)
+  add_dependencies(scope_test own_mpi_job)
+endif()

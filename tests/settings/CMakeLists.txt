@@ -1,0 +1,2 @@
+cohort_add_test(settings_test typed_test.cpp)
+add_dependencies(settings_test cohort_cli launch_probe)
