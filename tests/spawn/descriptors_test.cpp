@@ -3,7 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "spawn/supervised.hpp"
+#include "supervised.hpp"
 #include "support/running_job.hpp"
 
 namespace cohort::test {

@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "os/process.hpp"
-#include "spawn/supervised.hpp"
-#include "spawn/terminal.hpp"
+#include "supervised.hpp"
+#include "terminal.hpp"
 
 namespace cohort::test {
 namespace {

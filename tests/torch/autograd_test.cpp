@@ -1,7 +1,7 @@
 #include "cohort/torch/autograd.hpp"
 
-#include "../training/capture.hpp"
 #include "cohort/torch/batch_norm.hpp"
+#include "support/capture.hpp"
 #include "tensor_checks.hpp"
 
 namespace cohort::test {

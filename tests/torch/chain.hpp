@@ -7,9 +7,9 @@
 
 #include "cohort/torch/model.hpp"
 #include "cohort/torch/optimizer.hpp"
+#include "support/capture.hpp"
 #include "support/ranks.hpp"
 #include "torch/checkpoint.hpp"
-#include "training/capture.hpp"
 
 namespace cohort::test {
 

@@ -1,6 +1,6 @@
-#include "../training/capture.hpp"
 #include "cohort/torch/data.hpp"
 #include "cohort/torch/tensors.hpp"
+#include "support/capture.hpp"
 #include "support/command.hpp"
 #include "tensor_checks.hpp"
 

@@ -1,8 +1,8 @@
 #include "cohort/torch/tensors.hpp"
 
-#include "../training/capture.hpp"
 #include "cohort/torch/autograd.hpp"
 #include "cohort/torch/codec.hpp"
+#include "support/capture.hpp"
 #include "support/command.hpp"
 #include "tensor_checks.hpp"
 
