@@ -15,6 +15,7 @@
 #include "cohort/error.hpp"
 #include "control/messages.hpp"
 #include "control/server.hpp"
+#include "os/frames.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "settings/settings.hpp"
@@ -46,8 +47,8 @@ double memory_kib() {
   return kib;
 }
 
-void send(const Fd& fd, Message message) {
-  if (!send_all(fd.get(), make_frame(encode_message(std::move(message))), soon())) {
+void send(const Fd& fd, const Message& message) {
+  if (!send_frame(fd.get(), encode_message(message), soon())) {
     throw cohort::Error("the server has gone");
   }
 }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "control/server.hpp"
+#include "os/frames.hpp"
 #include "os/text.hpp"
 
 namespace cohort::cli {
@@ -46,7 +47,7 @@ std::optional<std::string> ask(pid_t pid) {
   std::string reason;
   const Fd connection = try_connect(report_endpoint(pid), deadline, reason);
   if (!connection) return std::nullopt;
-  send_all(connection.get(), make_frame(encode_message(Inquiry{})), deadline);
+  send_frame(connection.get(), encode_message(Inquiry{}), deadline);
   const auto frame = receive_frame(connection.get(), frame_limit, deadline);
   if (!frame && Clock::now() < deadline) return std::nullopt;
   const auto answer = frame ? decode_message(*frame) : std::nullopt;

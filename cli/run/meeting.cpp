@@ -6,8 +6,9 @@
 #include <algorithm>
 #include <thread>
 
-#include "cohort/codec.hpp"
 #include "launch/interfaces.hpp"
+#include "os/frames.hpp"
+#include "os/records.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 
@@ -44,25 +45,14 @@ struct Seat {
 };
 
 template <class Record>
-void send_record(const Fd& connection, Record record) {
-  Encoder out;
-  std::apply([&](const auto&... field) { out.put(field...); }, record.fields());
-  send_all(connection.get(), make_frame(out.take()), deadline_in(attempt_time));
+void send_record(const Fd& connection, const Record& record) {
+  send_frame(connection.get(), encode_record(record), deadline_in(attempt_time));
 }
 
 template <class Record>
 std::optional<Record> receive_record(const Fd& connection) {
   const auto frame = receive_frame(connection.get(), message_limit, deadline_in(attempt_time));
-  if (!frame) return std::nullopt;
-  try {
-    Decoder in(*frame);
-    Record record;
-    std::apply([&]<class... T>(T&... field) { ((field = in.get<T>()), ...); }, record.fields());
-    in.finish();
-    return record;
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  return frame ? decode_record<Record>(*frame) : std::nullopt;
 }
 
 class Attendee {

@@ -15,6 +15,7 @@
 #include <system_error>
 
 #include "cohort/error.hpp"
+#include "os/frames.hpp"
 #include "os/log.hpp"
 #include "os/socket.hpp"
 #include "os/stopwatch.hpp"
@@ -237,8 +238,7 @@ void Relay::note_loss(const Stream& stream, const std::string& destination, int 
   if (stream.sink >= 0 || std::ranges::any_of(stream.logs, works)) {
     if (is_first) detail::print_line("warning: " + message);
   } else if (!std::exchange(has_ended_job_, true)) {
-    detail::send_all(thread_end_.get(), detail::make_frame(message),
-                     detail::deadline_in(detail::forever));
+    detail::send_frame(thread_end_.get(), message, detail::deadline_in(detail::forever));
   }
 }
 

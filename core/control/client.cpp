@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <utility>
 
 #include "control/report.hpp"
@@ -43,15 +42,13 @@ bool is_admitted(const Fd& connection, const Hello& hello, const std::string& se
       throw Error(reason + "; choose another port with COHORT_MASTER_PORT");
     return false;
   };
-  std::uint32_t size = 0;
-  if (!receive_all(connection.get(), &size, sizeof size, deadline)) {
+  FrameReader reader(frame_limit);
+  const auto body = reader.await(connection.get(), deadline);
+  if (!body && !reader.next_length()) {
     reason = "it accepted the connection but did not answer";
     return false;
   }
-  if (size > frame_limit) return not_cohort();
-  std::string body(size, '\0');
-  if (!receive_all(connection.get(), body.data(), size, deadline)) return not_cohort();
-  const auto answer = decode_message(body);
+  const auto answer = body ? decode_message(*body) : std::nullopt;
   if (!answer) return not_cohort();
   if (std::holds_alternative<Admitted>(*answer)) return true;
   if (const auto* failed = std::get_if<Failed>(&*answer)) failed->failure.raise();
@@ -188,21 +185,13 @@ void Client::lose_server(bool is_unreachable) {
 }
 
 bool Client::read_messages() {
-  std::array<char, 65536> chunk;
-  const ssize_t got = ::recv(connection_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
-  if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
-  input_.append(chunk.data(), got);
-  std::uint32_t size = 0;
-  while (input_.size() >= sizeof size) {
-    std::memcpy(&size, input_.data(), sizeof size);
-    if (size > frame_limit) return false;
-    if (input_.size() < sizeof size + size) break;
-    auto message = decode_message(std::string_view(input_).substr(sizeof size, size));
+  if (input_.read_from(connection_.get()) == FrameReader::Read::ended) return false;
+  while (const auto body = input_.next()) {
+    auto message = decode_message(*body);
     if (!message) return false;
-    input_.erase(0, sizeof size + size);
     handle(*message);
   }
-  return true;
+  return !input_.is_over_limit();
 }
 
 void Client::handle(Message& message) {

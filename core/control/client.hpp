@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "control/messages.hpp"
+#include "os/frames.hpp"
 #include "os/keepalive.hpp"
 #include "os/log.hpp"
 #include "os/socket.hpp"
@@ -94,7 +95,7 @@ class Client {
   Keepalive keepalive_;
   Log log_;
   Observer* observer_ = nullptr;
-  std::string input_;
+  FrameReader input_{frame_limit};
   // For the day that rank 0's node is lost.
   std::vector<int> ranks_with_server_{0};
   std::string server_host_ = "of rank 0";

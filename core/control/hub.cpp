@@ -279,7 +279,7 @@ void Hub::welcome() {
       welcome.crowded_nodes.push_back(node.index);
     }
   }
-  send_to_all(std::move(welcome));
+  send_to_all(welcome);
 }
 
 // The store.
@@ -522,18 +522,17 @@ void Hub::drop(Connection connection) {
   disconnected(connection);
 }
 
-void Hub::send(int rank, Message message) {
-  if (const auto to = members_[rank].connection)
-    output_.send({*to}, encode_message(std::move(message)));
+void Hub::send(int rank, const Message& message) {
+  if (const auto to = members_[rank].connection) output_.send({*to}, encode_message(message));
 }
 
 // Rank 0 comes last, since it may stop the server as soon as it has heard.
-void Hub::send_to_all(Message message) {
+void Hub::send_to_all(const Message& message) {
   std::vector<Connection> to;
   for (auto member = members_.rbegin(); member != members_.rend(); ++member) {
     if (member->connection) to.push_back(*member->connection);
   }
-  output_.send(to, encode_message(std::move(message)));
+  output_.send(to, encode_message(message));
 }
 
 }  // namespace cohort::detail

@@ -121,8 +121,8 @@ class Hub {
   void fail(const Failure& failure);
   void refuse(Connection connection, bool retry, const std::string& reason);
   void drop(Connection connection);
-  void send(int rank, Message message);
-  void send_to_all(Message message);
+  void send(int rank, const Message& message);
+  void send_to_all(const Message& message);
 
   Admission admission_;
   Output& output_;

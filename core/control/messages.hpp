@@ -260,7 +260,7 @@ using Message = std::variant<Hello, Refusal, Admitted, Welcome, Set, Get, Erase,
                              Poll, Close, Inquiry, Warning, Failed, Retired, PassReport>;
 
 /// A frame's body.
-std::string encode_message(Message message);
+std::string encode_message(const Message& message);
 
 /// None if the bytes are not a message. A `Hello` of another version has only its version set.
 std::optional<Message> decode_message(std::string_view bytes);

@@ -10,12 +10,12 @@
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 #include <atomic>
-#include <cstring>
 #include <deque>
 #include <thread>
 
 #include "cohort/detail/limits.hpp"
 #include "control/hub.hpp"
+#include "os/frames.hpp"
 #include "os/keepalive.hpp"
 #include "os/system.hpp"
 
@@ -92,7 +92,7 @@ class Server::Loop final : Hub::Output {
     Hub::Connection id;
     Descriptor socket;
     Keepalive keepalive;
-    std::string input{};
+    FrameReader input{hello_limit};
     std::deque<std::shared_ptr<const std::string>> output{};
     std::size_t sent = 0;  ///< Of the first frame in `output`.
     bool dropped = false;
@@ -155,26 +155,17 @@ class Server::Loop final : Hub::Output {
 
   // False if the connection has ended or sent too much.
   bool read_frames(Link& link) {
-    const ssize_t got =
-        ::recv(link.socket.native_handle(), chunk_.data(), chunk_.size(), MSG_DONTWAIT);
-    if (got < 0 && would_block()) return true;
-    if (got <= 0) {
-      if (link.keepalive.explains_end(got < 0 ? errno : 0)) report_silences(&link);
+    if (link.input.read_from(link.socket.native_handle()) == FrameReader::Read::ended) {
+      if (link.keepalive.explains_end(errno)) report_silences(&link);
       return false;
     }
-    link.input.append(chunk_.data(), got);
-    std::string_view rest = link.input;
-    std::uint32_t size = 0;
-    while (rest.size() >= sizeof size && !link.dropped) {
-      std::memcpy(&size, rest.data(), sizeof size);
-      if (size > hub_.limit_for(link.id)) return false;
-      if (rest.size() < sizeof size + size) break;
-      hub_.received(link.id, rest.substr(sizeof size, size), Clock::now());
-      rest.remove_prefix(sizeof size + size);
+    while (!link.dropped) {
+      link.input.set_limit(hub_.limit_for(link.id));
+      const auto body = link.input.next();
+      if (!body) break;
+      hub_.received(link.id, *body, Clock::now());
     }
-    link.input.erase(0, link.input.size() - rest.size());
-    if (link.input.empty()) link.input.shrink_to_fit();
-    return true;
+    return !link.input.is_over_limit();
   }
 
   void write_frames(const LinkPtr& link) {
@@ -269,7 +260,6 @@ class Server::Loop final : Hub::Output {
   std::function<void(const Failure&)> on_failure_;
   std::map<Hub::Connection, LinkPtr> links_;
   Hub::Connection last_id_ = 0;
-  std::array<char, 65536> chunk_;
   std::optional<Deadline> stop_by_;
   Fd own_connection_;
   std::thread thread_;

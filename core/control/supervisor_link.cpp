@@ -8,8 +8,9 @@
 
 #include <cstdlib>
 
-#include "cohort/codec.hpp"
+#include "os/frames.hpp"
 #include "os/process.hpp"
+#include "os/records.hpp"
 #include "os/socket.hpp"
 
 namespace cohort::detail {
@@ -36,16 +37,12 @@ std::string SupervisorLink::name_of(int fd) {
   return fmt::format("{}:{}", fd, status.st_ino);
 }
 
-template <class... Fields>
-void SupervisorLink::send(LinkFrame kind, const Fields&... fields) const {
-  if (!*this) return;
-  Encoder out;
-  out.put(kind, fields...);
-  send_all(fd_, make_frame(out.take()), deadline_in(std::chrono::seconds(5)));
+void SupervisorLink::send(const LinkMessage& message) const {
+  if (*this) send_frame(fd_, encode_record(message), deadline_in(std::chrono::seconds(5)));
 }
 
 void SupervisorLink::send_cause(const Failure& failure) const {
-  send(LinkFrame::cause, failure.rank, failure.message);
+  send(LinkCause{failure.rank, failure.message});
 }
 
 void SupervisorLink::send_result(const std::string& result) const {
@@ -54,20 +51,21 @@ void SupervisorLink::send_result(const std::string& result) const {
     throw Error(
         fmt::format("the function's result has {} bytes, but the limit is 2 GiB", result.size()));
   }
-  send_all(fd_, make_frame(static_cast<char>(LinkFrame::result) + result), deadline_in(forever));
+  const std::string body = encode_record(LinkMessage(LinkResult{result}));
+  send_frame(fd_, body, deadline_in(forever));
 }
 
 void SupervisorLink::report_lost_output() const {
   if (!*this) return;
-  if (const auto loss = find_lost_output()) send(LinkFrame::lost_output, *loss);
+  if (const auto loss = find_lost_output()) send(LinkLostOutput{*loss});
 }
 
 std::optional<Failure> SupervisorLink::receive_failure() const {
   if (!*this || !wait_for(fd_, POLLIN, Clock::now())) return std::nullopt;
   const auto frame = receive_frame(fd_, link_limit, deadline_in(std::chrono::seconds(1)));
-  if (!frame) return std::nullopt;
-  Decoder in(*frame);
-  return Failure{Failure::Kind::peer, in.get<int>(), in.get<std::string>()};
+  const auto cause = frame ? decode_record<LinkCause>(*frame) : std::nullopt;
+  if (!cause) return std::nullopt;
+  return Failure{Failure::Kind::peer, cause->rank, cause->message};
 }
 
 std::string SupervisorLink::receive_task() const {
@@ -84,10 +82,9 @@ bool SupervisorLink::is_orphaned() const {
 SupervisorLink::Joining::Joining(int world_size, const Settings& settings) {
   // A wrapper script had to hand the socket on. The programs that a rank starts must not get it.
   if (link_) ::fcntl(link_.fd_, F_SETFD, FD_CLOEXEC);
-  link_.send(LinkFrame::joining, link_.owner_, world_size, settings.stall_warning.count(),
-             settings.timeout.count());
+  link_.send(LinkJoining{link_.owner_, world_size, settings.stall_warning, settings.timeout});
 }
 
-SupervisorLink::Joining::~Joining() { link_.send(LinkFrame::joining_over, was_admitted_); }
+SupervisorLink::Joining::~Joining() { link_.send(LinkJoiningOver{was_admitted_}); }
 
 }  // namespace cohort::detail

@@ -1,10 +1,13 @@
-// A worker's end of its socket to the supervisor that started it.
+// The socket between a worker and the supervisor that started it: its messages, and the worker's
+// end of it.
 #pragma once
 
 #include <sys/types.h>
 
 #include <optional>
 #include <string>
+#include <tuple>
+#include <variant>
 
 #include "control/failure.hpp"
 #include "settings/settings.hpp"
@@ -17,18 +20,57 @@ inline constexpr const char* link_variable = "COHORT_SUPERVISOR_LINK";
 /// The longest task or result, in bytes.
 inline constexpr std::size_t link_limit = (std::size_t{1} << 31U) - 1;
 
-/// The first byte of each frame to the supervisor.
-enum class LinkFrame : char {
-  cause = 'C',
-  result = 'R',
-  joining = 'J',
-  joining_over = 'O',
-  lost_output = 'L',
-  cannot_execute = 'X',
+/// The job's first failure, as far as the sender knows. It is sent in both directions.
+struct LinkCause {
+  static constexpr char tag = 'C';
+  int rank = -1;
+  std::string message{};
+  auto fields() { return std::tie(rank, message); }
 };
 
-/// It borrows the socket. It does nothing in a process that has no supervisor, and nothing in a
-/// fork of the process that found it.
+/// What the worker's function has returned, encoded.
+struct LinkResult {
+  static constexpr char tag = 'R';
+  std::string bytes{};
+  auto fields() { return std::tie(bytes); }
+};
+
+/// The process `pid` has begun to join a scope, with these settings.
+struct LinkJoining {
+  static constexpr char tag = 'J';
+  pid_t pid = -1;
+  int world_size = 0;
+  Seconds stall_warning{};
+  Seconds timeout{};
+  auto fields() { return std::tie(pid, world_size, stall_warning, timeout); }
+};
+
+struct LinkJoiningOver {
+  static constexpr char tag = 'O';
+  bool was_admitted = false;
+  auto fields() { return std::tie(was_admitted); }
+};
+
+/// The worker could not write to a standard stream. The text names the stream and the error.
+struct LinkLostOutput {
+  static constexpr char tag = 'L';
+  std::string text{};
+  auto fields() { return std::tie(text); }
+};
+
+/// The forked child could not execute the worker's program.
+struct LinkCannotExecute {
+  static constexpr char tag = 'X';
+  auto fields() { return std::tie(); }
+};
+
+/// From a worker to its supervisor. `cohort run` may be of another release than the worker's
+/// library, so the tags and fields stay as they are, and an unknown message is ignored.
+using LinkMessage = std::variant<LinkCause, LinkResult, LinkJoining, LinkJoiningOver,
+                                 LinkLostOutput, LinkCannotExecute>;
+
+/// The worker's end. It borrows the socket. It does nothing in a process that has no supervisor,
+/// and nothing in a fork of the process that found it.
 class SupervisorLink {
  public:
   class Joining;
@@ -60,8 +102,7 @@ class SupervisorLink {
   [[nodiscard]] bool is_orphaned() const;
 
  private:
-  template <class... Fields>
-  void send(LinkFrame kind, const Fields&... fields) const;
+  void send(const LinkMessage& message) const;
 
   int fd_ = -1;
   pid_t owner_ = -1;

@@ -4,3 +4,4 @@ target_sources(cohort_internal PRIVATE
 # It needs the kernel's TCP header, which clashes with the C library's in the other files.
 set_source_files_properties(keepalive.cpp TARGET_DIRECTORY cohort_internal
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_sources(cohort_internal PRIVATE frames.cpp)

@@ -225,17 +225,4 @@ bool receive_all(int fd, void* data, std::size_t size, Deadline deadline) {
   return true;
 }
 
-std::string make_frame(std::string_view body) {
-  const auto size = static_cast<std::uint32_t>(body.size());
-  return std::string(reinterpret_cast<const char*>(&size), sizeof size).append(body);
-}
-
-std::optional<std::string> receive_frame(int fd, std::size_t limit, Deadline deadline) {
-  std::uint32_t size = 0;
-  if (!receive_all(fd, &size, sizeof size, deadline) || size > limit) return std::nullopt;
-  std::string body(size, '\0');
-  if (!receive_all(fd, body.data(), size, deadline)) return std::nullopt;
-  return body;
-}
-
 }  // namespace cohort::detail

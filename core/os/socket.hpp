@@ -1,9 +1,9 @@
 // Stream sockets with deadlines. All are close-on-exec, and none raises SIGPIPE.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "os/deadline.hpp"
 #include "os/fd.hpp"
@@ -48,10 +48,5 @@ bool wait_for(int fd, short events, Deadline deadline);
 /// These return false if the peer has gone or the deadline has passed.
 bool send_all(int fd, std::string_view bytes, Deadline deadline);
 bool receive_all(int fd, void* data, std::size_t size, Deadline deadline);
-
-/// A frame is a 32-bit length and that many bytes.
-std::string make_frame(std::string_view body);
-/// The body of the next frame; none if it is longer than `limit`, or as `receive_all` fails.
-std::optional<std::string> receive_frame(int fd, std::size_t limit, Deadline deadline);
 
 }  // namespace cohort::detail

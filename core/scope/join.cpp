@@ -9,6 +9,7 @@
 #include "cohort/detail/limits.hpp"
 #include "launch/interfaces.hpp"
 #include "os/alarm.hpp"
+#include "os/frames.hpp"
 #include "os/stopwatch.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
@@ -198,7 +199,7 @@ class Joiner {
                                  });
     Fd connection = server->take_own_connection();
     std::string reason;
-    send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
+    send_frame(connection.get(), encode_message(greeting), deadline_);
     if (!is_admitted(connection, greeting, "its own server", deadline_in(forever), reason))
       throw Error(reason);
     job_->attach(std::move(connection), std::move(server));
@@ -233,7 +234,7 @@ class Joiner {
   // answer ends only when rank 0 turns out to be elsewhere.
   bool greet(const Fd& connection, const Endpoint& server, std::string& reason) {
     const Hello greeting = hello();
-    send_all(connection.get(), make_frame(encode_message(greeting)), deadline_);
+    send_frame(connection.get(), encode_message(greeting), deadline_);
     while (!await_answer(connection)) {
       reason = "something accepts connections there, but does not answer";
       note_delay(reason);

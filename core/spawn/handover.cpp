@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "cohort/codec.hpp"
+#include "os/frames.hpp"
 #include "os/socket.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
@@ -42,7 +43,7 @@ void send_handover(const Fd& worker, const Environment& environment) {
     message.header.msg_controllen = 0;
   }
   if (::sendmsg(worker.get(), &message.header, MSG_NOSIGNAL) == 1) {
-    send_all(worker.get(), make_frame(encode(environment)), deadline_in(forever));
+    send_frame(worker.get(), encode(environment), deadline_in(forever));
   } else if (errno != EPIPE && errno != ECONNRESET) {
     throw_errno("cannot pass the MPI launcher's socket on to a worker");
   }

@@ -14,7 +14,9 @@
 #include <set>
 
 #include "control/supervisor_link.hpp"
+#include "os/frames.hpp"
 #include "os/process.hpp"
+#include "os/records.hpp"
 #include "os/signals.hpp"
 #include "os/socket.hpp"
 #include "os/stopwatch.hpp"
@@ -72,7 +74,7 @@ struct Supervisor::State {
   const WorkerProcess* stopped_at_failure = nullptr;
   JobOutcome outcome{};
   const std::string cannot_execute_frame =
-      make_frame(std::string(1, static_cast<char>(LinkFrame::cannot_execute)));
+      make_frame(encode_record(LinkMessage(LinkCannotExecute{})));
 
   // These times are readings of the stopwatch, so none passes while the whole job is stopped.
   Stopwatch stopwatch{};
@@ -326,7 +328,7 @@ void Supervisor::start(const Child& child) {
   const WorkerProcess& worker = state_->workers.emplace_back(
       WorkerProcess{child.rank, state_->world_size, pid, child.own_session, child.owes_result,
                     std::move(ours), state_->settings.stall_warning, state_->settings.timeout});
-  if (!child.task.empty()) send_all(worker.link.get(), make_frame(child.task), deadline_in(10min));
+  if (!child.task.empty()) send_frame(worker.link.get(), child.task, deadline_in(10min));
 }
 
 void Supervisor::forward(int signal) {

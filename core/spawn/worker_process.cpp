@@ -1,52 +1,41 @@
 #include "spawn/worker_process.hpp"
 
 #include <fmt/format.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <utility>
+#include <variant>
 
-#include "cohort/codec.hpp"
 #include "cohort/detail/limits.hpp"
 #include "control/supervisor_link.hpp"
+#include "os/records.hpp"
 #include "os/signals.hpp"
-#include "os/socket.hpp"
 
 namespace cohort::detail {
 namespace {
 
-void take_link_frame(WorkerProcess& worker, std::string_view frame) {
-  Decoder in(frame);
-  switch (in.get<LinkFrame>()) {
-    case LinkFrame::result:
-      worker.result = frame.substr(1);
-      break;
-    case LinkFrame::cause: {
-      const JobFailure told{in.get<int>(), in.get<std::string>()};
-      if (worker.cause.message.empty() || told.message.empty()) worker.cause = told;
-      break;
-    }
-    case LinkFrame::joining:
-      worker.rank_pid = in.get<pid_t>();
-      // A scope of another size is one that the worker has arranged for itself.
-      worker.joining =
-          in.get<int>() == worker.world_size ? std::optional(worker.admissions) : std::nullopt;
-      worker.stall_warning = Seconds(in.get<Seconds::rep>());
-      worker.timeout = Seconds(in.get<Seconds::rep>());
-      break;
-    case LinkFrame::joining_over:
-      if (in.get<bool>() && worker.joining) ++worker.admissions;
-      worker.joining.reset();
-      break;
-    case LinkFrame::lost_output:
-      if (!worker.lost_output) worker.lost_output = in.get<std::string>();
-      break;
-    case LinkFrame::cannot_execute:
-      worker.cannot_execute = true;
-      break;
+void take_link_message(WorkerProcess& worker, LinkMessage& message) {
+  if (auto* result = std::get_if<LinkResult>(&message)) {
+    worker.result = std::move(result->bytes);
+  } else if (const auto* cause = std::get_if<LinkCause>(&message)) {
+    if (worker.cause.message.empty() || cause->message.empty())
+      worker.cause = {cause->rank, cause->message};
+  } else if (const auto* joining = std::get_if<LinkJoining>(&message)) {
+    worker.rank_pid = joining->pid;
+    // A scope of another size is one that the worker has arranged for itself.
+    worker.joining =
+        joining->world_size == worker.world_size ? std::optional(worker.admissions) : std::nullopt;
+    worker.stall_warning = joining->stall_warning;
+    worker.timeout = joining->timeout;
+  } else if (const auto* over = std::get_if<LinkJoiningOver>(&message)) {
+    if (over->was_admitted && worker.joining) ++worker.admissions;
+    worker.joining.reset();
+  } else if (const auto* loss = std::get_if<LinkLostOutput>(&message)) {
+    if (!worker.lost_output) worker.lost_output = loss->text;
+  } else if (std::holds_alternative<LinkCannotExecute>(message)) {
+    worker.cannot_execute = true;
   }
 }
 
@@ -95,24 +84,15 @@ void WorkerProcess::send_signal(int signal) const {
 }
 
 void WorkerProcess::send_failure(const JobFailure& failure) const {
-  Encoder out;
-  out.put(failure.rank, failure.message);
-  send_all(link.get(), make_frame(out.take()), Clock::now());
+  send_frame(link.get(), encode_record(LinkCause{failure.rank, failure.message}), Clock::now());
 }
 
 void WorkerProcess::read_link() {
-  std::array<char, 65536> chunk;
-  ssize_t got = 0;
-  while (link && (got = ::recv(link.get(), chunk.data(), chunk.size(), MSG_DONTWAIT)) > 0) {
-    input.append(chunk.data(), got);
-  }
-  if (got == 0 || (errno != EAGAIN && errno != EINTR)) link.reset();
-  std::uint32_t size = 0;
-  while (input.size() > sizeof size) {
-    std::memcpy(&size, input.data(), sizeof size);
-    if (input.size() < sizeof size + size) break;
-    take_link_frame(*this, std::string_view(input).substr(sizeof size, size));
-    input.erase(0, sizeof size + size);
+  auto read = FrameReader::Read::some;
+  while (link && read == FrameReader::Read::some) read = input.read_from(link.get());
+  if (read == FrameReader::Read::ended) link.reset();
+  while (const auto body = input.next()) {
+    if (auto message = decode_record<LinkMessage>(*body)) take_link_message(*this, *message);
   }
 }
 

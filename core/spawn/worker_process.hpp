@@ -7,6 +7,7 @@
 #include <string>
 
 #include "os/fd.hpp"
+#include "os/frames.hpp"
 #include "spawn/supervisor.hpp"
 
 namespace cohort::detail {
@@ -22,7 +23,7 @@ struct WorkerProcess {
   Seconds stall_warning;
   Seconds timeout;
 
-  std::string input{};  ///< What has arrived of the next frame.
+  FrameReader input{SIZE_MAX};  ///< A worker checks the size of its result itself.
   JobFailure cause{};
   std::optional<std::string> result{};
   std::optional<std::string> lost_output{};
