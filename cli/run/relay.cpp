@@ -85,12 +85,12 @@ void Relay::start(detail::Supervisor& supervisor) {
   supervisor.watch(main_end_.get(), [this, &supervisor] {
     const auto message =
         detail::receive_frame(main_end_.get(), longest_line, detail::deadline_in(detail::forever));
-    supervisor.fail({-1, message.value()});
+    supervisor.fail(-1, message.value());
     return false;
   });
 }
 
-std::optional<detail::JobFailure> Relay::finish(Seconds patience) {
+std::optional<Relay::Loss> Relay::finish(Seconds patience) {
   if (!thread_.joinable()) return loss_;
   detail::send_all(main_end_.get(), "x", detail::deadline_in(detail::forever));
   detail::Stopwatch without_progress;
@@ -232,7 +232,7 @@ void Relay::note_loss(const Stream& stream, const std::string& destination, int 
       "cannot write the workers' output to {}: {}", destination,
       error == ETIMEDOUT ? "its reader has stalled" : std::generic_category().message(error));
   const bool is_first = !loss_;
-  if (is_first) loss_ = {-1, message, error == EPIPE ? 128 + SIGPIPE : 1};
+  if (is_first) loss_ = {message, error == EPIPE ? 128 + SIGPIPE : 1};
   if (error == ETIMEDOUT || (error == EPIPE && stream.logs.empty())) return;
   const auto works = [](const Log* log) { return log->file.get() >= 0; };
   if (stream.sink >= 0 || std::ranges::any_of(stream.logs, works)) {

@@ -30,6 +30,12 @@ class Relay {
     std::vector<std::filesystem::path> files{};  ///< Added to, and made with their folders.
   };
 
+  /// Output that could not be written, as the cause of a failed job.
+  struct Loss {
+    std::string message;
+    int exit_status;
+  };
+
   Relay();
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
@@ -43,7 +49,7 @@ class Relay {
 
   /// Passes on what the workers, which have ended, left unread. A reader that takes nothing for as
   /// long as `patience` is given up. Returns the first loss of output, if there was one.
-  std::optional<detail::JobFailure> finish(Seconds patience);
+  std::optional<Loss> finish(Seconds patience);
 
  private:
   struct Log {
@@ -77,7 +83,7 @@ class Relay {
   /// the message of a loss which must end the job, and closes its end when it has finished.
   detail::Fd main_end_;
   detail::Fd thread_end_;
-  std::optional<detail::JobFailure> loss_;
+  std::optional<Loss> loss_;
   bool has_ended_job_ = false;
   std::atomic<bool> made_progress_ = false;
   std::atomic<bool> gives_up_ = false;

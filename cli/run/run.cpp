@@ -35,9 +35,9 @@ JobOutcome supervise(const NodeJob& job, std::optional<Relay>& relay) {
   Supervisor supervisor(job.settings, job.plan.world_size());
   supervisor.forward(SIGUSR1);
   supervisor.forward(SIGUSR2);
-  std::vector<Child> children = job.workers.describe(job.plan);
+  std::vector<WorkerSpec> children = job.workers.describe(job.plan);
   for (int local_rank = 0; local_rank < job.plan.nproc_per_node; ++local_rank) {
-    Child& child = children[local_rank];
+    WorkerSpec& child = children[local_rank];
     const Relay::Ends ends =
         relay ? job.output.connect(*relay, job.plan, local_rank) : Relay::Ends{};
     child.output = ends.output.get();
@@ -63,7 +63,10 @@ JobOutcome run_once(const NodeJob& job) {
   const auto loss =
       relay ? relay->finish(patience_with_readers(outcome, job.settings)) : std::nullopt;
   if (!loss) return outcome;
-  if (!outcome.failure) outcome.failure = loss;
+  if (!outcome.failure) {
+    outcome.failure = Failure{.message = loss->message};
+    outcome.exit_status = loss->exit_status;
+  }
   const bool is_given_as_cause = outcome.signal == 0 && outcome.failure->message == loss->message;
   if (!is_given_as_cause) print_if_read(loss->message, Seconds(0));
   return outcome;
@@ -89,10 +92,10 @@ int run(Flags& flags) {
     if (outcome.signal == SIGTERM && !outcome.failure) return 0;
     if (outcome.signal != 0) return 128 + outcome.signal;
     if (!outcome.failure) return 0;
-    const JobFailure& failure = *outcome.failure;
-    if (plan.restart_count == max_restarts || failure.cannot_execute) {
+    const Failure& failure = *outcome.failure;
+    if (plan.restart_count == max_restarts || outcome.cannot_execute) {
       print_if_read(failure.message, settings.grace);
-      return failure.exit_status;
+      return outcome.exit_status;
     }
     print_if_read(
         fmt::format("{}; restart {} of {}", failure.message, plan.restart_count + 1, max_restarts),

@@ -81,14 +81,14 @@ Workers::Workers(const Flags& flags, Environment outer, int max_restarts)
   }
 }
 
-std::vector<Child> Workers::describe(const NodePlan& plan) const {
+std::vector<WorkerSpec> Workers::describe(const NodePlan& plan) const {
   Environment common = common_;
   if (plan.nnodes == 1) common["COHORT_TOKEN"] = random_token();
   // Workers must not each take every core.
   if (plan.nproc_per_node > 1 && !outer_.contains("OMP_NUM_THREADS"))
     common["OMP_NUM_THREADS"] = "1";
 
-  std::vector<Child> children;
+  std::vector<WorkerSpec> children;
   for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
     Environment variables = common;
     if (has_virtual_local_ranks_) {

@@ -16,7 +16,7 @@ class Workers {
   Workers(const Flags& flags, detail::Environment outer, int max_restarts);
 
   /// The workers of one attempt, by local rank.
-  [[nodiscard]] std::vector<detail::Child> describe(const detail::NodePlan& plan) const;
+  [[nodiscard]] std::vector<detail::WorkerSpec> describe(const detail::NodePlan& plan) const;
 
  private:
   detail::Environment outer_;

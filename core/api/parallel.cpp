@@ -8,8 +8,8 @@
 #include "os/text.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
+#include "scope/spawner.hpp"
 #include "settings/misspelt.hpp"
-#include "spawn/spawn.hpp"
 
 namespace cohort {
 namespace {

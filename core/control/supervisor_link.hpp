@@ -95,7 +95,7 @@ class SupervisorLink {
   /// The failure that the supervisor has found while this rank was joining, if it has. Never waits.
   [[nodiscard]] std::optional<Failure> receive_failure() const;
 
-  /// `Child::task`. Throws `Error` if it does not come.
+  /// `WorkerSpec::task`. Throws `Error` if it does not come.
   [[nodiscard]] std::string receive_task() const;
 
   /// Whether the supervisor has gone.

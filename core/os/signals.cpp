@@ -1,6 +1,6 @@
 #include "os/signals.hpp"
 
-#include <cstring>
+#include <utility>
 
 #include "os/system.hpp"
 
@@ -27,7 +27,9 @@ void SignalHandlers::install(int signal, const struct sigaction& action) {
   previous_.emplace(signal, previous);
 }
 
-void SignalHandlers::restore() const noexcept {
+void SignalHandlers::restore() noexcept {
+  // Setting an action again could discard a signal that is pending by now.
+  if (std::exchange(is_restored_, true)) return;
   for (const auto& [signal, action] : previous_) ::sigaction(signal, &action, nullptr);
 }
 

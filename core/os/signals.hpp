@@ -18,8 +18,8 @@ class SignalHandlers {
   void install(int signal, void (*handler)(int));
   void install(int signal, void (*handler)(int, siginfo_t*, void*));
 
-  /// Puts the previous handlers back. A forked child may call it.
-  void restore() const noexcept;
+  /// Puts the previous handlers back, unless it has already. A forked child may call it.
+  void restore() noexcept;
 
   static bool is_ignored(int signal) noexcept;
   static bool has_default_action(int signal) noexcept;
@@ -28,6 +28,7 @@ class SignalHandlers {
   void install(int signal, const struct sigaction& action);
 
   std::map<int, struct sigaction> previous_;
+  bool is_restored_ = false;
 };
 
 /// Takes the default action of a stop signal, whatever its handler, and returns once the process

@@ -1,1 +1,2 @@
-target_sources(cohort_core PRIVATE choice.cpp exit.cpp hierarchy.cpp join.cpp scope.cpp worker.cpp)
+target_sources(cohort_core PRIVATE
+  choice.cpp exit.cpp hierarchy.cpp join.cpp scope.cpp spawner.cpp worker.cpp)

@@ -10,32 +10,28 @@
 #include "cohort/worker.hpp"
 #include "control/supervisor_link.hpp"
 #include "os/process.hpp"
+#include "os/records.hpp"
 #include "os/text.hpp"
 #include "scope/scope.hpp"
-#include "spawn/external_launcher.hpp"
+#include "spawn/mpi_launcher.hpp"
 
 namespace cohort {
 namespace detail {
 namespace {
 
-struct Workers {
+// The `Worker` objects that the program defines, by name.
+struct WorkerRegistry {
   std::map<std::string, WorkerBody> bodies;
   std::set<std::string> ambiguous;
-  bool hook_called = false;
+  bool main_calls_run_if_worker = false;
 };
 
-Workers& workers() {
-  static Workers instance;
+WorkerRegistry& workers() {
+  static WorkerRegistry instance;
   return instance;
 }
 
-template <class Task>
-auto fields_of(Task& task) {
-  return std::tie(task.backend, task.settings, task.listener, task.stub_listener,
-                  task.gathers_results, task.worker, task.arguments, task.folder);
-}
-
-// A one-node job meets where its parent has been listening since before the fork.
+// The ranks of a one-node job connect to a socket that their parent opened before it started them.
 class InheritedListener final : public Rendezvous {
  public:
   InheritedListener(Fd listener, Endpoint endpoint)
@@ -69,19 +65,19 @@ Failure explain_current_exception(int rank) {
   }
 }
 
-std::string work(const WorkerTask& task, const std::function<std::string(int)>& body,
-                 Launch launch) {
+std::string join_run_and_leave(const WorkerTask& task, WorkerSockets sockets,
+                               const std::function<std::string(int)>& body, Launch launch) {
   const Settings settings = resolve_settings({.settings = task.settings}, {});
   const int local_rank = launch.local_rank.value();
   open_standard_descriptors();
-  if (const Fd stub = inherit(task.stub_listener)) {
+  if (const Fd stub = inherit(sockets.stub)) {
     adopt_stub_environment(stub, settings.startup_timeout);
     launch.starts_mpi = true;
   }
   std::unique_ptr<Rendezvous> rendezvous;
   if (settings.nnodes.value_or(1) == 1) {
     rendezvous = std::make_unique<InheritedListener>(
-        inherit(task.listener), Endpoint{launch.master_addr.value(), launch.master_port.value()});
+        inherit(sockets.server), Endpoint{launch.master_addr.value(), launch.master_port.value()});
   } else {
     launch = apply_settings(std::move(launch), settings);
   }
@@ -103,29 +99,24 @@ std::string work(const WorkerTask& task, const std::function<std::string(int)>& 
 
 }  // namespace
 
-std::string encode_task(const WorkerTask& task) {
-  Encoder out;
-  std::apply([&](const auto&... field) { out.put(field...); }, fields_of(task));
-  return out.take();
-}
-
-int run_worker(const WorkerTask& task, const std::function<std::string(int)>& body) noexcept {
+int run_worker(const WorkerTask& task, WorkerSockets sockets,
+               const std::function<std::string(int)>& body) noexcept {
   const SupervisorLink link = SupervisorLink::find();
-  // A fork inherits the record of its parent's failed writes.
+  // A fork inherits the error flags of its parent's streams, which are not this worker's fault.
   std::clearerr(stdout);
   std::clearerr(stderr);
   int rank = -1;
   try {
     const Launch launch = detect_launch(current_environment());
     rank = launch.rank;
-    link.send_result(work(task, body, launch));
+    link.send_result(join_run_and_leave(task, sockets, body, launch));
     link.report_lost_output();
     flush_output();
     run_exit_hooks();
     return 0;
   } catch (...) {
     if (link) {
-      // A job's first cause has been sent already, and outranks this.
+      // If the job had failed before this exception, the supervisor keeps that earlier cause.
       link.send_cause(explain_current_exception(rank));
     } else {
       print_line(fmt::format("a child process of rank {} ended with an exception: {}", rank,
@@ -141,7 +132,7 @@ void register_worker(const std::string& name, WorkerBody body) {
 }
 
 void check_worker_can_start(const std::string& name) {
-  if (!workers().hook_called) {
+  if (!workers().main_calls_run_if_worker) {
     throw Error(
         fmt::format("the worker {} would replay main; call cohort::run_if_worker() first in main",
                     quote(name)));
@@ -158,16 +149,11 @@ void check_worker_can_start(const std::string& name) {
 
 void run_if_worker() {
   using namespace detail;
-  workers().hook_called = true;
-  if (std::getenv(worker_variable) == nullptr) return;
-  ::unsetenv(worker_variable);
-
-  const std::string bytes = SupervisorLink::find().receive_task();
-  Decoder in(bytes);
-  WorkerTask task;
-  std::apply([&]<class... T>(T&... field) { ((field = in.get<T>()), ...); }, fields_of(task));
-  if (!task.folder.empty()) std::ignore = ::chdir(task.folder.c_str());
-  std::exit(run_worker(task, [&](int local_rank) {
+  workers().main_calls_run_if_worker = true;
+  const auto received = receive_worker_task();
+  if (!received) return;
+  const WorkerTask task = decode_record<WorkerTask>(received->first).value();
+  std::exit(run_worker(task, received->second, [&](int local_rank) {
     const auto body = workers().bodies.find(task.worker);
     if (body != workers().bodies.end()) return body->second(local_rank, task.arguments);
     throw Error(

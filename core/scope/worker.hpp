@@ -1,33 +1,33 @@
-// What runs in a spawned worker, forked or re-executed.
+// The workers' side of a scope that spawns: each one joins the job, runs the user's function,
+// leaves, and sends its result or the cause of its failure to the parent.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <string>
+#include <tuple>
+
+#include "spawn/spawn.hpp"
 
 namespace cohort::detail {
 
-/// All that a worker needs to know beyond its variables.
+/// What a worker needs to know besides its rank, which is in its environment variables.
 struct WorkerTask {
   std::string backend;
   std::map<std::string, std::string> settings;
-  int listener = -1;             ///< For rank 0 of a one-node job: where its server listens.
-  int stub_listener = -1;        ///< Under an external launcher: where its stub calls.
-  bool gathers_results = false;  ///< On several nodes, each parent needs the others' results too.
-  std::string worker{};          ///< The `Worker` to re-execute, and its arguments.
-  std::string arguments{};
-  std::string folder{};  ///< The parent's working directory, for a re-executed worker to move to.
+  /// Whether each worker returns the results of all ranks, as the parents on several nodes need.
+  bool gathers_results = false;
+  std::string worker;  ///< The name of the `Worker` to run in a fresh copy of the program.
+  std::string arguments;
+
+  auto fields() { return std::tie(backend, settings, gathers_results, worker, arguments); }
 };
 
-/// Set in a process that is to run a `Worker` instead of `main`.
-inline constexpr const char* worker_variable = "COHORT_WORKER";
+/// The whole life of a worker, around `body`, which takes the local rank. Returns the exit status.
+int run_worker(const WorkerTask& task, WorkerSockets sockets,
+               const std::function<std::string(int)>& body) noexcept;
 
-std::string encode_task(const WorkerTask& task);
-
-/// Joins the job, runs the body, leaves, and sends the result. Returns the exit status.
-int run_worker(const WorkerTask& task, const std::function<std::string(int)>& body) noexcept;
-
-/// Throws `Error` unless a fresh copy of this program would find the worker.
+/// Throws `Error` unless a fresh copy of this program would find the `Worker` of this name.
 void check_worker_can_start(const std::string& name);
 
 }  // namespace cohort::detail

@@ -1,8 +1,8 @@
 target_sources(cohort_internal PRIVATE
-  descendants.cpp handover.cpp supervisor.cpp worker_process.cpp)
-target_sources(cohort_core PRIVATE external_launcher.cpp outer_job.cpp spawn.cpp)
+  descendants.cpp handover.cpp supervisor.cpp supervisor_signals.cpp worker_process.cpp)
+target_sources(cohort_core PRIVATE mpi_launcher.cpp outer_job.cpp spawn.cpp)
 
-# It lies beside the library, which looks for it there.
+# The library looks for this program in its own folder.
 add_executable(cohort_launch_stub launch_stub.cpp)
 target_link_libraries(cohort_launch_stub PRIVATE cohort_internal)
 set_target_properties(cohort_launch_stub PROPERTIES

@@ -1,4 +1,4 @@
-// The two helpers of a spawn under mpirun; external_launcher.hpp tells the whole story. Both stay
+// The two helpers of a spawn under mpirun; mpi_launcher.hpp tells the whole story. Both stay
 // until the spawning process lets go of the socket NAME.
 //
 //   cohort_launch_stub NAME              holds a worker's place under the launcher

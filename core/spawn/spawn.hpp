@@ -1,8 +1,11 @@
-// The parent's side of Parallel::run with nproc_per_node.
+// Spawning: runs a function, or a fresh copy of this program, in one new process for each rank of
+// this node, and collects what each of them sends back.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launch/launch.hpp"
@@ -10,26 +13,30 @@
 
 namespace cohort::detail {
 
-class Spawner {
- public:
-  /// Throws `Error` if these options cannot make a job on this backend.
-  Spawner(const std::string& backend, Settings settings, const Launch& outer);
-
-  /// Runs `body` in forks or, if `worker` names one, that worker in fresh copies of the program.
-  /// Returns the encoded results in rank order. Throws `SpawnError`.
-  [[nodiscard]] std::vector<std::string> run(const std::function<std::string(int)>& body,
-                                             bool has_result, const std::string& worker,
-                                             const std::string& arguments) const;
-
- private:
-  std::string backend_;
-  std::optional<Backend> own_world_;
-  Settings settings_;
-  NodePlan plan_;
+/// The listening sockets that a worker inherits, and must close. One that it lacks is -1.
+struct WorkerSockets {
+  int server = -1;  ///< For rank 0 of a one-node job: where the other ranks will connect.
+  int stub = -1;    ///< Under an MPI launcher: the argument for `adopt_stub_environment`.
 };
 
-/// Whether `nproc_per_node` asks for spawning, rather than describing the job that this process is
-/// already a rank of. Throws `Error` if it does neither.
-bool should_spawn(const Settings& settings, const Launch& launch);
+/// What the workers run. Each must end by calling `SupervisorLink::send_result`.
+struct WorkerProgram {
+  /// Runs in a fork of this process, and returns the exit status.
+  std::function<int(WorkerSockets)> body{};
+  /// Without a `body`, each worker is a fresh copy of this program, and gets these bytes from
+  /// `receive_worker_task`.
+  std::string task{};
+};
+
+/// Starts the workers of `plan`, waits for their end, and returns their results by local rank. If
+/// `mpi_backend` is given, its launcher runs beside them, so that they can start MPI. Throws
+/// `SpawnError` with the first cause if the job fails.
+std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan plan,
+                                       const Settings& settings,
+                                       const std::optional<Backend>& mpi_backend);
+
+/// In a fresh copy that `spawn_workers` has started: moves to the parent's working directory, and
+/// returns the task and the sockets. In any other process it returns nothing.
+std::optional<std::pair<std::string, WorkerSockets>> receive_worker_task();
 
 }  // namespace cohort::detail

@@ -1,22 +1,27 @@
-// Starts a node's workers and sees all of them to their end. Spawn and `cohort run` share it.
+// Starts a node's workers, watches them, and ends them all if one fails. Both a spawn and
+// `cohort run` use it.
 #pragma once
 
-#include <sys/types.h>
-
 #include <functional>
-#include <memory>
+#include <list>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "os/environment.hpp"
+#include "control/failure.hpp"
+#include "os/process.hpp"
+#include "os/stopwatch.hpp"
 #include "settings/settings.hpp"
+#include "spawn/descendants.hpp"
+#include "spawn/supervisor_signals.hpp"
+#include "spawn/worker_process.hpp"
 
 namespace cohort::detail {
 
 /// One process to start: `body` in a fork, or else `command`, which never passes through a shell.
-struct Child {
+struct WorkerSpec {
   int rank = 0;
   std::function<int()> body{};  ///< Returns the exit status.
   std::vector<std::string> command{};
@@ -26,31 +31,28 @@ struct Child {
   /// Gives it a session of its own, so that a signal which is passed on reaches its children too,
   /// as a wrapper script needs. Without one it shares this process's terminal.
   bool own_session = false;
-  /// Sent to it at the start; a re-executed worker reads its task from this.
+  /// Sent to it at the start, for `SupervisorLink::receive_task`.
   std::string task{};
   /// Descriptors that `command` inherits though they are close-on-exec.
-  std::vector<int> keep{};
+  std::vector<int> inherits{};
   /// Makes it a failure to exit, even with status 0, without having sent a result.
-  bool owes_result = false;
+  bool must_send_result = false;
   std::string folder{};  ///< Where `command` starts, if set and if it can be entered.
 };
 
-/// The first cause of a failed job.
-struct JobFailure {
-  int rank = -1;                ///< The rank at fault, which may be on another node; or -1.
-  std::string message;          ///< Such as "rank 1 was killed by SIGSEGV".
-  int exit_status = 1;          ///< Of the first worker here to fail, as a shell would give it.
-  bool cannot_execute = false;  ///< The command could not be started, so no restart can help.
-};
-
 struct JobOutcome {
-  std::optional<JobFailure> failure;
-  /// The signal that asked this process to stop, if one did; it was passed on to the workers.
+  /// The first cause, such as "rank 1 was killed by SIGSEGV". Its rank may be on another node.
+  std::optional<Failure> failure;
+  /// After a failure: the status of the worker that is blamed, as a shell would give it, or 1.
+  int exit_status = 1;
+  /// Whether the failure is that the command could not be executed, which no restart can mend.
+  bool cannot_execute = false;
+  /// The signal that asked this process to end, if one did; it was passed on to the workers.
   int signal = 0;
-  /// Whether any child was admitted to the job.
+  /// Whether any worker was admitted to the job.
   bool has_joined = false;
-  /// For each child, what it sent with `SupervisorLink::send_result`.
-  std::vector<std::optional<std::string>> results;
+  /// For each worker, what it sent with `SupervisorLink::send_result`, if anything.
+  std::vector<std::string> results;
 };
 
 /// While it lives it handles SIGINT, SIGTERM, SIGHUP and SIGQUIT, and passes them on. The workers
@@ -64,31 +66,66 @@ class Supervisor {
   /// After a failure or SIGINT, workers have the setting `grace` between SIGTERM and SIGKILL. After
   /// a SIGTERM from outside, which they may take as a request to save and stop, they have
   /// `stop_grace`. `world_size` counts the ranks of all nodes. Throws `Error` at a resource limit.
-  Supervisor(const Settings& settings, int world_size);
-  Supervisor(const Supervisor&) = delete;
-  Supervisor& operator=(const Supervisor&) = delete;
+  Supervisor(Settings settings, int world_size);
   ~Supervisor();
 
   /// Throws `Error` if the process cannot be made. A command that cannot be executed is a failure
   /// with status 127.
-  void start(const Child& child);
+  void start(const WorkerSpec& spec);
 
-  /// Also passes on this signal, such as SIGUSR1, without taking it as a request to stop.
+  /// Also passes on this signal, such as SIGUSR1, without taking it as a request to end.
   void forward(int signal);
 
   /// During `wait`, calls `on_readable` whenever `fd` is readable or closed, until it returns
   /// false.
   void watch(int fd, std::function<bool()> on_readable);
 
-  /// Ends the job for a cause that no worker will report.
-  void fail(JobFailure failure);
+  /// Ends the job for a cause that no worker will report. Returns whether this is the first cause,
+  /// and so the one in the outcome.
+  bool fail(int rank, std::string message);
 
   /// Returns when every worker has ended. Watched descriptors may still hold unread data.
   JobOutcome wait();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  [[noreturn]] void become_worker(const WorkerSpec& spec, const ProcessImage& image, int link,
+                                  pid_t parent, const sigset_t& mask);
+
+  // The steps of the loop in `wait`.
+  void pass_on_signals();
+  bool reap_workers();
+  void stop_with_workers();
+  void check_stopped_workers();
+  void check_for_early_exit();
+  void send_if_due(int signal, Seconds& due);
+  void sleep_until_event();
+
+  [[nodiscard]] bool is_stopped(const WorkerProcess& worker) const;
+  [[nodiscard]] bool has_failed() const { return first_to_fail_ != nullptr || outcome_.failure; }
+  void tell_workers_to_end(int signal);
+  void schedule_end();
+  void kill_within(Seconds time);
+  void let_descendants_finish();
+  void blame_first_cause();
+
+  const Settings settings_;
+  const int world_size_;
+  const std::string cannot_execute_frame_;  ///< Made early, since a forked child must not allocate.
+  SupervisorSignals signals_;
+  std::set<int> only_forwarded_;
+  Descendants descendants_;
+  std::list<WorkerProcess> workers_;
+  std::map<int, std::function<bool()>> watched_;
+
+  JobOutcome outcome_;
+  const WorkerProcess* first_to_fail_ = nullptr;
+  const WorkerProcess* stopped_at_failure_ = nullptr;
+
+  // The times are readings of the stopwatch, so none passes while the whole job is stopped.
+  Stopwatch stopwatch_;
+  Seconds last_check_{0};
+  Seconds terminate_at_ = forever;
+  Seconds kill_at_ = forever;
 };
 
 }  // namespace cohort::detail

@@ -21,16 +21,16 @@ void take_link_message(WorkerProcess& worker, LinkMessage& message) {
     worker.result = std::move(result->bytes);
   } else if (const auto* cause = std::get_if<LinkCause>(&message)) {
     if (worker.cause.message.empty() || cause->message.empty())
-      worker.cause = {cause->rank, cause->message};
+      worker.cause = {.rank = cause->rank, .message = cause->message};
   } else if (const auto* joining = std::get_if<LinkJoining>(&message)) {
     worker.rank_pid = joining->pid;
     // A scope of another size is one that the worker has arranged for itself.
-    worker.joining =
-        joining->world_size == worker.world_size ? std::optional(worker.admissions) : std::nullopt;
+    worker.joining = joining->world_size == worker.world_size ? std::optional(worker.scopes_joined)
+                                                              : std::nullopt;
     worker.stall_warning = joining->stall_warning;
     worker.timeout = joining->timeout;
   } else if (const auto* over = std::get_if<LinkJoiningOver>(&message)) {
-    if (over->was_admitted && worker.joining) ++worker.admissions;
+    if (over->was_admitted && worker.joining) ++worker.scopes_joined;
     worker.joining.reset();
   } else if (const auto* loss = std::get_if<LinkLostOutput>(&message)) {
     if (!worker.lost_output) worker.lost_output = loss->text;
@@ -56,7 +56,7 @@ bool WorkerProcess::is_stopped() const {
 }
 
 bool WorkerProcess::has_failed() const {
-  return status && (*status != 0 || (owes_result && !result) || lost_output);
+  return status && (*status != 0 || (must_send_result && !result) || lost_output);
 }
 
 int WorkerProcess::exit_status() const {
@@ -70,7 +70,7 @@ std::string WorkerProcess::describe_end() const {
                        limit.empty() ? "" : "; ", limit);
   }
   if (*status != 0) return fmt::format("rank {} exited with status {}", rank, WEXITSTATUS(*status));
-  if (owes_result && !result) {
+  if (must_send_result && !result) {
     return fmt::format("rank {} exited with status 0 before its function returned", rank);
   }
   if (lost_output) return fmt::format("rank {} could not write to {}", rank, *lost_output);
@@ -83,7 +83,7 @@ void WorkerProcess::send_signal(int signal) const {
   if (!own_session || ::kill(-pid, signal) != 0) ::kill(pid, signal);
 }
 
-void WorkerProcess::send_failure(const JobFailure& failure) const {
+void WorkerProcess::send_failure(const Failure& failure) const {
   send_frame(link.get(), encode_record(LinkCause{failure.rank, failure.message}), Clock::now());
 }
 

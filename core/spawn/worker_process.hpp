@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
+#include "control/failure.hpp"
 #include "os/fd.hpp"
 #include "os/frames.hpp"
-#include "spawn/supervisor.hpp"
 
 namespace cohort::detail {
 
@@ -17,14 +17,14 @@ struct WorkerProcess {
   int world_size;
   pid_t pid;
   bool own_session;
-  bool owes_result;
+  bool must_send_result;
   Fd link;
   /// The supervisor's settings, until the worker joins and tells its own.
   Seconds stall_warning;
   Seconds timeout;
 
   FrameReader input{SIZE_MAX};  ///< A worker checks the size of its result itself.
-  JobFailure cause{};
+  Failure cause{};
   std::optional<std::string> result{};
   std::optional<std::string> lost_output{};
   bool cannot_execute = false;
@@ -34,11 +34,11 @@ struct WorkerProcess {
   /// Set while it is joining a scope of the whole job: how many such scopes it was admitted to
   /// before.
   std::optional<int> joining{};
-  int admissions = 0;
+  int scopes_joined = 0;
 
   std::optional<int> status{};  ///< As from waitpid, once it has ended.
   bool was_told_to_end = false;
-  bool was_warned_of = false;
+  bool is_past_warning = false;
   Seconds stopped_for{0};
 
   /// Whether the process `pid` is stopped by a signal.
@@ -52,7 +52,7 @@ struct WorkerProcess {
   void send_signal(int signal) const;
 
   /// Sends what `SupervisorLink::receive_failure` returns.
-  void send_failure(const JobFailure& failure) const;
+  void send_failure(const Failure& failure) const;
 
   /// Takes in all that has arrived, without waiting.
   void read_link();

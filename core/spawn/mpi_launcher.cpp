@@ -1,4 +1,4 @@
-#include "spawn/external_launcher.hpp"
+#include "spawn/mpi_launcher.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,11 +9,14 @@
 #include <array>
 #include <csignal>
 
+#include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
 #include "os/process.hpp"
+#include "os/socket.hpp"
 #include "os/stopwatch.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "plugin/folders.hpp"
 #include "spawn/handover.hpp"
 #include "spawn/outer_job.hpp"
 
@@ -33,8 +36,8 @@ Environment launcher_environment() {
 
 }  // namespace
 
-ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
-    : name_("cohort-stub-" + random_token()) {
+MpiLauncher::MpiLauncher(const Backend& backend, int nproc)
+    : nproc_(nproc), socket_name_("cohort-stub-" + random_token()) {
   cohort_text command{};
   cohort_text error{};
   if (backend.table.launch_command != nullptr)
@@ -47,59 +50,61 @@ ExternalLauncher::ExternalLauncher(const Backend& backend, int nproc)
   }
   const std::string stub = library_folder() / "cohort_launch_stub";
   if (::access(stub.c_str(), X_OK) != 0) throw_errno("spawning with MPI needs the program " + stub);
-  launcher_ = command_[0];
-  command_.insert(command_.end(), {stub, name_});
-  command_.insert(command_.begin(), {stub, name_});
+  program_ = command_[0];
+  command_.insert(command_.end(), {stub, socket_name_});
+  command_.insert(command_.begin(), {stub, socket_name_});
 }
 
-ExternalLauncher::~ExternalLauncher() { stop(); }
-
-std::string ExternalLauncher::finish() {
+std::string MpiLauncher::explain_failure(bool has_joined) {
+  std::string limits = name_limits_near_mpi(nproc_);
+  if (!limits.empty()) limits.insert(0, "; ");
+  // MPI tells the launcher why it cannot start. Of later failures the launcher knows little.
+  if (has_joined || is_first_cause_) return limits;
   stop();
   while (read_output() > 0) {
   }
-  return quote_output();
+  return limits + quote_output();
 }
 
-void ExternalLauncher::stop() noexcept {
+void MpiLauncher::stop() noexcept {
   // Closing is not enough: a child that the application has forked may hold a copy.
-  if (lifeline_ && ::shutdown(lifeline_.get(), SHUT_RDWR) == 0) {
-    while (const Fd stub{::accept4(lifeline_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
+  if (stubs_listener_ && ::shutdown(stubs_listener_.get(), SHUT_RDWR) == 0) {
+    while (const Fd stub{::accept4(stubs_listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)})
       ::shutdown(stub.get(), SHUT_RDWR);
   }
-  lifeline_.reset();
+  stubs_listener_.reset();
   while (pid_ > 0 && ::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
   pid_ = -1;
 }
 
-ssize_t ExternalLauncher::read_output() {
+ssize_t MpiLauncher::read_output() {
   std::array<char, 4096> chunk{};
-  const ssize_t got = ::recv(output_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
-  if (got > 0 && said_.size() < output_limit) said_.append(chunk.data(), got);
+  const ssize_t got = ::recv(output_socket_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+  if (got > 0 && output_.size() < output_limit) output_.append(chunk.data(), got);
   return got;
 }
 
-std::string ExternalLauncher::quote_output() const {
-  if (said_.empty()) return "";
-  return fmt::format("\n{} said:\n{}", launcher_,
-                     said_.substr(0, said_.find_last_not_of('\n') + 1));
+std::string MpiLauncher::quote_output() const {
+  if (output_.empty()) return "";
+  return fmt::format("\n{} said:\n{}", program_,
+                     output_.substr(0, output_.find_last_not_of('\n') + 1));
 }
 
-Fd ExternalLauncher::listen_for_stub(int rank) const {
-  return listen_on(Endpoint::private_socket(fmt::format("{}-{}", name_, rank)));
+Fd MpiLauncher::listen_for_stub(int rank) const {
+  return listen_on(Endpoint::private_socket(fmt::format("{}-{}", socket_name_, rank)));
 }
 
-void ExternalLauncher::start(Supervisor& supervisor) {
-  // The stubs connect and are left in the queue, so the end of this process resets them all.
-  lifeline_ = listen_on(Endpoint::private_socket(name_));
+void MpiLauncher::start(Supervisor& supervisor) {
+  // The stubs' connections are left unaccepted, so the end of this process resets them all.
+  stubs_listener_ = listen_on(Endpoint::private_socket(socket_name_));
   auto [ours, theirs] = socket_pair();
   const ProcessImage image(command_, launcher_environment());
   pid_ = ::fork();
-  if (pid_ < 0) throw_errno("cannot start " + launcher_);
+  if (pid_ < 0) throw_errno("cannot start " + program_);
   if (pid_ == 0) {
-    // Out of the terminal's reach, and not killed with this process: it has files to remove. For
-    // the same reason, nobody reading its output must not end it.
+    // The launcher has files to remove, so it must survive the terminal's signals, the end of this
+    // process, and the loss of the reader of its output.
     ::setsid();
     std::signal(SIGPIPE, SIG_IGN);
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
@@ -107,10 +112,11 @@ void ExternalLauncher::start(Supervisor& supervisor) {
     ::dup2(theirs.get(), STDERR_FILENO);
     image.exec();
   }
-  output_ = std::move(ours);
-  supervisor.watch(output_.get(), [this, &supervisor] {
+  output_socket_ = std::move(ours);
+  supervisor.watch(output_socket_.get(), [this, &supervisor] {
     if (read_output() != 0) return true;
-    supervisor.fail({-1, launcher_ + " ended before the workers did" + quote_output()});
+    is_first_cause_ =
+        supervisor.fail(-1, program_ + " ended before the workers did" + quote_output());
     return false;
   });
 }
@@ -131,8 +137,8 @@ void adopt_stub_environment(const Fd& listener, Seconds timeout) {
   if (handover->pmi_socket)
     handover->environment[pmi_socket_variable] = std::to_string(handover->pmi_socket.release());
   for (const auto& [name, value] : handover->environment) {
-    if (name == "TMPDIR") continue;  // The launcher's own, which goes away with it.
-    // What cohort told this worker stands, whatever the launcher inherited.
+    if (name == "TMPDIR") continue;  // That folder is removed when the launcher ends.
+    // Only MPI's variables replace those that this worker has already.
     const bool is_mpi = name.find("MPI") != name.npos || name.starts_with("PMI");
     ::setenv(name.c_str(), value.c_str(), is_mpi ? 1 : 0);
   }
