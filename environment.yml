@@ -12,7 +12,6 @@ dependencies:
   - pkg-config
   - fmt
   - libhwy
-  - asio
   - cli11
   - nlohmann_json
   - zlib

@@ -40,8 +40,6 @@ if(COHORT_SANITIZE)
   add_compile_options(-fsanitize=${COHORT_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${COHORT_SANITIZE})
-  # g++ warns of the fences in Asio, which ThreadSanitizer does not model.
-  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>)
   # The code asks for g++'s macros, which clang 19 does not define.
   foreach(kind ADDRESS THREAD)
     string(TOLOWER ${kind} name)

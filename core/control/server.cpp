@@ -1,17 +1,17 @@
 #include "control/server.hpp"
 
-#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <asio/io_context.hpp>
-#include <asio/posix/stream_descriptor.hpp>
-#include <asio/post.hpp>
-#include <asio/steady_timer.hpp>
+#include <algorithm>
+#include <array>
 #include <atomic>
-#include <deque>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 
 #include "cohort/detail/limits.hpp"
 #include "control/hub.hpp"
@@ -23,17 +23,15 @@ namespace cohort::detail {
 namespace {
 
 using namespace std::chrono_literals;
-using Descriptor = asio::posix::stream_descriptor;
 
 constexpr auto hub_period = 50ms;
-constexpr auto flush_patience = 1s;
-// After a failed start, ranks that are still on their way get this long to come and hear why.
-constexpr auto latecomer_patience = 2s;
+constexpr auto flush_grace = 1s;
+// After a failed start, ranks that have yet to connect get this long to come and learn the cause.
+constexpr auto latecomer_grace = 2s;
+// How far beyond the ranks' own descriptors the numbers of the server's sockets may lie.
 constexpr int spare_descriptors = 16384;
 
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
-
-// Strangers get a small share of the descriptors, which the job's backends and groups need.
+// Unauthenticated connections get a small share of the descriptors, which backends need too.
 Admission within_descriptor_limit(Admission admission) {
   reserve_descriptors(2 * admission.world_size);
   if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
@@ -45,38 +43,36 @@ Admission within_descriptor_limit(Admission admission) {
 
 }  // namespace
 
+// Only the loop's thread uses its members, from the end of the constructor until it is joined.
 class Server::Loop final : Hub::Output {
  public:
   Loop(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure)
       : is_open_(std::max(listener.get(), 0) + (2 * admission.world_size) + spare_descriptors),
         hub_(within_descriptor_limit(admission), *this),
         node_timeout_(admission.node_timeout),
-        on_failure_(std::move(on_failure)) {
-    // Before any rank is accepted, since those may use up the descriptors.
+        on_failure_(std::move(on_failure)),
+        rank_listener_(std::move(listener)) {
+    if (!epoll_ || !stop_event_) throw_errno("cannot start the job's server");
+    watch(stop_event_, stop_key);
+    // This comes before any rank is accepted, since those may use up the descriptors.
     auto [ours, theirs] = socket_pair();
     own_connection_ = std::move(theirs);
     hub_.connected_to_own_rank(adopt(std::move(ours)));
-    if (listener) accept_on(ranks_, std::move(listener), false);
+    if (rank_listener_) watch(rank_listener_, rank_listener_key);
     try {
-      accept_on(observers_, listen_on(report_endpoint(::getpid())), true);
+      report_listener_ = listen_on(report_endpoint(::getpid()));
+      watch(report_listener_, report_listener_key);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
       // Containers that share a network can share a process id. Only the report is lost.
     }
-    tick();
-    thread_ = start_thread("cohort-server", [this] { io_.run(); });
+    thread_ = start_thread("cohort-server", [this] { run(); });
   }
 
   ~Loop() override {
-    asio::post(io_, [this] {
-      hub_.retire();
-      stop_by_ =
-          Clock::now() + (hub_.has_news_for_latecomers() ? latecomer_patience : flush_patience);
-      stop_if_done();
-    });
+    ::eventfd_write(stop_event_.get(), 1);
     thread_.join();
-    // A process forked by the application may hold copies, which would keep these open.
     finished();
-    for (const auto& [id, link] : links_) ::shutdown(link->socket.native_handle(), SHUT_RDWR);
+    for (auto& [id, link] : links_) close(link.socket);
   }
 
   Fd take_own_connection() { return std::move(own_connection_); }
@@ -88,180 +84,181 @@ class Server::Loop final : Hub::Output {
   }
 
  private:
+  // An epoll event carries one of these keys, or a connection's id. Ids are never reused, so an
+  // event for a connection that has been dropped finds nothing.
+  static constexpr std::uint64_t stop_key = 0;
+  static constexpr std::uint64_t rank_listener_key = 1;
+  static constexpr std::uint64_t report_listener_key = 2;
+
   struct Link {
-    Hub::Connection id;
-    Descriptor socket;
     Keepalive keepalive;
+    Fd socket;
     FrameReader input{hello_limit};
-    std::deque<std::shared_ptr<const std::string>> output{};
-    std::size_t sent = 0;  ///< Of the first frame in `output`.
-    bool dropped = false;
+    FrameWriter output{};
+    bool awaits_room = false;  ///< Whether epoll also reports that the socket can be written.
   };
-  using LinkPtr = std::shared_ptr<Link>;
 
-  void note(Descriptor& socket, bool is_open) {
-    const auto fd = static_cast<std::size_t>(socket.native_handle());
-    if (fd < is_open_.size()) is_open_[fd] = is_open;
+  void run() {
+    std::array<epoll_event, 256> events;
+    Deadline next_tick = Clock::now() + hub_period;
+    while (!is_done()) {
+      const int count =
+          ::epoll_wait(epoll_.get(), events.data(), events.size(), milliseconds_until(next_tick));
+      // The process was stopped. What has arrived meanwhile must be read before anything times out.
+      if (count < 0) continue;
+      for (int i = 0; i < count; ++i) dispatch(events[i].data.u64, events[i].events);
+      if (Clock::now() < next_tick) continue;
+      if (Clock::now() >= next_keepalive_check_) report_silences(nullptr);
+      hub_.tick(Clock::now());
+      next_tick = Clock::now() + hub_period;
+    }
   }
 
-  void accept_on(Descriptor& listener, Fd fd, bool observer) {
-    listener.assign(fd.release());
-    note(listener, true);
-    accept_next(listener, observer);
+  void dispatch(std::uint64_t key, std::uint32_t events) {
+    if (key == stop_key) return begin_to_stop();
+    if (key == rank_listener_key) return accept(rank_listener_, false);
+    if (key == report_listener_key) return accept(report_listener_, true);
+    if ((events & EPOLLOUT) != 0) write_frames(key);
+    if ((events & ~EPOLLOUT) != 0 && !read_frames(key)) {
+      drop(key);
+      hub_.disconnected(key);
+    }
   }
 
-  void accept_next(Descriptor& listener, bool observer) {
-    listener.async_wait(Descriptor::wait_read, [this, &listener, observer](std::error_code error) {
-      if (error || !listener.is_open()) return;
-      constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
-      Fd fd(::accept4(listener.native_handle(), nullptr, nullptr, flags));
-      if (!fd && (errno == EMFILE || errno == ENFILE)) {
-        hub_.out_of_descriptors(describe_errno(errno), Clock::now());
-        std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
-      }
-      if (fd && peer_is_same_user(fd.get())) {
-        const Endpoint local = local_endpoint(fd.get());
-        const Hub::Connection id = adopt(std::move(fd));
-        hub_.connected(id, local.is_private ? "" : local.host, observer, Clock::now());
-      }
-      accept_next(listener, observer);
-    });
+  void begin_to_stop() {
+    eventfd_t count = 0;
+    ::eventfd_read(stop_event_.get(), &count);
+    hub_.retire();
+    stop_by_ = Clock::now() + (hub_.has_news_for_latecomers() ? latecomer_grace : flush_grace);
+  }
+
+  [[nodiscard]] bool is_done() const {
+    if (!stop_by_) return false;
+    const auto is_flushed = [](const auto& entry) { return entry.second.output.empty(); };
+    return Clock::now() > *stop_by_ ||
+           (!hub_.has_news_for_latecomers() && std::ranges::all_of(links_, is_flushed));
+  }
+
+  void accept(const Fd& listener, bool is_observer) {
+    if (!listener) return;
+    Fd fd(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!fd && (errno == EMFILE || errno == ENFILE)) {
+      hub_.out_of_descriptors(describe_errno(errno), Clock::now());
+      std::this_thread::sleep_for(10ms);  // The listener stays readable; do not spin on it.
+    }
+    if (!fd || !peer_is_same_user(fd.get())) return;
+    const Endpoint local = local_endpoint(fd.get());
+    const Hub::Connection id = adopt(std::move(fd));
+    hub_.connected(id, local.is_private ? "" : local.host, is_observer, Clock::now());
   }
 
   Hub::Connection adopt(Fd fd) {
-    const Keepalive keepalive(fd.get(), node_timeout_);
-    const auto link =
-        std::make_shared<Link>(Link{++last_id_, Descriptor(io_, fd.release()), keepalive});
-    links_[link->id] = link;
-    note(link->socket, true);
-    read_next(link);
-    return link->id;
+    watch(fd, ++last_id_);
+    links_.emplace(last_id_, Link{Keepalive(fd.get(), node_timeout_), std::move(fd)});
+    return last_id_;
   }
 
-  void read_next(const LinkPtr& link) {
-    link->socket.async_wait(Descriptor::wait_read, [this, link](std::error_code error) {
-      if (link->dropped) return;
-      if (!error && read_frames(*link)) {
-        read_next(link);
-      } else {
-        link->dropped = true;
-        note(link->socket, false);
-        links_.erase(link->id);
-        hub_.disconnected(link->id);
-      }
-      stop_if_done();
-    });
-  }
-
-  // False if the connection has ended or sent too much.
-  bool read_frames(Link& link) {
-    if (link.input.read_from(link.socket.native_handle()) == FrameReader::Read::ended) {
-      if (link.keepalive.explains_end(errno)) report_silences(&link);
+  // Returns false if the connection has ended or has announced too long a frame. The link is looked
+  // up anew after each message, since the hub may drop it.
+  bool read_frames(Hub::Connection id) {
+    Link* link = find(id);
+    if (link != nullptr && link->input.read_from(link->socket.get()) == FrameReader::Read::ended) {
+      if (link->keepalive.explains_end(errno)) report_silences(link);
       return false;
     }
-    while (!link.dropped) {
-      link.input.set_limit(hub_.limit_for(link.id));
-      const auto body = link.input.next();
-      if (!body) break;
-      hub_.received(link.id, *body, Clock::now());
+    for (; link != nullptr; link = find(id)) {
+      link->input.set_limit(hub_.limit_for(id));
+      const auto body = link->input.next();
+      if (!body) return !link->input.is_over_limit();
+      hub_.received(id, *body, Clock::now());
     }
-    return !link.input.is_over_limit();
+    return true;
   }
 
-  void write_frames(const LinkPtr& link) {
-    while (!link->output.empty()) {
-      const std::string_view rest = std::string_view(*link->output.front()).substr(link->sent);
-      const ssize_t sent = ::send(link->socket.native_handle(), rest.data(), rest.size(),
-                                  MSG_DONTWAIT | MSG_NOSIGNAL);
-      if (sent < 0 && would_block()) {
-        return link->socket.async_wait(Descriptor::wait_write, [this, link](std::error_code error) {
-          if (!error) write_frames(link);
-        });
-      }
-      // A broken connection is left for the reader to notice.
-      link->sent += sent < 0 ? rest.size() : sent;
-      if (link->sent == link->output.front()->size()) {
-        link->output.pop_front();
-        link->sent = 0;
-      }
-    }
+  void write_frames(Hub::Connection id) {
+    Link* link = find(id);
+    if (link == nullptr) return;
+    link->output.write_to(link->socket.get());
+    const bool awaits_room = !link->output.empty();
+    if (std::exchange(link->awaits_room, awaits_room) == awaits_room) return;
+    epoll_event event{awaits_room ? EPOLLIN | EPOLLOUT : std::uint32_t{EPOLLIN}, {.u64 = id}};
+    ::epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, link->socket.get(), &event);
   }
 
   // `lost` is a connection that the kernel has given up, or null.
   void report_silences(const Link* lost) {
     std::map<Hub::Connection, Seconds> silences;
-    for (const auto& [id, link] : links_) {
-      link->keepalive.look();
-      const Seconds silence = link.get() == lost ? node_timeout_ : link->keepalive.silence();
+    for (auto& [id, link] : links_) {
+      link.keepalive.look();
+      const Seconds silence = &link == lost ? node_timeout_ : link.keepalive.silence();
       if (silence > 0s) silences[id] = silence;
     }
-    next_look_ = deadline_in(Keepalive::look_period(node_timeout_));
+    next_keepalive_check_ = deadline_in(Keepalive::look_period(node_timeout_));
     hub_.unheard(std::move(silences));
   }
 
-  void tick() {
-    timer_.expires_after(hub_period);
-    timer_.async_wait([this](std::error_code /*error*/) {
-      if (Clock::now() >= next_look_) report_silences(nullptr);
-      hub_.tick(Clock::now());
-      stop_if_done();
-      tick();
-    });
+  Link* find(Hub::Connection id) {
+    const auto found = links_.find(id);
+    return found != links_.end() ? &found->second : nullptr;
   }
 
-  void stop_if_done() {
-    if (!stop_by_) return;
-    const auto is_flushed = [](const auto& entry) { return entry.second->output.empty(); };
-    if (Clock::now() > *stop_by_ || (!hub_.has_news_for_latecomers() &&
-                                     std::all_of(links_.begin(), links_.end(), is_flushed))) {
-      io_.stop();
-    }
+  void watch(const Fd& fd, std::uint64_t key) {
+    epoll_event event{EPOLLIN, {.u64 = key}};
+    if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd.get(), &event) != 0)
+      throw_errno("cannot watch a socket of the job's server");
+    set_open(fd, true);
+  }
+
+  // A process that the application has forked may hold a copy of the socket. Closing alone would
+  // then leave it both connected and in the epoll set.
+  void close(Fd& socket) {
+    if (!socket) return;
+    ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+    ::shutdown(socket.get(), SHUT_RDWR);
+    set_open(socket, false);
+    socket.reset();
+  }
+
+  void set_open(const Fd& fd, bool is_open) {
+    if (std::cmp_less(fd.get(), is_open_.size())) is_open_[fd.get()] = is_open;
   }
 
   void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
     const auto frame = std::make_shared<const std::string>(make_frame(body));
     for (const Hub::Connection id : to) {
-      const auto link = links_.find(id);
-      if (link == links_.end()) continue;
-      link->second->output.push_back(frame);
-      if (link->second->output.size() == 1) write_frames(link->second);
+      Link* link = find(id);
+      if (link == nullptr) continue;
+      link->output.push(frame);
+      if (!link->awaits_room) write_frames(id);
     }
   }
 
-  // A refusal is short, so it has gone into the socket by now.
+  // Only a refusal precedes a drop. It is short, so it has gone into the socket by now.
   void drop(Hub::Connection id) override {
-    if (const auto link = links_.extract(id)) {
-      link.mapped()->dropped = true;
-      note(link.mapped()->socket, false);
-      ::shutdown(link.mapped()->socket.native_handle(), SHUT_RDWR);
-    }
+    if (const auto link = links_.extract(id)) close(link.mapped().socket);
   }
 
   void failed(const Failure& failure) override { on_failure_(failure); }
 
   void finished() override {
-    for (Descriptor* listener : {&ranks_, &observers_}) {
-      if (!listener->is_open()) continue;
-      ::shutdown(listener->native_handle(), SHUT_RDWR);
-      note(*listener, false);
-      listener->close();
-    }
+    close(rank_listener_);
+    close(report_listener_);
   }
 
-  // By descriptor. Unlike `links_`, it can be read after a fork that caught this thread at work.
+  // By descriptor. Unlike `links_`, it can be read after a fork that caught the thread at work.
   std::vector<std::atomic<bool>> is_open_;
-  asio::io_context io_{1};
-  Descriptor ranks_{io_};
-  Descriptor observers_{io_};
-  asio::steady_timer timer_{io_};
   Hub hub_;
   Seconds node_timeout_;
-  Deadline next_look_{};
   std::function<void(const Failure&)> on_failure_;
-  std::map<Hub::Connection, LinkPtr> links_;
-  Hub::Connection last_id_ = 0;
-  std::optional<Deadline> stop_by_;
+  Fd epoll_{::epoll_create1(EPOLL_CLOEXEC)};
+  Fd stop_event_{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  Fd rank_listener_;
+  Fd report_listener_;
   Fd own_connection_;
+  std::unordered_map<Hub::Connection, Link> links_;
+  Hub::Connection last_id_ = report_listener_key;
+  Deadline next_keepalive_check_{};
+  std::optional<Deadline> stop_by_;
   std::thread thread_;
 };
 

@@ -27,6 +27,18 @@ bool send_frame(int fd, std::string_view body, Deadline deadline) {
   return send_all(fd, make_frame(body), deadline);
 }
 
+void FrameWriter::write_to(int fd) {
+  while (!frames_.empty()) {
+    const std::string_view rest = std::string_view(*frames_.front()).substr(sent_);
+    const ssize_t sent = ::send(fd, rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    sent_ += sent < 0 ? rest.size() : sent;
+    if (sent_ < frames_.front()->size()) continue;
+    frames_.pop_front();
+    sent_ = 0;
+  }
+}
+
 FrameReader::Read FrameReader::read_at_most(int fd, std::size_t size) {
   std::array<char, chunk_size> chunk;
   const ssize_t got = ::recv(fd, chunk.data(), std::min(size, chunk_size), MSG_DONTWAIT);

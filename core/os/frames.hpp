@@ -4,9 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "os/deadline.hpp"
 
@@ -16,6 +19,23 @@ std::string make_frame(std::string_view body);
 
 /// Returns false if the peer has gone or the deadline has passed.
 bool send_frame(int fd, std::string_view body, Deadline deadline);
+
+/// Queues frames for one connection, so that a peer that does not read cannot block the sender.
+class FrameWriter {
+ public:
+  /// Takes a result of `make_frame`, which several writers may share.
+  void push(std::shared_ptr<const std::string> frame) { frames_.push_back(std::move(frame)); }
+
+  /// Sends what the socket takes without waiting. If the connection is broken, the frames are
+  /// discarded, and it is left to the connection's reader to notice.
+  void write_to(int fd);
+
+  [[nodiscard]] bool empty() const { return frames_.empty(); }
+
+ private:
+  std::list<std::shared_ptr<const std::string>> frames_;
+  std::size_t sent_ = 0;  ///< Of the first frame.
+};
 
 /// Collects the bytes of one connection, and cuts them into frames.
 class FrameReader {

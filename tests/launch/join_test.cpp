@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "control/messages.hpp"
+#include "os/frames.hpp"
 #include "os/socket.hpp"
 #include "os/text.hpp"
 #include "support/launching.hpp"
@@ -191,7 +192,7 @@ TEST(Join, AnotherProtocolVersionIsRefusedByName) {
   job.start(0);
   const Fd other = job.connect();
   const Hello hello{.version = protocol_version + 1};
-  ASSERT_TRUE(send_all(other.get(), make_frame(encode_message(hello)), deadline_in(30s)));
+  ASSERT_TRUE(send_frame(other.get(), encode_message(hello), deadline_in(30s)));
   const auto answer = receive_frame(other.get(), frame_limit, deadline_in(30s));
   EXPECT_THAT(std::get<Refusal>(decode_message(answer.value()).value()).reason,
               HasSubstr(fmt::format("speaks version {}", hello.version)));
