@@ -5,7 +5,8 @@ include(GoogleTest)
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
 add_library(cohort_test_support STATIC
-  support/command.cpp support/launching.cpp support/main.cpp support/ranks.cpp support/running_job.cpp)
+  support/check.cpp support/command.cpp support/launching.cpp support/main.cpp support/ranks.cpp
+  support/running_job.cpp)
 target_include_directories(cohort_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(cohort_test_support PUBLIC cohort::core cohort_internal GTest::gmock)
 
@@ -55,6 +56,7 @@ function(cohort_add_job name)
   target_link_libraries(${name} PRIVATE cohort::core)
 endfunction()
 
+cohort_add_job(fault_job support/fault_job.cpp)
 cohort_add_job(launch_probe support/launch_probe.cpp)
 target_link_libraries(launch_probe PRIVATE cohort_internal)
 

@@ -21,4 +21,4 @@ find_package(dlpack REQUIRED)
 
 cohort_add_test(api_test values_test.cpp)
 target_link_libraries(api_test PRIVATE dlpack::dlpack)
-add_dependencies(api_test c_api_test cohort_template)
+add_dependencies(api_test c_api_test)

@@ -20,7 +20,7 @@ struct DLManagedTensorVersioned {
 #endif
 
 #include "cohort/dlpack.hpp"
-#include "support/test_plugins.hpp"
+#include "support/ranks.hpp"
 
 namespace {
 
@@ -61,9 +61,6 @@ struct cohort::Codec<Sample> {
 
 namespace cohort::test {
 namespace {
-
-using testing::ElementsAre;
-using testing::HasSubstr;
 
 template <class Make>
 void expect_travels(const Make& make) {

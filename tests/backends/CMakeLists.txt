@@ -1,5 +1,5 @@
-cohort_add_test(backends_test conformance_test.cpp)
-add_dependencies(backends_test cohort_cli cohort_template cohort_template_c)
+cohort_add_test(backends_test conformance_test.cpp gloo_test.cpp shm_test.cpp)
+add_dependencies(backends_test cohort_cli cohort_template)
 
 if(COHORT_HAS_MPI)
   cohort_add_job(mpi_threads_job mpi/call_monitor.cpp mpi/threads_job.cpp)

@@ -1,12 +1,10 @@
 // Misuse: what does not compile, and what is refused before any traffic.
 #include <list>
 
-#include "support/test_plugins.hpp"
+#include "support/ranks.hpp"
 
 namespace cohort::test {
 namespace {
-
-using testing::ContainsRegex;
 
 // Each of these asks whether a call compiles with an argument of type T. A reference type stands
 // for a named variable, and any other for a temporary.

@@ -179,7 +179,7 @@ TEST(Chaos, NoHangNoWrongValueNoWrongCulpritAndNoOrphan) {
     EXPECT_FALSE(ended.timed_out);
     EXPECT_EQ(ended.survivors, 0);
     EXPECT_EQ(occurrences(ended.output, "WRONG"), 0);
-    EXPECT_THAT(ended.output, testing::HasSubstr(plan.fault.says));
+    EXPECT_THAT(ended.output, HasSubstr(plan.fault.says));
     failed_jobs += ended.status != 0 ? 1 : 0;
     check_blame(plan, ended.output, delays);
     // A timed fault may come after the end. Any other that does harm must fail the job.
@@ -189,7 +189,7 @@ TEST(Chaos, NoHangNoWrongValueNoWrongCulpritAndNoOrphan) {
       EXPECT_NE(ended.status, 0);
     }
     if (plan.is(Fault::blames_victim) && !plan.is(Fault::timed)) {
-      EXPECT_THAT(ended.output, testing::HasSubstr("rank " + std::to_string(plan.victim)));
+      EXPECT_THAT(ended.output, HasSubstr("rank " + std::to_string(plan.victim)));
     }
   }
   std::sort(delays.begin(), delays.end());

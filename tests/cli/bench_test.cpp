@@ -8,8 +8,6 @@
 namespace cohort::test {
 namespace {
 
-using testing::HasSubstr;
-
 Ended bench(const std::string& arguments, const Environment& environment = {}) {
   std::vector<std::string> command = detail::split(arguments, ' ');
   command.insert(command.begin(), {program("cohort"), "bench"});
@@ -55,9 +53,9 @@ TEST(Bench, ExpectsTheRightResultOfEachOperator) {
 
 TEST(Bench, CountsWrongElementsAndFails) {
   const Ended ended = bench("last_element -n 2 -b 1K -e 1K --operations all_reduce --iterations 1",
-                            {{"COHORT_PLUGIN_PATH", build_dir() / "test-plugins"}});
+                            {{"COHORT_PLUGIN_PATH", test_plugins()}});
   EXPECT_EQ(ended.status, 1);
-  EXPECT_THAT(ended.output, testing::ContainsRegex("# wrong elements: [12]\n"));
+  EXPECT_THAT(ended.output, ContainsRegex("# wrong elements: [12]\n"));
 }
 
 TEST(Bench, PrintsOnceUnderALauncher) {

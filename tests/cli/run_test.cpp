@@ -10,8 +10,6 @@
 namespace cohort::test {
 namespace {
 
-using testing::UnorderedElementsAre;
-
 TEST(Run, StartsAJobAndChoosesWhatAutoMeans) {
   expect_job(run_command(shell("cohort run -n 3 -- launch_probe auto")), "shm", {0, 0, 0});
   SKIP_UNLESS(has_backend("gloo"), "the gloo backend");
@@ -46,7 +44,7 @@ TEST(Run, GivesEachOneNodeJobAFreshToken) {
   std::set<std::string> tokens;
   for (int job = 0; job < 2; ++job) {
     const Words lines = lines_of(run_script("-n 2 --no-prefix", "echo $COHORT_TOKEN"));
-    ASSERT_THAT(lines, testing::ElementsAre(testing::SizeIs(32), lines.at(0)));
+    ASSERT_THAT(lines, ElementsAre(testing::SizeIs(32), lines.at(0)));
     tokens.insert(lines[0]);
   }
   EXPECT_EQ(tokens.size(), 2U);
@@ -82,7 +80,7 @@ TEST(Run, KeepsLinesWholeHoweverTheyAreWritten) {
 
 TEST(Run, KeepsOutputAndErrorsApart) {
   EXPECT_THAT(lines_of(shell("cohort run -- sh -c 'echo out; echo err >&2' 2>/dev/null")),
-              testing::ElementsAre("[rank 0] out"));
+              ElementsAre("[rank 0] out"));
 }
 
 TEST(Run, GivesWorkersATerminalIfItHasOne) {
@@ -117,8 +115,7 @@ TEST(Run, ExitsWithTheFirstFailuresStatusAndEndsTheRest) {
   EXPECT_THAT(killed.output, HasSubstr("SIGKILL"));
   const Ended absent = run_command(shell("cohort run -n 2 --max-restarts 3 -- ./no-such-program"));
   EXPECT_EQ(absent.status, 127);
-  EXPECT_THAT(absent.output,
-              testing::AllOf(HasSubstr("no-such-program"), Not(HasSubstr("restart"))));
+  EXPECT_THAT(absent.output, AllOf(HasSubstr("no-such-program"), Not(HasSubstr("restart"))));
 }
 
 TEST(Run, RestartsAllWorkersUpToTheLimit) {
@@ -186,6 +183,15 @@ TEST(Run, RefusesBadFlagsBeforeStartingAnything) {
     expect_refusal(run_command(run_script(flags, "echo started sum=0")), {phrase});
   }
   expect_refusal(run_command(shell("cohort run -n 2")), {"PROGRAM"});
+}
+
+TEST(Typed, NumbersInFlagsAreDecimal) {
+  const Words lines = lines_of(
+      run_script("-n 010 --nnodes 09 --node-rank 08\r --master-addr a", "echo $GROUP_RANK"));
+  EXPECT_THAT(lines, AllOf(testing::SizeIs(10), testing::Contains("[rank 89] 8")));
+  EXPECT_THAT(run_command(shell("cohort check shm -np 010 --only barrier")).output,
+              HasSubstr("with 10 ranks"));
+  expect_refusal(run_command(shell("cohort check shm -n 0x2")), {"\"0x2\" is not a whole number"});
 }
 
 }  // namespace

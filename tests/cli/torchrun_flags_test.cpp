@@ -12,7 +12,6 @@ namespace cohort::test {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::UnorderedElementsAre;
 
 // What one launcher did with a command line. The random part of a path is left out.
 struct Observed {
@@ -128,8 +127,8 @@ TEST(Flags, ThatCannotBeHonouredSayWhatToDoInstead) {
 }
 
 TEST(Flags, GpusAreCountedOnTheStandIn) {
-  SKIP_UNLESS(fs::exists(build_dir() / "standin/libnvidia-ml.so.1"), "CUDA and NCCL");
-  const Environment machine{{"LD_LIBRARY_PATH", build_dir() / "standin"},
+  SKIP_UNLESS(fs::exists(standin_folder() / "libnvidia-ml.so.1"), "CUDA and NCCL");
+  const Environment machine{{"LD_LIBRARY_PATH", standin_folder()},
                             {"CUDA_VISIBLE_DEVICES", "0,1,3"}};
   for (const char* flags : {"-n gpu", "-n auto"}) {
     EXPECT_THAT(lines_of(run_script(flags, "echo here"), machine), testing::SizeIs(3));
@@ -152,19 +151,18 @@ TEST(Flags, RedirectedOutputGoesToATemporaryFolderThatIsNamed) {
                           "echo out; echo err >&2"),
                {{"TMPDIR", folder.path()}});
   const fs::path base = fs::directory_iterator(folder.path())->path();
-  EXPECT_THAT(lines, testing::ElementsAre(HasSubstr(base), "default/0: err"));
+  EXPECT_THAT(lines, ElementsAre(HasSubstr(base), "default/0: err"));
   EXPECT_EQ(read_file(fs::directory_iterator(base)->path() / "attempt_0/0/stdout.log"), "out\n");
 }
 
 TEST(Flags, SeparateJobsInsideALargerOneGetAWarningUnlessTheyAreAskedFor) {
   const Environment pod{{"RANK", "1"}, {"WORLD_SIZE", "2"}};
-  EXPECT_THAT(lines_of(run_script("-n 2", "true"), pod),
-              testing::ElementsAre(HasSubstr("--nnodes 2")));
+  EXPECT_THAT(lines_of(run_script("-n 2", "true"), pod), ElementsAre(HasSubstr("--nnodes 2")));
   const Environment cloud{{"PET_NNODES", "2"}, {"PET_NODE_RANK", "1"}};
   for (const Environment& outer : {pod, cloud}) {
     for (const char* flags : {"--standalone", "--nnodes 1"}) {
       EXPECT_THAT(lines_of(run_script(flags, "echo $WORLD_SIZE"), outer),
-                  testing::ElementsAre("[rank 0] 1"));
+                  ElementsAre("[rank 0] 1"));
     }
   }
 }
@@ -173,13 +171,12 @@ TEST(Flags, NoStrayVariableHidesTheOtherNodes) {
   for (const char* stray : {"PET_NPROC_PER_NODE", "WORLD_SIZE", "RANK"}) {
     const Environment cloud{
         {"SM_HOSTS", R"(["a","b","c"])"}, {"SM_CURRENT_HOST", "b"}, {stray, "2"}};
-    EXPECT_THAT(lines_of(run_script("-n 1", "echo $WORLD_SIZE"), cloud),
-                testing::ElementsAre("[rank 1] 3"))
+    EXPECT_THAT(lines_of(run_script("-n 1", "echo $WORLD_SIZE"), cloud), ElementsAre("[rank 1] 3"))
         << stray;
   }
   for (const char* stray : {"NODE_RANK", "WORLD_SIZE"}) {
     EXPECT_THAT(lines_of(run_script("-n 2", "true"), {{stray, "2"}}),
-                testing::ElementsAre(HasSubstr(stray)));
+                ElementsAre(HasSubstr(stray)));
   }
   EXPECT_THAT(run_command(shell("NODE_RANK=1 launch_probe shm nproc_per_node=2")).output,
               HasSubstr("NODE_RANK is"));

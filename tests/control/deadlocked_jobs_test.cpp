@@ -5,10 +5,6 @@
 namespace cohort::test {
 namespace {
 
-using testing::ContainsRegex;
-using testing::HasSubstr;
-using testing::Not;
-
 const std::string verdict = "deadlock: every rank is waiting for another, and none can go on";
 const std::string suspicion = "warning: possible deadlock";
 

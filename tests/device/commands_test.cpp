@@ -7,12 +7,8 @@
 namespace cohort::test {
 namespace {
 
-using testing::AllOf;
-using testing::HasSubstr;
-using testing::Not;
-
 Ended on_standin(const std::vector<std::string>& command, Environment environment = {}) {
-  environment["LD_LIBRARY_PATH"] = build_dir() / "standin";
+  environment["LD_LIBRARY_PATH"] = standin_folder();
   return run_command(command, environment, std::chrono::seconds(150));
 }
 
@@ -115,7 +111,7 @@ TEST(Machine, TheComparisonWithDirectNcclRuns) {
       on_standin({program("cohort"), "run", "-n", "2", "--", program("versus_nccl"), "1024", "1"});
   // The stand-in's times mean nothing, so the target may be missed.
   EXPECT_THAT(ended.status, testing::AnyOf(0, 3)) << ended.output;
-  EXPECT_THAT(ended.output, testing::ContainsRegex(" 1024 .*(met|missed)"));
+  EXPECT_THAT(ended.output, ContainsRegex(" 1024 .*(met|missed)"));
 }
 
 TEST(Machine, BenchFindsNoWrongElementInDeviceBuffers) {

@@ -14,8 +14,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::AllOf;
-using testing::HasSubstr;
 
 // Returns each process's status as a shell gives it. The one at `last` is killed if it has stopped.
 std::vector<int> run_forked(int count, const std::function<void(int)>& body, int last) {
@@ -47,13 +45,10 @@ template <class E>
 void expect_failure(
     int culprit, const testing::Matcher<std::string>& message, const std::function<void(int)>& body,
     const std::function<void()>& afterwards = [] {}) {
-  const std::string port = std::to_string(free_port());
+  const int port = free_port();
   const auto join = [&](int rank) {
-    for (const auto& [name, value] : Environment{{"RANK", std::to_string(rank)},
-                                                 {"LOCAL_RANK", std::to_string(rank)},
-                                                 {"WORLD_SIZE", "3"},
-                                                 {"MASTER_ADDR", "127.0.0.1"},
-                                                 {"MASTER_PORT", port}}) {
+    for (const auto& [name, value] :
+         rank_variables(rank, 3, port, {{"LOCAL_RANK", std::to_string(rank)}})) {
       ::setenv(name.c_str(), value.c_str(), 1);
     }
     try {
@@ -162,8 +157,7 @@ TEST(NcclFaults, ARankThatThrowsIsQuoted) {
   const auto run = [](int rank) {
     steps_with([](Buffer) { throw std::runtime_error("bad batch"); })(rank);
   };
-  EXPECT_THAT(error_of<SpawnError>([&] { spawn("nccl", run, {.nproc_per_node = 3}); }),
-              AllOf(HasSubstr("rank 2"), HasSubstr("bad batch")));
+  EXPECT_THAT(failure_of("nccl", 3, run), AllOf(HasSubstr("rank 2"), HasSubstr("bad batch")));
 }
 
 // Many calls are under way on the others, and the error may name any of them.

@@ -14,7 +14,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::HasSubstr;
 
 class DeviceBuffers : public testing::TestWithParam<std::string> {};
 
@@ -117,7 +116,7 @@ TEST_P(DeviceBuffers, MoveInPiecesOfBoundedSize) {
 }
 
 // On nccl it is host buffers that are staged, and on shm device buffers.
-TEST_P(DeviceBuffers, GiveTheRightResultsAcrossSeveralPieces) {
+TEST_P(DeviceBuffers, GiveTheRightResultsAcrossSeveralChunks) {
   on_ranks(GetParam(), 3, [](int) {
     const auto memory =
         backend() == "nccl" ? std::make_unique<check::Memory>() : check::make_device_memory();

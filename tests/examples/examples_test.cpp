@@ -10,9 +10,7 @@
 namespace cohort::test {
 namespace {
 
-using testing::HasSubstr;
 namespace fs = std::filesystem;
-using Words = std::vector<std::string>;
 
 Ended fashion_mnist(const Words& arguments, Words command = {}) {
   command.push_back(program("fashion_mnist"));
@@ -85,7 +83,7 @@ TEST_F(FashionMnist, LossIsTheSameOnEveryBackendAndRankCount) {
   ASSERT_EQ(alone.size(), 50U);
   EXPECT_LT(alone[48], alone[0] / 2);
   const auto agrees = testing::Pointwise(testing::DoubleNear(1e-3), alone);
-  EXPECT_THAT(losses({"--seed", "1"}), testing::Not(agrees));
+  EXPECT_THAT(losses({"--seed", "1"}), Not(agrees));
   for (const std::string& backend : backends()) {
     SCOPED_TRACE(backend);
     EXPECT_THAT(losses({"--backend", backend, "--nproc", "3"}), agrees);

@@ -1,3 +1,4 @@
+// The example that resumes from a checkpoint, under `cohort run`.
 #include <csignal>
 #include <random>
 #include <regex>
@@ -25,7 +26,7 @@ TEST(Restart, AJobKilledAtRandomMomentsEndsWithTheWeightsOfAnUndisturbedOne) {
                                     "20000"};
   };
   const Ended calm = run_command(job("calm"));
-  ASSERT_THAT(calm.output, testing::ContainsRegex("step=20000 last_weight=6(3\\.0|2\\.9)"));
+  ASSERT_THAT(calm.output, ContainsRegex("step=20000 last_weight=6(3\\.0|2\\.9)"));
 
   Process disturbed(job("disturbed"));
   std::mt19937 random(5);

@@ -6,14 +6,12 @@
 #include <thread>
 
 #include "os/system.hpp"
-#include "support/test_plugins.hpp"
+#include "support/ranks.hpp"
 
 namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::Each;
-using testing::HasSubstr;
 
 // A counter that forked ranks share, outside cohort.
 class Stage {
@@ -99,7 +97,7 @@ void expect_arguments_copied(int rank) {
   counts = {0, 0};
   Work moved = std::move(work);
   moved = Work();  // Assignment waits too.
-  EXPECT_THAT(all, testing::ElementsAre(0, 1, 1));
+  EXPECT_THAT(all, ElementsAre(0, 1, 1));
 }
 
 class Async : public testing::TestWithParam<std::string> {};
@@ -152,7 +150,7 @@ void expect_messages_keep_order_and_group(int rank) {
     const Work first = recv_async(big, 0);
     recv(small, 0);
     EXPECT_TRUE(first.done());
-    EXPECT_THAT((std::array{big.back(), small[0], grouped[0]}), testing::ElementsAre(1, 2, 3));
+    EXPECT_THAT((std::array{big.back(), small[0], grouped[0]}), ElementsAre(1, 2, 3));
   }
 }
 
@@ -183,8 +181,8 @@ TEST_P(Async, AMessageOfAnotherSizeIsAMismatch) {
     if (rank == 0) send(data, 1);
     if (rank == 1) recv(data, 0);
   };
-  EXPECT_THAT(error_of<SpawnError>([&] { spawn(GetParam(), body, {.nproc_per_node = 2}); }),
-              testing::AllOf(HasSubstr("1000 float32"), HasSubstr("999 float32")));
+  EXPECT_THAT(failure_of(GetParam(), 2, body),
+              AllOf(HasSubstr("1000 float32"), HasSubstr("999 float32")));
 }
 
 }  // namespace

@@ -1,18 +1,13 @@
-// Groups and topology.
-#include <linux/tcp.h>
-#include <netinet/in.h>
+// Groups: their order, their lifetime, and the lists that are refused.
 
-#include <deque>
 #include <thread>
 
 #include "os/system.hpp"
-#include "support/test_plugins.hpp"
+#include "support/ranks.hpp"
+#include "support/resources.hpp"
 
 namespace cohort::test {
 namespace {
-
-using testing::ElementsAre;
-using testing::HasSubstr;
 
 class Groups : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(, Groups, testing::ValuesIn(transports()), backend_name);
@@ -91,10 +86,6 @@ TEST_P(Groups, KeepTheirOrderNestAndRunFromSeveralThreads) {
   });
 }
 
-std::ptrdiff_t open_descriptors() {
-  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-}
-
 TEST_P(Groups, ThatAreDroppedLeakNoDescriptorThreadOrMapping) {
   on_ranks(GetParam(), 2, [](int rank) {
     constexpr int many = 1000;
@@ -107,21 +98,17 @@ TEST_P(Groups, ThatAreDroppedLeakNoDescriptorThreadOrMapping) {
       }
       barrier();
     };
-    const auto mappings = [] { return occurrences(read_file("/proc/self/maps"), "\n"); };
     use_groups(10);
     const auto descriptors = open_descriptors();
     const int threads = detail::thread_count();
-    const int mapped = mappings();
+    const long mapped = mapping_count();
     use_groups(many);
     // The last group may still be closing.
-    const auto deadline = detail::deadline_in(std::chrono::seconds(10));
-    while ((open_descriptors() > descriptors || detail::thread_count() > threads) &&
-           detail::Clock::now() < deadline) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+    comes_true(
+        [&] { return open_descriptors() <= descriptors && detail::thread_count() <= threads; });
     EXPECT_LE(open_descriptors(), descriptors);
     EXPECT_LE(detail::thread_count(), threads);
-    EXPECT_LT(mappings(), mapped + (many / 2));  // Allocators map some memory of their own.
+    EXPECT_LT(mapping_count(), mapped + (many / 2));  // Allocators map some memory of their own.
   });
 }
 
@@ -136,88 +123,7 @@ TEST(GroupLists, AreRefusedWithARepeatedOrUnknownRank) {
 
 TEST(GroupLists, ThatDifferBetweenRanksAreAMismatch) {
   const auto body = [](int rank) { (void)new_group({rank, 1 - rank}); };
-  EXPECT_THAT(error_of<SpawnError>([&] { spawn("shm", body, {.nproc_per_node = 2}); }),
-              testing::AllOf(HasSubstr("new_group"), HasSubstr("differ")));
-}
-
-// `nodes` has each rank's node: by default three nodes with three, two and one rank, in no order.
-std::vector<Ended> on_unequal_nodes(const std::vector<std::string>& command,
-                                    const std::vector<int>& nodes = {0, 2, 0, 1, 2, 0}) {
-  const std::string port = std::to_string(free_port());
-  std::deque<Process> processes;
-  for (int rank = 0; rank < std::ssize(nodes); ++rank) {
-    const auto on_node = [&](auto end) { return std::count(nodes.begin(), end, nodes.at(rank)); };
-    processes.emplace_back(
-        command, Environment{{"RANK", std::to_string(rank)},
-                             {"WORLD_SIZE", std::to_string(nodes.size())},
-                             {"LOCAL_RANK", std::to_string(on_node(nodes.begin() + rank))},
-                             {"LOCAL_WORLD_SIZE", std::to_string(on_node(nodes.end()))},
-                             {"GROUP_RANK", std::to_string(nodes.at(rank))},
-                             {"TORCHELASTIC_RUN_ID", "topology"},
-                             {"TORCHELASTIC_USE_AGENT_STORE", "False"},
-                             {"MASTER_ADDR", "127.0.0.1"},
-                             {"MASTER_PORT", port},
-                             {"COHORT_INTERFACE", "lo"},
-                             {"COHORT_PLUGIN_PATH", test_plugins()}});
-  }
-  std::vector<Ended> ended;
-  for (Process& process : processes) {
-    ended.push_back(process.wait());
-    EXPECT_EQ(ended.back().status, 0) << ended.back().output;
-  }
-  return ended;
-}
-
-TEST(Topology, IsRightForUnequalNodesInAnyPlacement) {
-  const std::array expected{
-      "node 0/3 local 0/3 with 025; groups 025 013; reversed: node 0/3 local 2/3 with 035\n",
-      "node 1/3 local 0/2 with 14; groups 14 013; reversed: node 1/3 local 1/2 with 14\n",
-      "node 0/3 local 1/3 with 025; groups 025 24; reversed: node 0/3 local 1/3 with 035\n",
-      "node 2/3 local 0/1 with 3; groups 3 013; reversed: node 2/3 local 0/1 with 2\n",
-      "node 1/3 local 1/2 with 14; groups 14 24; reversed: node 1/3 local 0/2 with 14\n",
-      "node 0/3 local 2/3 with 025; groups 025 5; reversed: node 0/3 local 0/3 with 035\n"};
-  for (const char* backend : {"template", has_backend("gloo") ? "auto" : "template_c"}) {
-    const std::vector<Ended> ended = on_unequal_nodes({program("print_topology"), backend});
-    for (std::size_t rank = 0; rank < ended.size(); ++rank) {
-      EXPECT_EQ(ended[rank].output, expected.at(rank)) << backend;
-    }
-  }
-}
-
-TEST(Topology, TheBestBackendForUnequalNodesConforms) {
-  SKIP_UNLESS(has_backend("gloo"), "Gloo");
-  EXPECT_THAT(on_unequal_nodes({program("cohort"), "check", "auto"}).at(0).output,
-              HasSubstr("shm+gloo with 6 ranks: passed"));
-}
-
-// Two ranks of each node carry a slice. The nodes reduce inside in different ways, for their sizes.
-TEST(Topology, TheBestBackendConformsWithSeveralLanes) {
-  SKIP_UNLESS(has_backend("gloo"), "Gloo");
-  EXPECT_THAT(
-      on_unequal_nodes({program("cohort"), "check", "auto"}, {0, 1, 0, 0, 0, 1, 0}).at(0).output,
-      HasSubstr("shm+gloo with 7 ranks: passed"));
-}
-
-std::uint64_t bytes_received_over_tcp() {
-  std::uint64_t bytes = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    const int fd = std::stoi(entry.path().filename());
-    if (::getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
-      bytes += info.tcpi_bytes_received;
-    }
-  }
-  return bytes;
-}
-
-// An address takes 136 bytes, so all 15 of each peer's would take 2040.
-TEST(StartUp, ARankOnGlooFetchesOneAddressOfEachPeer) {
-  SKIP_UNLESS(has_backend("gloo"), "Gloo");
-  on_ranks("gloo", 16, [](int rank) {
-    if (rank == 0) return;
-    EXPECT_THAT(bytes_received_over_tcp() / 15, testing::AllOf(testing::Gt(136), testing::Lt(700)));
-  });
+  EXPECT_THAT(failure_of("shm", 2, body), AllOf(HasSubstr("new_group"), HasSubstr("differ")));
 }
 
 }  // namespace

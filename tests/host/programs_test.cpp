@@ -1,13 +1,13 @@
 // Random programs on each backend. A failure is shrunk to a short program. RC_PARAMS="seed=N
 // max_success=M" tries others.
-#include "support/random_programs.hpp"
-
 #include <rapidcheck.h>
 
 #include <cstdlib>
 #include <numeric>
 
-#include "support/test_plugins.hpp"
+#include "support/command.hpp"
+#include "support/random_programs.hpp"
+#include "support/ranks.hpp"
 
 namespace cohort::test {
 namespace {
@@ -53,7 +53,7 @@ TEST(RandomProgram, DisagreesWithTheModelOnAFaultyBackend) {
     spawn("last_element", [&](int) { Interpreter(memory).run(program); },
           {.nproc_per_node = 2, .settings = {{"plugin_path", test_plugins()}}});
   };
-  EXPECT_THAT(error_of<SpawnError>(run), testing::ContainsRegex("reduce.*element [0-9]+ of"));
+  EXPECT_THAT(error_of<SpawnError>(run), ContainsRegex("reduce.*element [0-9]+ of"));
 }
 
 }  // namespace

@@ -190,8 +190,7 @@ TEST_F(Nodes, MpichsExitHasADeadline) {
       "fault_job mpi outstay 1",
       (build_dir() / "lib/mpich").string()));
   EXPECT_NE(ended.status, 0);
-  EXPECT_THAT(ended.output,
-              testing::HasSubstr("timed out after 3 s, waiting for all ranks to end"));
+  EXPECT_THAT(ended.output, HasSubstr("timed out after 3 s, waiting for all ranks to end"));
 }
 
 TEST_F(Nodes, MeetThroughAStandInForHorovodrunsStore) {
@@ -222,7 +221,7 @@ TEST_F(Nodes, TrainFashionMnistWithUnequalCounts) {
       export WORLD_SIZE=3 MASTER_ADDR=n1 train='fashion_mnist --backend auto --epochs 1'
       both 'RANK=0 on n1 $train' "both 'RANK=1 on n2 $train' 'RANK=2 on n2 $train'")");
   EXPECT_EQ(ended.status, 0);
-  EXPECT_THAT(ended.output, testing::ContainsRegex("accuracy=0\\.8[0-9]+ samples=10000"));
+  EXPECT_THAT(ended.output, ContainsRegex("accuracy=0\\.8[0-9]+ samples=10000"));
 }
 
 TEST_F(Slurm, SrunWithEvenUnevenAndCyclicLayouts) {
@@ -283,11 +282,11 @@ TEST_F(Slurm, StepsAndScriptsInsideAnAllocation) {
 }
 
 TEST_F(Slurm, NcclsStandInRunsUnderEachLauncher) {
-  SKIP_UNLESS(std::filesystem::exists(build_dir() / "standin/libnccl.so.2"), "CUDA and NCCL");
+  SKIP_UNLESS(std::filesystem::exists(standin_folder() / "libnccl.so.2"), "CUDA and NCCL");
   SKIP_UNLESS(has_torchrun() && is_installed("mpirun.openmpi") && is_installed("mpiexec.mpich"),
               "Open MPI, MPICH and COHORT_TEST_TORCH_PREFIX");
-  const std::string probe = fmt::format(" env LD_LIBRARY_PATH='{}' launch_probe nccl,auto",
-                                        (build_dir() / "standin").string());
+  const std::string probe =
+      fmt::format(" env LD_LIBRARY_PATH='{}' launch_probe nccl,auto", standin_folder().string());
   const std::string horovodrun =
       fmt::format("python3 '{}' 10.77.0.9 n1,n1",
                   (source_dir() / "tests/launch/horovodrun_standin.py").string());

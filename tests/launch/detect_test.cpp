@@ -11,7 +11,6 @@ namespace cohort::test {
 namespace {
 
 using namespace detail;
-using testing::ElementsAre;
 
 // "A=1 B=2"; a later value replaces an earlier one.
 Environment variables(const std::string& text) {
@@ -115,7 +114,7 @@ TEST(Detect, PlainVariablesWinOnlyIfTheyDescribeALargerWorld) {
 
 TEST(Detect, NamesBothSourcesWhenPlainVariablesOverruleALauncher) {
   const auto names_both =
-      testing::AllOf(HasSubstr("WORLD_SIZE is \"8\""), HasSubstr("OMPI_COMM_WORLD_RANK"));
+      AllOf(HasSubstr("WORLD_SIZE is \"8\""), HasSubstr("OMPI_COMM_WORLD_RANK"));
   EXPECT_THAT(detect(mpirun + "RANK=5 WORLD_SIZE=8").warnings, ElementsAre(names_both));
   EXPECT_THAT(error_of([] { detect(mpirun + "RANK=0 WORLD_SIZE=8"); }), names_both);
   EXPECT_THAT(detect(mpirun + "RANK=7 WORLD_SIZE=8 LOCAL_RANK=1").warnings, ElementsAre());
@@ -344,9 +343,8 @@ TEST(Interface, IsChosenByTheSettingThenGloosVariableThenNccls) {
   EXPECT_EQ(choose("NCCL_SOCKET_IFNAME==ib01"), "10.2.0.1");
   EXPECT_EQ(choose("NCCL_SOCKET_IFNAME=^ib"), "10.0.0.1");
   EXPECT_EQ(choose("NCCL_SOCKET_IFNAME=^docker,eth"), "10.1.0.1");
-  EXPECT_THAT(
-      error_of([&] { choose("GLOO_SOCKET_IFNAME=ib"); }),
-      testing::AllOf(HasSubstr("GLOO_SOCKET_IFNAME is \"ib\""), HasSubstr("eth0 (10.0.0.1)")));
+  EXPECT_THAT(error_of([&] { choose("GLOO_SOCKET_IFNAME=ib"); }),
+              AllOf(HasSubstr("GLOO_SOCKET_IFNAME is \"ib\""), HasSubstr("eth0 (10.0.0.1)")));
 }
 
 }  // namespace

@@ -137,7 +137,7 @@ TEST(Info, ShowsEachBackendsState) {
   }
   EXPECT_THAT(ready, testing::IsSupersetOf(backends()));
   EXPECT_THAT(run_command({program("cohort"), "info"}).output,
-              testing::ContainsRegex("launcher +none\n.*\n  shm +ready;"));
+              ContainsRegex("launcher +none\n.*\n  shm +ready;"));
 }
 
 TEST(Info, KeepsOddTextAsTextAndShowsWhatWouldStopTheJob) {
@@ -145,7 +145,7 @@ TEST(Info, KeepsOddTextAsTextAndShowsWhatWouldStopTheJob) {
   EXPECT_EQ(odd["master_addr"], "a\"b\\\n\xEF\xBF\xBD");
   const json lost = info({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"COHORT_INTERFACE", "nowhere0"}});
   EXPECT_THAT(lost["warnings"].get<Words>(),
-              testing::ElementsAre(HasSubstr("set MASTER_ADDR"), HasSubstr("nowhere0")));
+              ElementsAre(HasSubstr("set MASTER_ADDR"), HasSubstr("nowhere0")));
   expect_refusal(run_command({program("cohort"), "info"}, {{"RANK", "x"}, {"WORLD_SIZE", "2"}}),
                  {"RANK is \"x\""});
 }

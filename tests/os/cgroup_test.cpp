@@ -1,8 +1,6 @@
 // The limits of control groups, read from imitations of /proc and /sys.
 #include <gtest/gtest.h>
 
-#include <fstream>
-
 #include "os/memory.hpp"
 #include "os/system.hpp"
 #include "support/command.hpp"
@@ -12,15 +10,10 @@ namespace {
 
 class CgroupFiles : public testing::Test {
  protected:
-  void put(const std::string& file, const std::string& text) const {
-    std::filesystem::create_directories((root_.path() / file).parent_path());
-    std::ofstream(root_.path() / file) << text << '\n';
-  }
-
   void put_v1_limits(const std::string& folder, int cpus, int bytes) const {
-    put(folder + "/cpu.cfs_quota_us", std::to_string(cpus * 1000));
-    put(folder + "/cpu.cfs_period_us", "1000");
-    put(folder + "/memory.limit_in_bytes", std::to_string(bytes));
+    root_.put(folder + "/cpu.cfs_quota_us", std::to_string(cpus * 1000));
+    root_.put(folder + "/cpu.cfs_period_us", "1000");
+    root_.put(folder + "/memory.limit_in_bytes", std::to_string(bytes));
   }
 
   [[nodiscard]] double cpus() const { return detail::cpu_quota(root_.path()); }
@@ -28,7 +21,6 @@ class CgroupFiles : public testing::Test {
     return detail::memory_bounds(root_.path())[1].capacity;
   }
 
- private:
   TempDir root_;
 };
 
@@ -36,21 +28,21 @@ TEST_F(CgroupFiles, AControllerIsFoundAnywhereInItsList) {
   put_v1_limits("sys/fs/cgroup/cpu/a:b", 3, 1);
   put_v1_limits("sys/fs/cgroup/memory/a:b", 1, 5000);
   for (const std::string list : {"cpu,memory", "memory,cpuacct,cpu", "cpuacct,cpu,memory,pids"}) {
-    put("proc/self/cgroup", "4:" + list + ":/a:b");
+    root_.put("proc/self/cgroup", "4:" + list + ":/a:b");
     EXPECT_EQ(cpus(), 3) << list;
     EXPECT_EQ(bytes(), 5000) << list;
   }
-  put("proc/self/cgroup", "4:cpuacct,cpuset:/a:b\n3:name=memory:/a:b\nnonsense");
+  root_.put("proc/self/cgroup", "4:cpuacct,cpuset:/a:b\n3:name=memory:/a:b\nnonsense");
   EXPECT_EQ(cpus(), 0);
   EXPECT_EQ(bytes(), detail::MemoryBound().capacity);
 }
 
 TEST_F(CgroupFiles, AHierarchyIsFoundWhereItIsMounted) {
-  put("proc/self/cgroup", "4:cpuacct,cpu:/job/task\n3:memory:/job/task");
-  put("proc/self/mountinfo",
-      "30 20 0:25 / /cgroup/cpuset rw shared:9 - cgroup cgroup rw,cpuset\n"
-      "31 20 0:26 / /cgroup/cpu,cpuacct rw shared:10 - cgroup cgroup rw,cpuacct,cpu\n"
-      "32 20 0:27 / /cgroup/the\\040memory rw - cgroup cgroup rw,memory");
+  root_.put("proc/self/cgroup", "4:cpuacct,cpu:/job/task\n3:memory:/job/task");
+  root_.put("proc/self/mountinfo",
+            "30 20 0:25 / /cgroup/cpuset rw shared:9 - cgroup cgroup rw,cpuset\n"
+            "31 20 0:26 / /cgroup/cpu,cpuacct rw shared:10 - cgroup cgroup rw,cpuacct,cpu\n"
+            "32 20 0:27 / /cgroup/the\\040memory rw - cgroup cgroup rw,memory");
   put_v1_limits("cgroup/cpuset/job", 1, 1);
   put_v1_limits("cgroup/cpu,cpuacct/job", 2, 1);
   put_v1_limits("cgroup/cpu,cpuacct/job/task", 4, 1);
@@ -60,15 +52,15 @@ TEST_F(CgroupFiles, AHierarchyIsFoundWhereItIsMounted) {
 }
 
 TEST_F(CgroupFiles, AContainerSeesTheGroupsBelowItsOwnPart) {
-  put("proc/self/cgroup", "0::/pod\\x2d1/task");
-  put("proc/self/mountinfo",
-      "30 20 0:25 /other /mnt rw - cgroup2 cgroup2 rw\n"
-      "31 20 0:25 /pod\\134x2d1 /sys/fs/cgroup rw - cgroup2 cgroup2 rw,nsdelegate");
-  put("mnt/cpu.max", "100 1000");
-  put("sys/fs/cgroup/cpu.max", "max 1000");
-  put("sys/fs/cgroup/memory.max", "9000");
-  put("sys/fs/cgroup/task/cpu.max", "1500 1000");
-  put("sys/fs/cgroup/task/memory.max", "max");
+  root_.put("proc/self/cgroup", "0::/pod\\x2d1/task");
+  root_.put("proc/self/mountinfo",
+            "30 20 0:25 /other /mnt rw - cgroup2 cgroup2 rw\n"
+            "31 20 0:25 /pod\\134x2d1 /sys/fs/cgroup rw - cgroup2 cgroup2 rw,nsdelegate");
+  root_.put("mnt/cpu.max", "100 1000");
+  root_.put("sys/fs/cgroup/cpu.max", "max 1000");
+  root_.put("sys/fs/cgroup/memory.max", "9000");
+  root_.put("sys/fs/cgroup/task/cpu.max", "1500 1000");
+  root_.put("sys/fs/cgroup/task/memory.max", "max");
   EXPECT_EQ(cpus(), 1.5);
   EXPECT_EQ(bytes(), 9000);
 }

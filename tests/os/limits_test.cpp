@@ -1,21 +1,22 @@
-// Limits on threads, address space and file size, wherever in a job's life they strike.
+// Limits on threads, address space and open files, wherever in a job's life they strike.
+#include <fmt/format.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <fstream>
+#include <map>
+#include <memory>
 
+#include "os/fd.hpp"
 #include "support/ranks.hpp"
+#include "support/resources.hpp"
 #include "support/running_job.hpp"
 
 namespace cohort::test {
 namespace {
 
-using testing::HasSubstr;
-
 // The limit on threads counts by user, and does not bind root.
 void allow_no_more_threads() {
-  const rlimit one{1, 1};
-  ASSERT_EQ(::setrlimit(RLIMIT_NPROC, &one), 0);
+  set_limit(RLIMIT_NPROC, 1);
   if (::geteuid() == 0) {
     ASSERT_EQ(::setuid(65534), 0);
   }
@@ -64,13 +65,33 @@ TEST(ThreadLimits, AddressSpaceThatAMappingWouldJustFillIsNamed) {
   for (const auto& [kib, job] : jobs) expect_limit_named(job->wait(), kib);
 }
 
-TEST(MpiLimits, ASpawnNamesALimitThatKeepsMpiFromStarting) {
-  SKIP_UNLESS(has_backend("mpi"), "MPI");
-  const Ended ended = run_command(
-      {"bash", "-c", R"(ulimit -c 0 -f 1024; exec "$0" mpi none)", program("supervised_job")},
-      {{"COHORT_NPROC_PER_NODE", "2"}, {"COHORT_STARTUP_TIMEOUT", "5"}});
-  EXPECT_EQ(ended.status, 1);
-  EXPECT_THAT(ended.output, testing::ContainsRegex("main caught .*a file is 1024 KiB .ulimit -f"));
+TEST(Mistakes, TooLowALimitOfOpenFilesIsNamed) {
+  const Ended ended = run_command({program("cohort"), "run", "-n", "24", "--", "bash", "-c",
+                                   R"([ "$RANK" != 0 ] || ulimit -n 24; exec "$0" shm none 0)",
+                                   program("fault_job")});
+  EXPECT_NE(ended.status, 0);
+  EXPECT_THAT(ended.output, HasSubstr("rank 0 has too many open files"));
+}
+
+// This runs in a child with one thread. During such a burst, Linux can hold another thread back and
+// then refuse its descriptor by the limit as it was before, which UBSan reports as a wrong type.
+TEST(ReservedDescriptors, TheSoftLimitFollowsTheDescriptorsInUse) {
+  const auto open_many = [] {
+    rlimit limit{};
+    ::getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = 1024;
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+    detail::reserve_descriptors(16);
+    const long limit_while_far = ::sysconf(_SC_OPEN_MAX);
+    int opened = 0;
+    for (int group = 0; group < 80; ++group) {
+      detail::reserve_descriptors(16);
+      for (int peer = 0; peer < 16; ++peer) opened += ::dup(STDERR_FILENO) >= 0 ? 1 : 0;
+    }
+    fmt::print(stderr, "limit {}, then opened {}", limit_while_far, opened);
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(open_many(), testing::ExitedWithCode(0), testing::Eq("limit 1024, then opened 1280"));
 }
 
 }  // namespace

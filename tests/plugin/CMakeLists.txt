@@ -3,13 +3,9 @@ set(folder ${PROJECT_BINARY_DIR}/test-plugins)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
 
-cohort_add_test(plugin_test loading_test.cpp plugins_test.cpp)
+cohort_add_test(plugin_test boundary_test.cpp faulty_plugins_test.cpp loading_test.cpp)
 # A backend in it hides virtual functions on purpose, which g++ reports out of a pragma's reach.
 target_compile_options(plugin_test PRIVATE -Wno-overloaded-virtual)
-if(TARGET ship_backend)
-  target_compile_definitions(plugin_test PRIVATE WITH_EXAMPLES)
-  add_dependencies(plugin_test ship_backend)
-endif()
 
 cohort_add_backend(template ${template})
 cohort_add_backend(template_c ${PROJECT_SOURCE_DIR}/plugins/template_c/template.c)

@@ -1,10 +1,9 @@
-// Options, settings, and the life of a scope.
+// The options and the life of a scope.
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <thread>
 
-#include "settings/settings.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
 
@@ -12,7 +11,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::HasSubstr;
 
 std::string refusal(const Options& options, const std::string& backend = "shm") {
   return error_of([&] { const Parallel parallel(backend, options); });
@@ -48,28 +46,6 @@ TEST(Options, EachInvalidOneIsNamed) {
         HasSubstr("start the program with mpirun"));
   }
   EXPECT_FALSE(is_initialized());
-}
-
-TEST(Settings, AnOptionWinsOverItsVariable) {
-  const Environment environment{{"COHORT_TIMEOUT", "10m"},
-                                {"COHORT_GRACE", "250ms"},
-                                {"COHORT_CHECKS", "OFF"},
-                                {"COHORT_NNODES", ""}};
-  const detail::Settings settings = detail::resolve_settings({.timeout = 1500ms}, environment);
-  EXPECT_EQ(settings.timeout, 1500ms);
-  EXPECT_EQ(settings.startup_timeout, 1500ms);
-  EXPECT_EQ(settings.grace, 250ms);
-  EXPECT_FALSE(settings.checks);
-  EXPECT_FALSE(settings.nnodes);
-  EXPECT_EQ(detail::resolve_settings({}, environment).timeout, 10min);
-  EXPECT_THAT(error_of([] { detail::resolve_settings({}, {{"COHORT_TIMEOUT", "5 parsecs"}}); }),
-              HasSubstr("COHORT_TIMEOUT is \"5 parsecs\""));
-}
-
-TEST(Settings, TheDocsListEveryOne) {
-  const std::string page = read_file(source_dir() / "docs/settings.md");
-  for (const std::string& name : detail::setting_names())
-    EXPECT_THAT(page, HasSubstr("| `" + name + "` |"));
 }
 
 TEST(Scope, OutsideOneTheProcessIsAWorldOfOne) {

@@ -9,8 +9,6 @@ namespace cohort::test {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::HasSubstr;
-using testing::Not;
 
 // Like the real one, it exits with 0 when it is interrupted.
 constexpr const char* micromamba = R"(#!/bin/bash

@@ -1,2 +1,2 @@
-cohort_add_test(settings_test typed_test.cpp)
-add_dependencies(settings_test cohort_cli launch_probe)
+cohort_add_test(settings_test settings_test.cpp typed_test.cpp)
+add_dependencies(settings_test cohort_cli fault_job launch_probe)

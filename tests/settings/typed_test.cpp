@@ -1,4 +1,4 @@
-// Settings and flags as people type them.
+// Settings as people type them.
 #include <fmt/format.h>
 
 #include "settings/misspelt.hpp"
@@ -56,7 +56,7 @@ TEST(Typed, AVariableThatWasMeantAsASettingGetsAHint) {
     EXPECT_THAT(hints[name], HasSubstr("\"COHORT_" + setting + '"')) << name;
   EXPECT_THAT(detail::misspelt_variables(
                   {{"COHORT_HOME", "/x"}, {"COHORT_MAILBOX_TIMEOUT", "1"}, {"COHORT_RUN_ID", "1"}}),
-              testing::IsEmpty());
+              IsEmpty());
   const Ended ended = run_command(shell("COHORT_NPROC=2 launch_probe shm"));
   expect_job(ended, "shm", {0});
   EXPECT_THAT(ended.output, HasSubstr("\"COHORT_NPROC\" is not one of cohort's"));
@@ -73,15 +73,6 @@ TEST(Typed, AKubernetesServicesPortStopsNoJobThatNeedsNone) {
     expect_job(ended, "shm", {0, 0});
     EXPECT_THAT(ended.output, Not(HasSubstr("warning")));
   }
-}
-
-TEST(Typed, NumbersInFlagsAreDecimal) {
-  const Words lines = lines_of(
-      run_script("-n 010 --nnodes 09 --node-rank 08\r --master-addr a", "echo $GROUP_RANK"));
-  EXPECT_THAT(lines, testing::AllOf(testing::SizeIs(10), testing::Contains("[rank 89] 8")));
-  EXPECT_THAT(run_command(shell("cohort check shm -np 010 --only barrier")).output,
-              HasSubstr("with 10 ranks"));
-  expect_refusal(run_command(shell("cohort check shm -n 0x2")), {"\"0x2\" is not a whole number"});
 }
 
 }  // namespace

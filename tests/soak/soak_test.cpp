@@ -2,11 +2,10 @@
 #include <malloc.h>
 
 #include <cstdlib>
-#include <filesystem>
-#include <thread>
 
 #include "support/command.hpp"
 #include "support/ranks.hpp"
+#include "support/resources.hpp"
 
 namespace {
 
@@ -37,18 +36,13 @@ constexpr bool sanitized = false;
 namespace cohort::test {
 namespace {
 
-long entries_in(const char* folder) {
-  const std::filesystem::directory_iterator entries(folder);
-  return std::distance(begin(entries), end(entries));
-}
-
 long kibibytes(const std::string& field) {
   const std::string status = read_file("/proc/self/status");
   return std::stol(status.substr(status.find(field + ':') + field.size() + 1));
 }
 
 struct Usage {
-  long descriptors = entries_in("/proc/self/fd");
+  long descriptors = open_descriptors();
   long threads = entries_in("/proc/self/task");
   long segments = occurrences(read_file("/proc/self/maps"), "/memfd:cohort");
   long heap = static_cast<long>(::mallinfo2().uordblks);
@@ -57,9 +51,7 @@ struct Usage {
 
 void expect_flat(const Usage& before) {
   // A thread stays listed for a moment after it has been joined.
-  for (int tries = 0; tries < 1000 && Usage().threads > before.threads; ++tries) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  comes_true([&] { return Usage().threads <= before.threads; }, std::chrono::seconds(1));
   const Usage after;
   EXPECT_EQ(after.descriptors, before.descriptors);
   EXPECT_LE(after.threads, before.threads);

@@ -1,6 +1,5 @@
 // Jobs that start with a standard descriptor closed, or with little room for descriptors and
 // processes.
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "supervised.hpp"
@@ -8,8 +7,6 @@
 
 namespace cohort::test {
 namespace {
-
-using testing::HasSubstr;
 
 class Descriptors : public SupervisedTest {};
 
@@ -46,7 +43,7 @@ TEST_P(Descriptors, WhicheverDescriptorAHardLimitRefusesItIsNamed) {
     if (ended.status == 0) break;
     EXPECT_THAT(ended.output, HasSubstr(fmt::format("open files is {} (ulimit -n)", limit)));
   }
-  EXPECT_THAT(limit, testing::AllOf(testing::Gt(8), testing::Lt(64)));
+  EXPECT_THAT(limit, AllOf(testing::Gt(8), testing::Lt(64)));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Descriptors, SupervisedTest::supervisors(), backend_name);
@@ -61,27 +58,6 @@ TEST(LaunchedDescriptors, AJobRunsWithStandardStreamsClosed) {
     const Ended ended = RunningJob({wrapper, backend, "descriptors"}, Start::launched, 2).wait();
     EXPECT_EQ(ended.status, 0) << backend << '\n' << ended.output;
   }
-}
-
-// This runs in a child with one thread. During such a burst, Linux can hold another thread back and
-// then refuse its descriptor by the limit as it was before, which UBSan reports as a wrong type.
-TEST(ReservedDescriptors, TheSoftLimitFollowsTheDescriptorsInUse) {
-  const auto open_many = [] {
-    rlimit limit{};
-    ::getrlimit(RLIMIT_NOFILE, &limit);
-    limit.rlim_cur = 1024;
-    ::setrlimit(RLIMIT_NOFILE, &limit);
-    detail::reserve_descriptors(16);
-    const long limit_while_far = ::sysconf(_SC_OPEN_MAX);
-    int opened = 0;
-    for (int group = 0; group < 80; ++group) {
-      detail::reserve_descriptors(16);
-      for (int peer = 0; peer < 16; ++peer) opened += ::dup(STDERR_FILENO) >= 0 ? 1 : 0;
-    }
-    fmt::print(stderr, "limit {}, then opened {}", limit_while_far, opened);
-    std::_Exit(0);
-  };
-  EXPECT_EXIT(open_many(), testing::ExitedWithCode(0), testing::Eq("limit 1024, then opened 1280"));
 }
 
 // Root is exempt from the limit on processes, so these jobs run under an id that nothing else has.
@@ -104,7 +80,7 @@ TEST_P(ProcessLimit, WhicheverForkOrThreadItStopsItIsNamed) {
                 HasSubstr(fmt::format(
                     "the limit on processes and threads is {} (ulimit -u); raise it", limit)));
   }
-  EXPECT_THAT(limit, testing::AllOf(testing::Gt(4), testing::Lt(32)));
+  EXPECT_THAT(limit, AllOf(testing::Gt(4), testing::Lt(32)));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ProcessLimit, testing::Values("run", "fork"), backend_name);

@@ -6,13 +6,14 @@
 #include <latch>
 #include <thread>
 
+#include "support/capture.hpp"
 #include "support/command.hpp"
+#include "support/launching.hpp"
 #include "support/ranks.hpp"
+#include "support/running_job.hpp"
 
 namespace cohort::test {
 namespace {
-
-using testing::HasSubstr;
 
 int changed_by_parent = 0;
 
@@ -142,13 +143,41 @@ TEST(Spawning, OtherThreadsGetOneWarning) {
     release.wait();
   });
   started.wait();
-  testing::internal::CaptureStderr();
-  for (int i = 0; i < 2; ++i) on_ranks("shm", 2, [](int) { EXPECT_EQ(all_reduce_value(1), 2); });
-  EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "with 1 other thread"), 1);
+  const std::string errors = stderr_of([] {
+    for (int i = 0; i < 2; ++i) on_ranks("shm", 2, [](int) { EXPECT_EQ(all_reduce_value(1), 2); });
+  });
+  EXPECT_EQ(occurrences(errors, "with 1 other thread"), 1);
   release.count_down();
   other.join();
 }
 #endif
+
+TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = run_command(fault_job("mpi", "none", 0),
+                                  {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_pml", "absent"}});
+  EXPECT_EQ(ended.status, 1);
+  // Open MPI 4.1 loses some of its messages on their way to mpirun, so no single one is certain.
+  EXPECT_THAT(ended.output, ContainsRegex("said:\n.*(MPI|ORTE)"));
+}
+
+TEST(MpiLimits, ASpawnNamesALimitThatKeepsMpiFromStarting) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = run_command(
+      {"bash", "-c", R"(ulimit -c 0 -f 1024; exec "$0" mpi none)", program("supervised_job")},
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"COHORT_STARTUP_TIMEOUT", "5"}});
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.output, ContainsRegex("main caught .*a file is 1024 KiB .ulimit -f"));
+}
+
+TEST(Spawning, InsideAJobJoinsItIfTheCountsMatchAndRefusesOtherwise) {
+  expect_job(run_command(shell("cohort run -n 2 -- launch_probe shm nproc_per_node=2")), "shm",
+             {0, 0});
+  expect_refusal(run_command(shell("cohort run -n 2 -- launch_probe shm nproc_per_node=3")),
+                 {"nproc_per_node is 3"});
+  expect_job(run_command(shell("cohort run -n 1 -- launch_probe shm nproc_per_node=3")), "shm",
+             {0, 0, 0});
+}
 
 }  // namespace
 }  // namespace cohort::test

@@ -16,6 +16,8 @@
 namespace {
 
 using namespace std::chrono_literals;
+using cohort::test::await_release;
+using cohort::test::is_released;
 using cohort::test::say;
 
 std::string backend;
@@ -24,16 +26,6 @@ int victim = 0;
 
 void announce(const std::string& what) {
   say(what + " is process " + std::to_string(::getpid()) + '.');
-}
-
-// The test makes this file to let the job go on.
-bool is_released() {
-  const char* const release = std::getenv("RELEASE_FILE");
-  return release == nullptr || std::filesystem::exists(release);
-}
-
-void await_release() {
-  while (!is_released()) std::this_thread::sleep_for(10ms);
 }
 
 [[noreturn]] void idle() {

@@ -17,7 +17,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using detail::ProcessState;
-using testing::HasSubstr;
 
 std::vector<pid_t> announced(const std::string& output, const std::string& what = "") {
   std::vector<pid_t> pids;
@@ -26,16 +25,6 @@ std::vector<pid_t> announced(const std::string& output, const std::string& what 
     pids.push_back(std::stoi((*found)[1]));
   }
   return pids;
-}
-
-template <class Condition>
-bool comes_true(const Condition& condition) {
-  const auto deadline = detail::deadline_in(30s);
-  while (!condition()) {
-    if (detail::Clock::now() > deadline) return false;
-    std::this_thread::sleep_for(5ms);
-  }
-  return true;
 }
 
 bool all_become(const std::vector<pid_t>& pids, ProcessState state) {
@@ -95,7 +84,7 @@ TEST_P(Supervision, StoppedWorkersAreNamedAfterTheTimeoutThoughNobodyWaitsForThe
     EXPECT_EQ(ended.status, 1);
     EXPECT_EQ(ended.survivors, 0);
     EXPECT_THAT(ended.output, HasSubstr("has been stopped for 0.3 s"));
-    EXPECT_THAT(ended.output, testing::ContainsRegex("cohort: rank . has been stopped for 1 s"));
+    EXPECT_THAT(ended.output, ContainsRegex("cohort: rank . has been stopped for 1 s"));
   }
 }
 
@@ -207,7 +196,7 @@ TEST_P(Supervision, APipeWithoutAReaderFailsTheJob) {
   for (const std::string prelude : {"", "trap '' PIPE; "}) {
     const Ended ended = run_command(bash(prelude + "exec > >(:); wait $!; " + job("shm print")));
     EXPECT_EQ(ended.status, is_spawn() ? 1 : 128 + SIGPIPE);
-    EXPECT_THAT(ended.output, testing::ContainsRegex("SIGPIPE|Broken pipe"));
+    EXPECT_THAT(ended.output, ContainsRegex("SIGPIPE|Broken pipe"));
   }
 }
 
@@ -370,7 +359,7 @@ TEST_P(SupervisionOfRun, EveryKindOfFailureIsRestarted) {
         script("-n 2 --max-restarts 1",
                R"([ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec "$0" shm none; )" + first_try));
     EXPECT_EQ(ended.status, 0) << ended.output;
-    EXPECT_THAT(ended.output, testing::ContainsRegex(cause + ".*; restart 1 of 1"));
+    EXPECT_THAT(ended.output, ContainsRegex(cause + ".*; restart 1 of 1"));
   }
 }
 

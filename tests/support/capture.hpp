@@ -1,3 +1,4 @@
+// Captures what a test and its ranks print.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -12,6 +13,14 @@ std::string stderr_of(const Action& action) {
   testing::internal::CaptureStderr();
   action();
   return testing::internal::GetCapturedStderr();
+}
+
+/// The same for standard output.
+template <class Action>
+std::string stdout_of(const Action& action) {
+  testing::internal::CaptureStdout();
+  action();
+  return testing::internal::GetCapturedStdout();
 }
 
 }  // namespace cohort::test

@@ -36,6 +36,8 @@ std::string quoted_program(const std::string& name) {
 
 std::filesystem::path build_dir() { return BUILD_DIR; }
 std::filesystem::path source_dir() { return SOURCE_DIR; }
+std::string test_plugins() { return build_dir() / "test-plugins"; }
+std::filesystem::path standin_folder() { return build_dir() / "standin"; }
 
 bool is_installed(const std::string& name) {
   for (const auto& folder : detail::split(detail::current_environment()["PATH"], ':')) {
@@ -57,6 +59,14 @@ int free_port() {
   }
 }
 
+Environment rank_variables(int rank, int world_size, int port, Environment more) {
+  more.insert({{"RANK", std::to_string(rank)},
+               {"WORLD_SIZE", std::to_string(world_size)},
+               {"MASTER_ADDR", "127.0.0.1"},
+               {"MASTER_PORT", std::to_string(port)}});
+  return more;
+}
+
 TempDir::TempDir()
     : path_(std::filesystem::temp_directory_path() /
             ("cohort-test-" + detail::random_token().substr(0, 12))) {
@@ -66,6 +76,11 @@ TempDir::TempDir()
 TempDir::~TempDir() {
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
+}
+
+void TempDir::put(const std::string& file, const std::string& line) const {
+  std::filesystem::create_directories((path_ / file).parent_path());
+  std::ofstream(path_ / file) << line << '\n';
 }
 
 Process::Process(const std::vector<std::string>& command, const Environment& environment)
@@ -118,9 +133,9 @@ Ended Process::wait(Seconds limit) {
   ::waitpid(std::exchange(pid_, -1), &status, 0);
   ended.status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 
-  const auto patience = deadline_in(3s);
+  const auto grace = deadline_in(3s);
   std::vector<pid_t> left;
-  while (!(left = descendants()).empty() && Clock::now() < patience) {
+  while (!(left = descendants()).empty() && Clock::now() < grace) {
     std::this_thread::sleep_for(10ms);
   }
   for (const pid_t survivor : left) ::kill(survivor, SIGKILL);
@@ -155,6 +170,13 @@ Ended run_command(const std::vector<std::string>& command, const Environment& en
   EXPECT_FALSE(ended.timed_out) << detail::join(command, " ") << '\n' << ended.output;
   EXPECT_EQ(ended.survivors, 0) << detail::join(command, " ") << '\n' << ended.output;
   return ended;
+}
+
+bool comes_true(const std::function<bool()>& condition, Seconds limit) {
+  for (const auto deadline = deadline_in(limit); !condition(); std::this_thread::sleep_for(2ms)) {
+    if (Clock::now() > deadline) return false;
+  }
+  return true;
 }
 
 int occurrences(const std::string& text, const std::string& part) {

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 namespace cohort::test {
 
 using detail::Environment;
+using Words = std::vector<std::string>;
 
 /// The path of a program in this build's bin folder.
 std::string program(const std::string& name);
@@ -22,12 +24,20 @@ std::string program(const std::string& name);
 std::string quoted_program(const std::string& name);
 std::filesystem::path build_dir();
 std::filesystem::path source_dir();
+/// Where the templates and the other plugins that only tests use are built.
+std::string test_plugins();
+/// Where the stand-in for CUDA and NCCL is built, on which a job with the backend `nccl` runs.
+std::filesystem::path standin_folder();
 
 /// Whether a program is on PATH.
 bool is_installed(const std::string& name);
 
 /// A loopback port that was free just now, from below the range that the kernel hands out.
 int free_port();
+
+/// The plain variables that make a process one rank of a job on loopback, added to `more`. Where
+/// both have a variable, the value in `more` stays.
+Environment rank_variables(int rank, int world_size, int port, Environment more = {});
 
 /// A folder that goes away with all that it holds.
 class TempDir {
@@ -38,6 +48,9 @@ class TempDir {
   ~TempDir();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  /// Writes a line to a file below this folder, and makes the folders on the way.
+  void put(const std::string& file, const std::string& line) const;
 
  private:
   std::filesystem::path path_;
@@ -81,6 +94,9 @@ class Process {
 /// Runs a program to its end. A missed deadline or a survivor fails the test.
 Ended run_command(const std::vector<std::string>& command, const Environment& environment = {},
                   Seconds limit = std::chrono::seconds(60));
+
+/// Polls until `condition` holds. False if time is up first.
+bool comes_true(const std::function<bool()>& condition, Seconds limit = std::chrono::seconds(30));
 
 /// How often `part` occurs in `text`.
 int occurrences(const std::string& text, const std::string& part);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "os/socket.hpp"
 #include "os/text.hpp"
 
 namespace cohort::test {
@@ -74,15 +75,42 @@ void expect_refusal(const Ended& ended, const Words& phrases) {
   for (const std::string& phrase : phrases) EXPECT_THAT(ended.output, HasSubstr(phrase));
 }
 
-Ended wait_for_all(const std::vector<std::unique_ptr<Process>>& processes) {
+ProbeJob::ProbeJob(int size, Words arguments, int port)
+    : size_(size), port_(port), arguments_(std::move(arguments)) {
+  arguments_.insert(arguments_.begin(), program("launch_probe"));
+}
+
+Process& ProbeJob::start(int rank, const Environment& environment) {
+  return ranks_.emplace_back(arguments_, rank_variables(rank, size_, port_, environment));
+}
+
+ProbeJob& ProbeJob::start_all(const Environment& environment) {
+  for (int rank = size_ - 1; rank >= 0; --rank) start(rank, environment);
+  return *this;
+}
+
+detail::Fd ProbeJob::connect() const {
+  const auto deadline = detail::deadline_in(std::chrono::seconds(30));
+  std::string reason;
+  detail::Fd fd;
+  const auto connects = [&] {
+    fd = detail::try_connect({"127.0.0.1", port_}, deadline, reason);
+    return static_cast<bool>(fd);
+  };
+  if (!comes_true(connects)) throw std::runtime_error("rank 0 does not listen: " + reason);
+  return fd;
+}
+
+Ended ProbeJob::wait() {
   Ended all;
-  for (const auto& process : processes) {
-    const Ended ended = process->wait();
+  for (Process& process : ranks_) {
+    const Ended ended = process.wait();
     EXPECT_FALSE(ended.timed_out) << ended.output;
     EXPECT_EQ(ended.survivors, 0) << ended.output;
     all.status = std::max(all.status, ended.status);
     all.output += ended.output;
   }
+  ranks_.clear();
   return all;
 }
 

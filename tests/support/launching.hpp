@@ -1,7 +1,7 @@
 // Starts launch_probe in various ways, and judges what it prints.
 #pragma once
 
-#include <memory>
+#include <list>
 #include <string>
 #include <vector>
 
@@ -9,10 +9,6 @@
 #include "support/ranks.hpp"
 
 namespace cohort::test {
-
-using Words = std::vector<std::string>;
-using testing::HasSubstr;
-using testing::Not;
 
 /// Runs a line of bash, in which launch_probe, cohort and torchrun are on the path, and mpirun may
 /// run as root and oversubscribe. A job that fails anywhere in it fails the line.
@@ -32,8 +28,29 @@ void expect_job(const Ended& ended, const std::string& backends, const std::vect
 /// Expects a failure that mentions all of `phrases`, and no rank that thinks it has a job.
 void expect_refusal(const Ended& ended, const Words& phrases);
 
-/// Waits for all, and puts their output together under the worst status.
-Ended wait_for_all(const std::vector<std::unique_ptr<Process>>& processes);
+/// A job of launch_probe whose ranks are started one by one, as a Kubernetes operator does, and
+/// meet on loopback.
+class ProbeJob {
+ public:
+  explicit ProbeJob(int size, Words arguments = {"shm"}, int port = free_port());
+
+  [[nodiscard]] int port() const { return port_; }
+
+  Process& start(int rank, const Environment& environment = {});
+  ProbeJob& start_all(const Environment& environment = {});
+
+  /// Waits for the ranks that were started, and puts their output together under the worst status.
+  Ended wait();
+
+  /// A connection to rank 0, once that listens.
+  [[nodiscard]] detail::Fd connect() const;
+
+ private:
+  int size_;
+  int port_;
+  Words arguments_;
+  std::list<Process> ranks_;
+};
 
 bool has_mpich();
 bool has_torchrun();

@@ -8,6 +8,15 @@
 #include "os/text.hpp"
 
 namespace cohort::test {
+namespace {
+
+Options for_ranks(int count, Options options) {
+  options.nproc_per_node = count;
+  if (!options.timeout) options.timeout = std::chrono::seconds(60);
+  return options;
+}
+
+}  // namespace
 
 bool forbids_skips() { return std::getenv("COHORT_TEST_NO_SKIPS") != nullptr; }
 
@@ -19,6 +28,12 @@ std::vector<std::string> transports() {
   return all;
 }
 
+std::vector<std::string> backends_and_template() {
+  std::vector<std::string> all = backends();
+  all.emplace_back("template");
+  return all;
+}
+
 bool has_backend(const std::string& name) {
   const auto all = backends();
   return std::find(all.begin(), all.end(), name) != all.end();
@@ -26,8 +41,6 @@ bool has_backend(const std::string& name) {
 
 void on_ranks(const std::string& backend, int count, const std::function<void(int)>& body,
               Options options) {
-  options.nproc_per_node = count;
-  if (!options.timeout) options.timeout = std::chrono::seconds(60);
   const auto run = [&](int rank) {
     testing::TestPartResultArray parts;
     {
@@ -45,10 +58,15 @@ void on_ranks(const std::string& backend, int count, const std::function<void(in
     if (!failures.empty()) throw std::runtime_error(failures);
   };
   try {
-    spawn(backend, run, options);
+    spawn(backend, run, for_ranks(count, std::move(options)));
   } catch (const SpawnError& error) {
     ADD_FAILURE() << backend << " with " << count << " ranks: " << error.what();
   }
+}
+
+std::string failure_of(const std::string& backend, int count, const std::function<void(int)>& body,
+                       Options options) {
+  return error_of<SpawnError>([&] { spawn(backend, body, for_ranks(count, std::move(options))); });
 }
 
 std::string backend_name(const testing::TestParamInfo<std::string>& info) {

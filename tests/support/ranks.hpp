@@ -1,7 +1,6 @@
 // Runs a test's body in real processes.
 #pragma once
 
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <functional>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "cohort/cohort.hpp"
+#include "support/matchers.hpp"
 
 /// Skips a test, visibly, for want of something on this machine. Under .ci/run it fails instead.
 #define SKIP_UNLESS(condition, missing)                                                            \
@@ -28,12 +28,19 @@ std::vector<std::string> backends();
 /// The backends that move data in a way of their own. horovod is mpi's transport.
 std::vector<std::string> transports();
 
+/// `backends()`, and the plugin template, which only `test_plugins()` holds.
+std::vector<std::string> backends_and_template();
+
 bool has_backend(const std::string& name);
 
 /// Spawns `count` ranks that run `body(rank)`. A failed expectation or an exception on any rank
 /// fails the test. The timeout is 60 s unless `options` sets one.
 void on_ranks(const std::string& backend, int count, const std::function<void(int)>& body,
               Options options = {});
+
+/// Spawns ranks as `on_ranks` does, and returns the message with which their job must fail.
+std::string failure_of(const std::string& backend, int count, const std::function<void(int)>& body,
+                       Options options = {});
 
 /// The message of the `E` that `action` throws. If it throws none, the test fails.
 template <class E = Error, class Action>

@@ -1,7 +1,5 @@
 #include "support/running_job.hpp"
 
-#include <thread>
-
 #include "support/ranks.hpp"
 
 namespace cohort::test {
@@ -9,8 +7,6 @@ namespace cohort::test {
 using namespace std::chrono_literals;
 
 bool uses_mpi(const std::string& backend) { return backend == "mpi" || backend == "horovod"; }
-
-std::filesystem::path standin_folder() { return build_dir() / "standin"; }
 
 std::vector<std::string> transports_and_nccl() {
   std::vector<std::string> names = transports();
@@ -22,34 +18,35 @@ bool can_make_namespaces() {
   return is_installed("ip") && run_command({"unshare", "--net", "--mount", "true"}).status == 0;
 }
 
+Words fault_job(const std::string& backend, const std::string& scenario, int victim) {
+  return {program("fault_job"), backend, scenario, std::to_string(victim)};
+}
+
 RunningJob::RunningJob(const std::vector<std::string>& command, Start start, int ranks,
                        Environment environment, const std::string& redirections) {
-  const auto add = [&](std::vector<std::string> words) {
+  const auto add = [&](Words words, const Environment& variables) {
     words.insert(words.end(), command.begin(), command.end());
     if (!redirections.empty())
       words.insert(words.begin(), {"sh", "-c", "exec \"$@\" " + redirections, "sh"});
-    processes_.emplace_back(words, environment);
+    processes_.emplace_back(words, variables);
   };
   environment["TMPDIR"] = scratch_.path();
   environment["OMPI_MCA_btl_vader_backing_directory"] = scratch_.path();
   if (command[1] == "nccl") environment["LD_LIBRARY_PATH"] = standin_folder();
   if (start == Start::spawned) {
     environment["COHORT_NPROC_PER_NODE"] = std::to_string(ranks);
-    add({});
+    add({}, environment);
   } else if (start == Start::supervised) {
-    add({program("cohort"), "run", "-n", std::to_string(ranks), "--"});
+    add({program("cohort"), "run", "-n", std::to_string(ranks), "--"}, environment);
   } else if (uses_mpi(command[1])) {
     add({"mpirun", "-n", std::to_string(ranks), "--bind-to", "none", "--mca", "pml", "ob1", "--mca",
-         "btl", "self,vader"});
+         "btl", "self,vader"},
+        environment);
   } else {
-    environment["WORLD_SIZE"] = std::to_string(ranks);
-    environment["MASTER_ADDR"] = "127.0.0.1";
-    environment["MASTER_PORT"] = std::to_string(free_port());
     environment["COHORT_TOKEN"] = scratch_.path();
-    for (int rank = 0; rank < ranks; ++rank) {
-      environment["RANK"] = std::to_string(rank);
-      add({});
-    }
+    const int port = free_port();
+    for (int rank = 0; rank < ranks; ++rank)
+      add({}, rank_variables(rank, ranks, port, environment));
   }
 }
 
@@ -58,13 +55,12 @@ Process& RunningJob::process(int rank) {
 }
 
 bool RunningJob::wait_for_output(const std::string& text, int times) {
-  for (const auto deadline = detail::deadline_in(60s); detail::Clock::now() < deadline;) {
+  const auto has_appeared = [&] {
     int seen = 0;
     for (const Process& process : processes_) seen += occurrences(process.output(), text);
-    if (seen >= times) return true;
-    std::this_thread::sleep_for(5ms);
-  }
-  return false;
+    return seen >= times;
+  };
+  return comes_true(has_appeared, 60s);
 }
 
 Ended RunningJob::wait(int stopped) {

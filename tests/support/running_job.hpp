@@ -20,13 +20,13 @@ enum class Start {
 
 bool uses_mpi(const std::string& backend);
 
-/// The stand-in for CUDA and NCCL, on which a job with the backend `nccl` runs.
-std::filesystem::path standin_folder();
-
 /// `transports()`, and `nccl` if its stand-in has been built.
 std::vector<std::string> transports_and_nccl();
 
 bool can_make_namespaces();
+
+/// The command for fault_job, in which the rank `victim` misbehaves as `scenario` says.
+Words fault_job(const std::string& backend, const std::string& scenario, int victim);
 
 class RunningJob {
  public:

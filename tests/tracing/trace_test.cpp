@@ -1,4 +1,6 @@
+// The trace of a job, its summary, and the file that holds it.
 #include <csignal>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
@@ -6,14 +8,13 @@
 #include "support/capture.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
+#include "support/resources.hpp"
 
 namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
 using nlohmann::json;
-using testing::ContainsRegex;
-using testing::HasSubstr;
 
 std::vector<json> events_named(const std::filesystem::path& path, const std::string& name) {
   const json trace = json::parse(read_file(path));
@@ -52,7 +53,7 @@ TEST_P(TraceOn, ShowsWhoWaitedForWhom) {
   for (const json& wait : events_named(path, "waiting for rank 1")) {
     if (wait["dur"] > 200'000) waited.insert(wait["pid"].get<int>());
   }
-  EXPECT_THAT(waited, testing::ElementsAre(0, 2));
+  EXPECT_THAT(waited, ElementsAre(0, 2));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, TraceOn, testing::ValuesIn(backends()), backend_name);
@@ -85,10 +86,10 @@ TEST(Trace, AFailedJobKeepsItsErrorAndLeavesWhatWasRecorded) {
     barrier();
     if (rank == 1) barrier();
   };
-  const Options options{.nproc_per_node = 2, .settings = {{"trace", path}}};
   // The parent ends the survivors, which must not cut their writing short.
   const auto previous = std::signal(SIGTERM, SIG_IGN);
-  EXPECT_THAT(error_of<SpawnError>([&] { spawn("shm", body, options); }), HasSubstr("rank 0 left"));
+  EXPECT_THAT(failure_of("shm", 2, body, {.settings = {{"trace", path}}}),
+              HasSubstr("rank 0 left"));
   std::signal(SIGTERM, previous);
   EXPECT_FALSE(events_named(path.string() + ".rank1", "barrier").empty());
   EXPECT_FALSE(std::filesystem::exists(path));
@@ -121,6 +122,31 @@ TEST(Trace, HorovodsTimelineShowsBucketsOfItsThreshold) {
   ::unsetenv("HOROVOD_FUSION_THRESHOLD");
   EXPECT_EQ(events_named(path, "bucket 0: b to c").size(), 4U);
   EXPECT_EQ(events_named(path, "bucket 1: a").size(), 4U);
+}
+
+TEST(TraceFile, GoesThroughALinkIntoANewFolder) {
+  const TempDir folder;
+  const std::filesystem::path link = folder.path() / "trace.json";
+  std::filesystem::create_symlink("runs/7/trace.json", link);
+  on_ranks("shm", 2, [](int /*rank*/) { barrier(); }, {.settings = {{"trace", link}}});
+  EXPECT_TRUE(std::filesystem::is_symlink(link));
+  EXPECT_THAT(read_file(folder.path() / "runs/7/trace.json"), HasSubstr("barrier"));
+}
+
+TEST(TraceFile, ThatDoesNotFitFailsTheScopeAndKeepsTheOldOne) {
+  const TempDir folder;
+  const std::filesystem::path path = folder.path() / "trace.json";
+  std::ofstream(path) << "old";
+  const auto failure_with = [](const std::filesystem::path& trace) {
+    const auto body = [](int /*rank*/) {
+      set_limit(RLIMIT_FSIZE, 16 << 10);
+      for (int call = 0; call < 500; ++call) barrier();
+    };
+    return failure_of("shm", 2, body, {.settings = {{"trace", trace}}});
+  };
+  EXPECT_THAT(failure_with(path), AllOf(HasSubstr("the trace is lost"), HasSubstr("ulimit -f")));
+  EXPECT_EQ(read_file(path), "old");
+  EXPECT_THAT(failure_with("/dev/full"), HasSubstr("No space left"));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 cohort_add_test(training_test
-  coordinator_test.cpp coordinator_end_test.cpp decisions_test.cpp gradient_sync_test.cpp
-  files_test.cpp helpers_test.cpp sampler_test.cpp)
-target_link_libraries(training_test PRIVATE nlohmann_json::nlohmann_json)
+  coordinator_test.cpp coordinator_end_test.cpp gradient_sync_test.cpp helpers_test.cpp
+  negotiator_test.cpp sampler_test.cpp saving_test.cpp)
 
 # In these copies the compiler makes every basic block call a counter, which the test defines.
 add_library(counted_agenda OBJECT

@@ -10,9 +10,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::AllOf;
-using testing::ContainsRegex;
-using testing::HasSubstr;
 
 // A rank's state that outlives its scope. It is never destroyed, so nothing else waits for it.
 struct Outliving {
@@ -30,7 +27,7 @@ Outliving& submit_and_keep(const std::string& name) {
 
 // The timeout is longer than the test's own, so a failure must come without it.
 std::string cause_of_end(const std::function<void(int)>& body) {
-  return error_of<SpawnError>([&] { spawn("shm", body, {.nproc_per_node = 2, .timeout = 1000s}); });
+  return failure_of("shm", 2, body, {.timeout = 1000s});
 }
 
 class CoordinatorEndOn : public testing::TestWithParam<std::string> {};

@@ -1,3 +1,4 @@
+// The Coordinator, which runs named calls that ranks submit in any order.
 #include <algorithm>
 #include <csignal>
 #include <numeric>
@@ -11,10 +12,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::AllOf;
-using testing::Each;
-using testing::ElementsAre;
-using testing::HasSubstr;
 using Floats = std::vector<float>;
 
 constexpr int ranks = 3;
@@ -160,11 +157,6 @@ TEST_P(CoordinatorOn, RunsEveryOperationFromAnyThreadAndJoins) {
   });
 }
 
-// What a job of two ranks fails with.
-std::string failure_of(const std::string& backend, const std::function<void(int)>& body) {
-  return error_of<SpawnError>([&] { spawn(backend, body, {.nproc_per_node = 2, .timeout = 60s}); });
-}
-
 TEST_P(CoordinatorOn, MismatchNamesTheTensorAndTheRanks) {
   const auto body = [](int rank) {
     Coordinator coordinator;
@@ -173,7 +165,7 @@ TEST_P(CoordinatorOn, MismatchNamesTheTensorAndTheRanks) {
     data.resize(1000 - rank);
     coordinator.all_reduce("fc.weight", data).wait();
   };
-  EXPECT_THAT(failure_of(GetParam(), body),
+  EXPECT_THAT(failure_of(GetParam(), 2, body),
               AllOf(HasSubstr("tensor \"fc.weight\" differs"),
                     HasSubstr("rank 0 passed all_reduce of 1000 float32 (sum)"),
                     HasSubstr("rank 1 passed all_reduce of 999 float32 (sum)")));
@@ -195,9 +187,8 @@ TEST(Coordinator, TenAndElevenBatchesNeedJoin) {
     Coordinator coordinator;
     train(coordinator, rank);
   };
-  EXPECT_THAT(
-      failure_of("shm", without_join),
-      AllOf(testing::ContainsRegex("rank 0 (left|dropped)"), HasSubstr("tensor \"gradient\"")));
+  EXPECT_THAT(failure_of("shm", 2, without_join),
+              AllOf(ContainsRegex("rank 0 (left|dropped)"), HasSubstr("tensor \"gradient\"")));
 
   const auto told = [&](int rank) {
     Coordinator coordinator;
@@ -205,9 +196,7 @@ TEST(Coordinator, TenAndElevenBatchesNeedJoin) {
     force_print(error_of<PeerError>([&] { train(coordinator, rank); }));
   };
   const auto previous = std::signal(SIGTERM, SIG_IGN);
-  testing::internal::CaptureStdout();
-  failure_of("shm", told);
-  EXPECT_THAT(testing::internal::GetCapturedStdout(),
+  EXPECT_THAT(stdout_of([&] { failure_of("shm", 2, told); }),
               HasSubstr("end each rank's loop with join()"));
   std::signal(SIGTERM, previous);
 }
@@ -260,8 +249,8 @@ TEST(Coordinator, CrossedNamesWarnAndThenTimeOut) {
     };
     on_ranks("shm", 2, body, {.settings = {{"stall_warning", "0.1"}}});
   });
-  EXPECT_THAT(errors, testing::ContainsRegex("tensor \"a\" .* has waited .* for rank 1"));
-  EXPECT_THAT(errors, testing::ContainsRegex("tensor \"b\" .* has waited .* for rank 0"));
+  EXPECT_THAT(errors, ContainsRegex("tensor \"a\" .* has waited .* for rank 1"));
+  EXPECT_THAT(errors, ContainsRegex("tensor \"b\" .* has waited .* for rank 0"));
 }
 
 void one_rank_is_late(int rank) {
@@ -294,10 +283,9 @@ TEST(Coordinator, HonoursHorovodsStallVariables) {
     coordinator.all_reduce(rank == 0 ? "left" : "right", data).wait();
   };
   std::string failure;
-  const std::string errors = stderr_of([&] { failure = failure_of("horovod", body); });
-  EXPECT_THAT(errors,
-              AllOf(HasSubstr("tensor \"conv1.bias\""), testing::Not(HasSubstr("\"left\""))));
-  EXPECT_THAT(failure, testing::ContainsRegex("tensor \"(left|right)\" .* has waited"));
+  const std::string errors = stderr_of([&] { failure = failure_of("horovod", 2, body); });
+  EXPECT_THAT(errors, AllOf(HasSubstr("tensor \"conv1.bias\""), Not(HasSubstr("\"left\""))));
+  EXPECT_THAT(failure, ContainsRegex("tensor \"(left|right)\" .* has waited"));
 }
 
 TEST(Coordinator, RefusesBadArgumentsAndGoesOn) {

@@ -1,7 +1,7 @@
 // The training layer on device buffers, against the stand-in for CUDA and NCCL.
-#include "support/on_device.hpp"
-
 #include <deque>
+
+#include "support/on_device.hpp"
 
 namespace cohort::test {
 namespace {
@@ -61,7 +61,7 @@ TEST_P(TrainingOnDevice, GradientSyncIsOrderedOnTheStream) {
     }
     options.combine = Combine::adasum;
     EXPECT_THAT(error_of([&] { return GradientSync({{"w", 1}}, options); }),
-                testing::HasSubstr("host memory"));
+                HasSubstr("host memory"));
   });
 }
 

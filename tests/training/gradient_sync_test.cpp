@@ -1,3 +1,4 @@
+// `GradientSync`, which averages gradients in buckets as they become ready.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -10,9 +11,6 @@ namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::AllOf;
-using testing::Each;
-using testing::HasSubstr;
 
 const std::vector<Parameter> model{{"a", 1001}, {"b", 3}, {"empty", 0}, {"c", 70'001}, {"d", 17}};
 

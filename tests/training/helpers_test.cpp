@@ -1,29 +1,23 @@
-#include <sys/resource.h>
+// The small helpers of a training loop, such as `one_rank_first` and `broadcast_parameters`.
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cmath>
-#include <csignal>
 #include <fstream>
 #include <iostream>
 #include <thread>
 
 #include "os/text.hpp"
+#include "support/capture.hpp"
 #include "support/command.hpp"
 #include "support/ranks.hpp"
+#include "support/resources.hpp"
 
 namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using testing::AllOf;
-using testing::Each;
-using testing::HasSubstr;
 namespace fs = std::filesystem;
-
-std::ptrdiff_t files_in(const fs::path& folder) {
-  return std::distance(fs::directory_iterator(folder), {});
-}
 
 void only_rank_0_asks(int rank) {
   const auto answer = one_rank_only([] {
@@ -59,7 +53,7 @@ void replicas_are_made_and_checked(int rank) {
   broadcast_parameters(state, 1);
   EXPECT_EQ(weights, std::vector(weights.size(), 1.5F));
   EXPECT_THAT(moments, Each(std::vector<double>(30'001, -1)));
-  EXPECT_THAT(steps, testing::ElementsAre(1, 2, 1));
+  EXPECT_THAT(steps, ElementsAre(1, 2, 1));
 
   check_replicas({steps, weights});
   if (rank == 0) weights.back() = std::nextafter(weights.back(), 2.0F);
@@ -84,7 +78,7 @@ void saves_or_fails_everywhere(int rank, const fs::path& folder) {
   EXPECT_THAT(error_of([&] { save_on_master(path / "x", "x"); }), HasSubstr("Not a directory"));
   EXPECT_THAT(error_of([&] { save_on_master(folder, "x"); }), HasSubstr("not a regular file"));
   EXPECT_EQ(read_file(path), std::string("a\0b0", 4));
-  EXPECT_EQ(files_in(folder), 1);
+  EXPECT_EQ(entries_in(folder), 1);
 }
 
 class HelpersOn : public testing::TestWithParam<std::string> {};
@@ -125,7 +119,7 @@ TEST_P(HelpersOn, OneRankFirstBlamesTheRankThatThrew) {
         },
         {.rank = 1});
   };
-  EXPECT_THAT(error_of<SpawnError>([&] { spawn(GetParam(), body, {.nproc_per_node = 2}); }),
+  EXPECT_THAT(failure_of(GetParam(), 2, body),
               AllOf(HasSubstr("rank 1"), HasSubstr("no such URL")));
 }
 
@@ -139,9 +133,9 @@ TEST(Helpers, OneRankFirstFailsTheWaitingRanksAtOnce) {
     const auto first = [] { one_rank_first([] { throw std::domain_error("no such URL"); }); };
     if (rank == 0) {
       EXPECT_EQ(error_of<std::domain_error>(first), "no such URL");
-      for (int i = 0; files_in(folder.path()) == 0 && i < 1500; ++i)
+      for (int i = 0; entries_in(folder.path()) == 0 && i < 1500; ++i)
         std::this_thread::sleep_for(1ms);
-      EXPECT_EQ(files_in(folder.path()), 1);
+      EXPECT_EQ(entries_in(folder.path()), 1);
     } else {
       EXPECT_THAT(error_of<PeerError>(first),
                   HasSubstr("rank 0 threw in one_rank_first: no such URL"));
@@ -181,43 +175,8 @@ TEST(Helpers, EachNodeHasItsFirstRank) {
   EXPECT_EQ(occurrences(read_file(folder.path() / "trace"), "process_name"), 4);
 }
 
-TEST(Helpers, ACrashWhileSavingLeavesTheOldFileAlone) {
-  const TempDir folder;
-  const fs::path path = folder.path() / "checkpoint";
-  save_on_master(path, "old");
-  const auto dies = [&](int /*rank*/) {
-    save_on_master(path, [](std::ostream& out) {
-      out << std::string(1 << 20, 'x') << std::flush;
-      std::raise(SIGKILL);
-    });
-  };
-  EXPECT_THROW(spawn("shm", dies, {.nproc_per_node = 2}), SpawnError);
-  EXPECT_EQ(read_file(path), "old");
-
-  on_ranks("shm", 2, [&](int /*rank*/) {
-    std::signal(SIGXFSZ, SIG_IGN);
-    const rlimit full_disk{1 << 16, 1 << 16};
-    ::setrlimit(RLIMIT_FSIZE, &full_disk);
-    EXPECT_THAT(error_of([&] { save_on_master(path, std::string(1 << 20, 'x')); }),
-                HasSubstr("writing failed"));
-  });
-  EXPECT_EQ(read_file(path), "old");
-}
-
-TEST(Helpers, SavingKeepsALinkAndThePermissions) {
-  const TempDir folder;
-  const fs::path path = folder.path() / "checkpoint";
-  save_on_master(path, "old");
-  fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write);
-  fs::create_symlink(path, folder.path() / "latest");
-  save_on_master(folder.path() / "latest", "new");
-  EXPECT_EQ(read_file(path), "new");
-  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
-}
-
 TEST(Helpers, OtherRanksAreSilentUnlessForced) {
-  testing::internal::CaptureStdout();
-  on_ranks("shm", 2, [](int rank) {
+  const auto body = [](int rank) {
     {
       const SilenceOtherRanks outer;
       {
@@ -228,11 +187,11 @@ TEST(Helpers, OtherRanksAreSilentUnlessForced) {
       force_print("forced %s " + std::to_string(rank));
     }
     force_print("after " + std::to_string(rank));
-  });
-  const std::string output = testing::internal::GetCapturedStdout();
+  };
+  const std::string output = stdout_of([&] { on_ranks("shm", 2, body); });
   EXPECT_THAT(detail::split(output, '\n'),
-              testing::UnorderedElementsAre("stream 0", "printf 0", "forced %s 0", "forced %s 1",
-                                            "after 0", "after 1"));
+              UnorderedElementsAre("stream 0", "printf 0", "forced %s 0", "forced %s 1", "after 0",
+                                   "after 1"));
 }
 
 }  // namespace

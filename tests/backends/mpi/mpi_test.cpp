@@ -6,10 +6,6 @@
 namespace cohort::test {
 namespace {
 
-using testing::HasSubstr;
-using testing::Not;
-using Words = std::vector<std::string>;
-
 Ended launch(int ranks, Words command) {
   command.insert(command.begin(), {MPIEXEC, "-n", std::to_string(ranks)});
   return run_command(command, {{"OMPI_MCA_pml", "ob1"},
@@ -93,7 +89,7 @@ TEST(MpiWorld, IsNotOneRankUnderALauncherThatItCannotReach) {
     const Ended ended = check_with(variables);
     EXPECT_EQ(ended.status, 1) << variables;
     EXPECT_THAT(ended.output, Not(HasSubstr("passed"))) << variables;
-    EXPECT_THAT(ended.output, testing::ContainsRegex("mpirun|mpiexec")) << variables;
+    EXPECT_THAT(ended.output, ContainsRegex("mpirun|mpiexec")) << variables;
   }
 }
 

@@ -1,22 +1,15 @@
-// The files that cohort writes for its user: new folders, links, and writes that fail.
-#include <sys/resource.h>
+// `save_on_master`: new folders, links, and writes that fail.
 
-#include <fstream>
+#include <csignal>
 
 #include "support/command.hpp"
 #include "support/ranks.hpp"
+#include "support/resources.hpp"
 
 namespace cohort::test {
 namespace {
 
-using testing::AllOf;
-using testing::HasSubstr;
 namespace fs = std::filesystem;
-
-void limit_file_size(rlim_t bytes) {
-  const rlimit limit{bytes, bytes};
-  ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &limit), 0);
-}
 
 TEST(Saving, MakesTheFolders) {
   const TempDir folder;
@@ -54,7 +47,7 @@ TEST(Saving, PastTheLimitOnAFilesSizeThrowsAndKeepsTheOldFile) {
   const fs::path path = folder.path() / "checkpoint";
   save_on_master(path, "old");
   on_ranks("shm", 2, [&](int /*rank*/) {
-    limit_file_size(64 << 10);
+    set_limit(RLIMIT_FSIZE, 64 << 10);
     const auto names_the_limit = AllOf(HasSubstr("64 KiB (ulimit -f)"), HasSubstr("raise it"));
     for (const std::size_t bytes : {(64 << 10) + 1, 1 << 20}) {
       for (const auto exceptions : {std::ios::goodbit, std::ios::badbit}) {
@@ -71,33 +64,40 @@ TEST(Saving, PastTheLimitOnAFilesSizeThrowsAndKeepsTheOldFile) {
     EXPECT_EQ(all_reduce_value(1), 2);
   });
   EXPECT_EQ(read_file(path), "old");
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
+  EXPECT_EQ(entries_in(folder.path()), 1);
 }
 
-TEST(TraceFile, GoesThroughALinkIntoANewFolder) {
+TEST(Helpers, ACrashWhileSavingLeavesTheOldFileAlone) {
   const TempDir folder;
-  const fs::path link = folder.path() / "trace.json";
-  fs::create_symlink("runs/7/trace.json", link);
-  on_ranks("shm", 2, [](int /*rank*/) { barrier(); }, {.settings = {{"trace", link}}});
-  EXPECT_TRUE(fs::is_symlink(link));
-  EXPECT_THAT(read_file(folder.path() / "runs/7/trace.json"), HasSubstr("barrier"));
-}
-
-TEST(TraceFile, ThatDoesNotFitFailsTheScopeAndKeepsTheOldOne) {
-  const TempDir folder;
-  const fs::path path = folder.path() / "trace.json";
-  std::ofstream(path) << "old";
-  const auto failure_with = [](const fs::path& trace) {
-    const auto body = [](int /*rank*/) {
-      limit_file_size(16 << 10);
-      for (int call = 0; call < 500; ++call) barrier();
-    };
-    return error_of<SpawnError>(
-        [&] { spawn("shm", body, {.nproc_per_node = 2, .settings = {{"trace", trace}}}); });
+  const fs::path path = folder.path() / "checkpoint";
+  save_on_master(path, "old");
+  const auto dies = [&](int /*rank*/) {
+    save_on_master(path, [](std::ostream& out) {
+      out << std::string(1 << 20, 'x') << std::flush;
+      std::raise(SIGKILL);
+    });
   };
-  EXPECT_THAT(failure_with(path), AllOf(HasSubstr("the trace is lost"), HasSubstr("ulimit -f")));
+  EXPECT_THROW(spawn("shm", dies, {.nproc_per_node = 2}), SpawnError);
   EXPECT_EQ(read_file(path), "old");
-  EXPECT_THAT(failure_with("/dev/full"), HasSubstr("No space left"));
+
+  on_ranks("shm", 2, [&](int /*rank*/) {
+    std::signal(SIGXFSZ, SIG_IGN);
+    set_limit(RLIMIT_FSIZE, 1 << 16);
+    EXPECT_THAT(error_of([&] { save_on_master(path, std::string(1 << 20, 'x')); }),
+                HasSubstr("writing failed"));
+  });
+  EXPECT_EQ(read_file(path), "old");
+}
+
+TEST(Helpers, SavingKeepsALinkAndThePermissions) {
+  const TempDir folder;
+  const fs::path path = folder.path() / "checkpoint";
+  save_on_master(path, "old");
+  fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write);
+  fs::create_symlink(path, folder.path() / "latest");
+  save_on_master(folder.path() / "latest", "new");
+  EXPECT_EQ(read_file(path), "new");
+  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
 }
 
 }  // namespace

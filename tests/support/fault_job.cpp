@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
-#include <filesystem>
 #include <thread>
 
 #include "cohort/cohort.hpp"
@@ -21,7 +20,7 @@ int victim = 0;
 
 std::string me() { return "worker " + std::to_string(cohort::get_rank()); }
 
-// Large enough to leave every backend's first round.
+// Too large for any backend's fast path for small calls.
 constexpr std::size_t count = 100'000;
 
 void differ(std::vector<float>& data, bool is_victim) {
@@ -194,10 +193,7 @@ void outstay_the_scope() {
   cohort::initialize(backend);
   const bool is_victim = cohort::get_rank() == victim;
   cohort::finalize();
-  const char* const release = std::getenv("RELEASE_FILE");
-  while (is_victim && release != nullptr && !std::filesystem::exists(release)) {
-    std::this_thread::sleep_for(10ms);
-  }
+  if (is_victim) cohort::test::await_release();
 }
 
 }  // namespace
