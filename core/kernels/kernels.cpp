@@ -1,4 +1,5 @@
-// Highway compiles this file once for each instruction set.
+// The arithmetic kernels. Highway, a SIMD library, compiles this file once for each instruction
+// set.
 //
 // Only its headers are used, and the set is chosen at the end of this file: loading libhwy 1.0
 // calibrates a timer, which adds 6 ms to the start of every process.
@@ -14,8 +15,8 @@
 #if defined(__x86_64__)
 #define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR)
 #else
-// The kernels keep vectors in arrays, which those of SVE and RISC-V cannot be in, having no fixed
-// size. A CPU with SVE also has NEON.
+// The kernels keep vectors in arrays, which is impossible for those of SVE and RISC-V, since they
+// have no fixed size. A CPU with SVE also has NEON.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #ifndef HWY_COMPILE_ONLY_STATIC
 #define HWY_COMPILE_ONLY_STATIC
@@ -35,7 +36,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Outputs = std::span<void* const>;
 using Inputs = std::span<const void* const>;
 
-// What a floating-point type is computed in.
+// The type in which arithmetic on the floating-point type T is done.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
@@ -59,7 +60,8 @@ HWY_INLINE hn::Vec<D> load(D d, const T* from) {
   }
 }
 
-// To nearest, ties to even. A NaN here has empty low bits, so it cannot carry over.
+// Rounds floats to bfloat16, to nearest with ties to even, and leaves the result in the upper 16
+// bits. The lower bits of a NaN here are 0, so rounding cannot turn it into a number.
 template <class D>
 HWY_INLINE auto round_to_upper_half(D /*d*/, hn::Vec<D> value) {
   const hn::RebindToUnsigned<D> wide;
@@ -87,8 +89,9 @@ HWY_INLINE void store(hn::Vec<D> value, D d, T* to) {
   }
 }
 
-// Several vectors at once. The lanes may come in any order that `store_run` undoes, so pairs of
-// bfloat16 are split into the even and the odd ones, which takes no shuffle.
+// A run is several vectors that are loaded and stored together. Its lanes may come in any order
+// that `store_run` undoes, so bfloat16 is split into the even and the odd elements, which takes no
+// shuffle.
 template <class T, std::size_t length>
 constexpr bool in_pairs =
     std::is_same_v<T, bfloat16> && length % 2 == 0 && HWY_TARGET != HWY_SCALAR;
@@ -139,26 +142,26 @@ HWY_INLINE hn::Vec<D> combine(D d, hn::Vec<D> a, hn::Vec<D> b) {
   }
 }
 
-// Applied to each result. At most one of the two is not 1.
-struct Finish {
+// Each result is multiplied by `factor` or divided by `divisor`; at most one of them is not 1.
+struct Scaling {
   double factor = 1;
   double divisor = 1;
 
-  static Finish dividing_by(std::size_t n) {
+  static Scaling dividing_by(std::size_t n) {
     const auto divisor = static_cast<double>(n);
-    return std::has_single_bit(n) ? Finish{1 / divisor, 1} : Finish{1, divisor};
+    return std::has_single_bit(n) ? Scaling{1 / divisor, 1} : Scaling{1, divisor};
   }
 };
 
 // Works from `first` on in steps of `unroll` vectors, and returns where it stopped.
 template <class T, Op op, std::size_t unroll, class D>
 HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::size_t first,
-                                      std::size_t count, Finish finish) {
+                                      std::size_t count, Scaling scaling) {
   constexpr std::size_t lanes = hn::MaxLanes(D());
-  const auto factor = hn::Set(d, static_cast<Wide<T>>(finish.factor));
-  const auto divisor = hn::Set(d, static_cast<Wide<T>>(finish.divisor));
-  const bool multiplies = finish.factor != 1;
-  const bool divides = finish.divisor != 1;
+  const auto factor = hn::Set(d, static_cast<Wide<T>>(scaling.factor));
+  const auto divisor = hn::Set(d, static_cast<Wide<T>>(scaling.divisor));
+  const bool multiplies = scaling.factor != 1;
+  const bool divides = scaling.divisor != 1;
   std::size_t i = first;
   for (; i + (unroll * lanes) <= count; i += unroll * lanes) {
     hn::Vec<D> sums[unroll];
@@ -179,42 +182,43 @@ HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::
 }
 
 template <class T, Op op>
-HWY_NOINLINE void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, Finish finish) {
+HWY_NOINLINE void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count,
+                                Scaling scaling) {
   const hn::ScalableTag<Wide<T>> whole;
   const hn::CappedTag<Wide<T>, 1> single;
   std::size_t done = 0;
   if (count >= hn::Lanes(whole)) {
-    done = reduce_vectors<T, op, 4>(whole, outputs, inputs, done, count, finish);
-    done = reduce_vectors<T, op, 1>(whole, outputs, inputs, done, count, finish);
+    done = reduce_vectors<T, op, 4>(whole, outputs, inputs, done, count, scaling);
+    done = reduce_vectors<T, op, 1>(whole, outputs, inputs, done, count, scaling);
   }
-  reduce_vectors<T, op, 1>(single, outputs, inputs, done, count, finish);
+  reduce_vectors<T, op, 1>(single, outputs, inputs, done, count, scaling);
 }
 
 template <class T>
-void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, Op op, Finish finish) {
+void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, Op op, Scaling scaling) {
   switch (op) {
     case Op::product:
-      return reduce_floats<T, Op::product>(outputs, inputs, count, finish);
+      return reduce_floats<T, Op::product>(outputs, inputs, count, scaling);
     case Op::min:
-      return reduce_floats<T, Op::min>(outputs, inputs, count, finish);
+      return reduce_floats<T, Op::min>(outputs, inputs, count, scaling);
     case Op::max:
-      return reduce_floats<T, Op::max>(outputs, inputs, count, finish);
+      return reduce_floats<T, Op::max>(outputs, inputs, count, scaling);
     default:
-      return reduce_floats<T, Op::sum>(outputs, inputs, count, finish);
+      return reduce_floats<T, Op::sum>(outputs, inputs, count, scaling);
   }
 }
 
 void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, DataType type, Op op,
-                   Finish finish) {
+                   Scaling scaling) {
   switch (type) {
     case DataType::float16:
-      return reduce_floats<float16>(outputs, inputs, count, op, finish);
+      return reduce_floats<float16>(outputs, inputs, count, op, scaling);
     case DataType::bfloat16:
-      return reduce_floats<bfloat16>(outputs, inputs, count, op, finish);
+      return reduce_floats<bfloat16>(outputs, inputs, count, op, scaling);
     case DataType::float32:
-      return reduce_floats<float>(outputs, inputs, count, op, finish);
+      return reduce_floats<float>(outputs, inputs, count, op, scaling);
     default:
-      return reduce_floats<double>(outputs, inputs, count, op, finish);
+      return reduce_floats<double>(outputs, inputs, count, op, scaling);
   }
 }
 
@@ -285,22 +289,22 @@ void reduce_integers(Outputs outputs, Inputs inputs, std::size_t bytes, DataType
 
 void reduce(Outputs outputs, Inputs inputs, std::size_t count, DataType type, Op op) {
   if (!is_floating(type)) return reduce_integers(outputs, inputs, count * size_of(type), type, op);
-  const Finish finish = op == Op::avg ? Finish::dividing_by(inputs.size()) : Finish{};
-  reduce_floats(outputs, inputs, count, type, op, finish);
+  const Scaling scaling = op == Op::avg ? Scaling::dividing_by(inputs.size()) : Scaling{};
+  reduce_floats(outputs, inputs, count, type, op, scaling);
 }
 
-void finish_floats(ConstBuffer in, Buffer out, Finish finish) {
+void scale_floats(ConstBuffer in, Buffer out, Scaling scaling) {
   const std::array outputs{out.data()};
   const std::array inputs{in.data()};
-  reduce_floats(outputs, inputs, in.count(), in.type(), Op::sum, finish);
+  reduce_floats(outputs, inputs, in.count(), in.type(), Op::sum, scaling);
 }
 
 void divide(Buffer data, int divisor) {
-  if (is_floating(data.type())) return finish_floats(data, data, Finish::dividing_by(divisor));
+  if (is_floating(data.type())) return scale_floats(data, data, Scaling::dividing_by(divisor));
   kernels_for(data.type()).divide(data.data(), data.size_bytes(), divisor);
 }
 
-void scale(ConstBuffer in, Buffer out, double factor) { finish_floats(in, out, {factor, 1}); }
+void scale(ConstBuffer in, Buffer out, double factor) { scale_floats(in, out, {factor, 1}); }
 
 template <class From, class To>
 void convert_elements(const void* in, void* out, std::size_t count) {

@@ -31,6 +31,7 @@ struct Kernels {
 /// The sets that this CPU can run, best first.
 std::vector<Kernels> runnable_kernels();
 
+/// The best set.
 inline const Kernels& kernels() {
   static const Kernels best = runnable_kernels().front();
   return best;

@@ -14,8 +14,8 @@ namespace {
 
 using Hosts = std::vector<std::string>;
 
-// Places the process on one of `hosts`, which the variable `source` lists from the master on.
-void place_among(const Hosts& hosts, std::size_t index, const char* source, Launch& launch) {
+// Makes this node number `index` of `hosts`, which the variable `source` lists, master first.
+void set_node(const Hosts& hosts, std::size_t index, const char* source, Launch& launch) {
   if (hosts.size() > rank_limit) {
     throw Error(fmt::format("{} lists more than {} nodes", source, rank_limit));
   }
@@ -61,7 +61,7 @@ void complete_sagemaker(const Variables& variables, Launch& launch) {
   if (own == hosts.end()) {
     throw Error(variables.phrase("SM_CURRENT_HOST") + ", which is not in SM_HOSTS");
   }
-  place_among(hosts, own - hosts.begin(), "SM_HOSTS", launch);
+  set_node(hosts, own - hosts.begin(), "SM_HOSTS", launch);
 }
 
 void complete_aws_batch(const Variables& variables, Launch& launch) {
@@ -100,11 +100,10 @@ void complete_vertex(const Variables& variables, Launch& launch) {
   } catch (const nlohmann::json::exception&) {
     throw Error(variables.phrase("CLUSTER_SPEC") + ", but must be JSON with a cluster and a task");
   }
-  if (own) return place_among(hosts, *own, "CLUSTER_SPEC", launch);
+  if (own) return set_node(hosts, *own, "CLUSTER_SPEC", launch);
   launch.sign_of_wider_job = fmt::format(
       "CLUSTER_SPEC gives this node the task {}, which is none of those that train, so it runs "
-      "apart "
-      "from the others",
+      "apart from the others",
       quote(type));
 }
 

@@ -1,6 +1,6 @@
-// What the table of launchers needs, beyond its columns, of the services that start one process on
-// each node. Each function sets `world_size` to the number of nodes and `rank` to this node's, with
-// the master as node 0, or throws an `Error` that names a bad variable.
+// The `complete` functions, for the table in launchers.cpp, of the services that start one process
+// on each node. Each sets `world_size` to the number of nodes and `rank` to this node's number,
+// with the master as node 0, or throws an `Error` that names a bad variable.
 #pragma once
 
 #include "launch/launch.hpp"
@@ -8,13 +8,12 @@
 
 namespace cohort::detail {
 
-/// It also makes a pod that is meant for one process a rank, and refuses one that is meant for
-/// more.
+/// A pod that is meant to run one process becomes a rank. One that is meant for more cannot join.
 void complete_kubeflow(const Variables& variables, Launch& launch);
 
 void complete_sagemaker(const Variables& variables, Launch& launch);
 
-/// The main node is not told its own address.
+/// AWS Batch does not tell the main node its own address, so `master_addr` stays unset there.
 void complete_aws_batch(const Variables& variables, Launch& launch);
 
 void complete_skypilot(const Variables& variables, Launch& launch);

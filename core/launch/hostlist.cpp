@@ -12,7 +12,6 @@ namespace cohort::detail {
 namespace {
 
 constexpr std::size_t longest_name = 255;
-constexpr std::size_t most_hosts = rank_limit;
 constexpr auto npos = std::string_view::npos;
 
 class ListParser {
@@ -57,7 +56,7 @@ class ListParser {
   }
 
   void check_count(std::size_t count) const {
-    if (count > most_hosts) refuse(fmt::format("there are more than {} nodes", most_hosts));
+    if (count > rank_limit) refuse(fmt::format("there are more than {} nodes", rank_limit));
   }
 
   // Unlike `split`, it keeps empty fields, which are errors here.
@@ -79,7 +78,8 @@ class ListParser {
     return static_cast<std::size_t>(*value);
   }
 
-  // What stands between two brackets. A range is padded to the written width of its lower bound.
+  // Expands the text between two brackets. A range is padded to the written width of its lower
+  // bound.
   [[nodiscard]] std::vector<std::string> numbers(std::string_view ranges) const {
     std::vector<std::string> all;
     for (const std::string_view range : fields(ranges)) {

@@ -1,4 +1,4 @@
-// Slurm's compressed lists.
+// Expands Slurm's compressed lists of hostnames and of task counts.
 #pragma once
 
 #include <string>

@@ -12,7 +12,7 @@
 #include <memory>
 
 #include "cohort/error.hpp"
-#include "launch/rendezvous.hpp"
+#include "os/socket.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 
@@ -21,8 +21,10 @@ namespace {
 
 bool is_ipv6(const std::string& address) { return address.find(':') != std::string::npos; }
 
-// Names or addresses. The first that exists here wins, so one list can serve unlike nodes.
-std::vector<Interface> named(const std::string& list, const std::vector<Interface>& interfaces) {
+// `list` has names or addresses. The first that exists here wins, so that one list can serve nodes
+// whose interfaces differ.
+std::vector<Interface> first_listed(const std::string& list,
+                                    const std::vector<Interface>& interfaces) {
   std::vector<Interface> found;
   for (const std::string& entry : split(list, ',')) {
     const std::string name = cleaned(entry);
@@ -34,8 +36,9 @@ std::vector<Interface> named(const std::string& list, const std::vector<Interfac
   return found;
 }
 
-// NCCL's form: prefixes, or whole names after "=", and all others after "^".
-std::vector<Interface> matching(std::string_view filter, const std::vector<Interface>& interfaces) {
+// The filter lists prefixes of names. A leading "=" asks for whole names, and "^" inverts it.
+std::vector<Interface> matching_nccl_filter(std::string_view filter,
+                                            const std::vector<Interface>& interfaces) {
   const bool exclude = filter.starts_with('^');
   if (exclude) filter.remove_prefix(1);
   const bool exact = filter.starts_with('=');
@@ -43,7 +46,7 @@ std::vector<Interface> matching(std::string_view filter, const std::vector<Inter
   const std::vector<std::string> names = split(filter, ',');
   std::vector<Interface> found;
   for (const Interface& interface : interfaces) {
-    const bool listed = std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const bool listed = std::ranges::any_of(names, [&](const std::string& name) {
       return exact ? interface.name == name : interface.name.starts_with(name);
     });
     if (listed != exclude) found.push_back(interface);
@@ -105,7 +108,8 @@ std::optional<Interface> chosen_interface(const Settings& settings, const Enviro
   const auto nccl = lookup(environment, "NCCL_SOCKET_IFNAME");
   const auto& names = settings.interface ? settings.interface : gloo;
   if (!names && !nccl) return std::nullopt;
-  const auto found = names ? named(*names, interfaces) : matching(*nccl, interfaces);
+  const auto found =
+      names ? first_listed(*names, interfaces) : matching_nccl_filter(*nccl, interfaces);
   if (found.empty()) {
     const char* variable = gloo ? "GLOO_SOCKET_IFNAME" : "NCCL_SOCKET_IFNAME";
     std::vector<std::string> known;
@@ -119,16 +123,15 @@ std::optional<Interface> chosen_interface(const Settings& settings, const Enviro
     return std::tuple(!is_loopback(interface.address), interface.address == hint,
                       is_ipv6(interface.address) == is_ipv6(hint));
   };
-  return *std::max_element(found.begin(), found.end(),
-                           [&](const auto& a, const auto& b) { return merit(a) < merit(b); });
+  return std::ranges::max(found, {}, merit);
 }
 
 std::string data_address(const Settings& settings, const Environment& environment, bool one_node,
                          const std::string& toward_master) {
   // A misspelt name is an error on one node too. NCCL's filter is often set for a whole site, and
   // need not fit a machine that works alone.
-  const bool named_one = settings.interface || lookup(environment, "GLOO_SOCKET_IFNAME");
-  if (named_one || (!one_node && lookup(environment, "NCCL_SOCKET_IFNAME"))) {
+  const bool is_named = settings.interface || lookup(environment, "GLOO_SOCKET_IFNAME");
+  if (is_named || (!one_node && lookup(environment, "NCCL_SOCKET_IFNAME"))) {
     const auto chosen = chosen_interface(settings, environment, list_interfaces(), toward_master);
     if (!one_node) return chosen->address;
   }

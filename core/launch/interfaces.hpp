@@ -15,14 +15,14 @@ struct Interface {
   std::string address;  ///< Numeric.
 };
 
-/// All but the link-local ones, which no other node could use as they stand. IPv4 comes first.
+/// Leaves out link-local addresses, which no other node could use unchanged. IPv4 comes first.
 std::vector<Interface> list_interfaces();
 
-/// Whether the text itself says loopback. A name that resolves to 127.0.1.1 here does not: on other
-/// nodes it means this machine.
+/// Whether `host` is "localhost" or a numeric loopback address. Another name that resolves to
+/// 127.0.1.1 here does not count, since on other nodes it means this machine.
 bool is_loopback(const std::string& host);
 
-/// For a caller whom another node has refused.
+/// To be appended to the message that another node has refused a connection.
 inline constexpr const char* loopback_hint =
     " (a node that is given 127.0.0.1 as its own address listens only there)";
 
@@ -30,10 +30,16 @@ inline constexpr const char* loopback_hint =
 std::optional<std::string> address_toward(const std::string& host);
 
 /// What the `interface` setting, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME picks, if one is set.
-/// Among several it prefers the address `hint`, then that one's family. Throws an `Error` that
+/// Among several it prefers the address `hint`, then that address's family. Throws an `Error` that
 /// lists the interfaces if none fits.
 std::optional<Interface> chosen_interface(const Settings& settings, const Environment& environment,
                                           const std::vector<Interface>& interfaces,
                                           const std::string& hint);
+
+/// The numeric address that this rank's backend should use: loopback in a job on `one_node`, else
+/// that of `chosen_interface`, else `toward_master`. The last is this end of the connection to rank
+/// 0 or, on rank 0's node, the address at which another node reached it.
+std::string data_address(const Settings& settings, const Environment& environment, bool one_node,
+                         const std::string& toward_master);
 
 }  // namespace cohort::detail

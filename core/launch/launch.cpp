@@ -13,44 +13,46 @@
 namespace cohort::detail {
 namespace {
 
-// Set by `worker_environment`. The first equals TORCHELASTIC_RUN_ID until a torchrun inside
-// replaces that. The second lists the fingerprints of the launchers that were there already.
-constexpr const char* own_mark = "COHORT_RUN_ID";
-constexpr const char* outer_mark = "COHORT_RUN_INSIDE";
+// `worker_environment` sets both. The first equals TORCHELASTIC_RUN_ID, unless a torchrun that the
+// worker has started has replaced the latter. The second lists the fingerprints of the launchers
+// whose variables the worker has merely inherited.
+constexpr const char* run_id_variable = "COHORT_RUN_ID";
+constexpr const char* outer_launchers_variable = "COHORT_RUN_INSIDE";
 
 // Whether the launcher's variables are set, and were not there before cohort started this process.
-bool is_new(const Launcher& launcher, const Variables& variables, Launcher::Starts kind) {
+bool has_started_us(const Launcher& launcher, const Variables& variables, Launcher::Starts kind) {
+  const std::string outer = variables.text(outer_launchers_variable);
   return launcher.starts == kind && launcher.applies(variables) &&
-         variables.text(outer_mark).find(launcher.fingerprint(variables)) == std::string::npos;
+         outer.find(launcher.fingerprint(variables)) == outer.npos;
 }
 
-// The innermost of its kind.
+// The innermost launcher of this kind, or null.
 const Launcher* find_launcher(const Variables& variables, Launcher::Starts kind) {
   for (const Launcher& launcher : launchers()) {
-    if (is_new(launcher, variables, kind)) return &launcher;
+    if (has_started_us(launcher, variables, kind)) return &launcher;
   }
   return nullptr;
 }
 
 Launch read_torchrun_or_cohort(const Environment& environment) {
   const Variables variables(environment);
-  const bool is_own = variables.text(own_mark) == variables.text("TORCHELASTIC_RUN_ID");
+  const bool is_own = variables.text(run_id_variable) == variables.text("TORCHELASTIC_RUN_ID");
   const Launcher* inner = is_own ? find_launcher(variables, Launcher::Starts::ranks) : nullptr;
   if (inner == nullptr) {
     Launch launch = torchrun_launcher().read(variables);
     if (is_own) launch.launcher = "cohort";
-    launch.reason = fmt::format("{} is set", is_own ? own_mark : "TORCHELASTIC_RUN_ID");
+    launch.reason = fmt::format("{} is set", is_own ? run_id_variable : "TORCHELASTIC_RUN_ID");
     launch.port_is_chosen = false;
     return launch;
   }
-  // A launcher that a worker has started inherits a place and a master that are not its own.
+  // One of cohort's workers has started `inner`, whose ranks inherit that worker's rank and master.
   Environment rest = environment;
   for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "RANK"}) rest.erase(name);
   if (variables.get("WORLD_SIZE") == variables.get("ROLE_WORLD_SIZE")) rest.erase("WORLD_SIZE");
   return inner->read(Variables(rest));
 }
 
-bool has_plain_pair(const Variables& variables) {
+bool has_rank_and_size(const Variables& variables) {
   return variables.has("RANK") && variables.has("WORLD_SIZE");
 }
 
@@ -65,11 +67,12 @@ std::string describe_conflict(const Variables& variables, const Launcher& launch
   throw Error(conflict + "; RANK and WORLD_SIZE are left over from outside the job, so unset them");
 }
 
-// Either a script copied the launcher's numbers, or they are left from outside, or each task
-// started workers of its own. Only the last makes the world larger.
-Launch weigh_plain_variables(const Variables& variables, const Launcher& launcher) {
+// Decides between a launcher and RANK and WORLD_SIZE, if those are set too. Either a script copied
+// the launcher's numbers, or they are left over from outside the job, or each of the launcher's
+// tasks started workers of its own. Only the last makes the world larger, and overrules it.
+Launch read_unless_overruled(const Variables& variables, const Launcher& launcher) {
   Launch launch = launcher.read(variables);
-  if (!has_plain_pair(variables)) return launch;
+  if (!has_rank_and_size(variables)) return launch;
   const std::string conflict = describe_conflict(variables, launcher, launch);
   const auto size = variables.integer("WORLD_SIZE");
   if (launch.knows_size && !(size > launch.world_size)) {
@@ -102,6 +105,7 @@ std::int64_t count_allocated_nodes(const Variables& variables) {
 
 // A container or a wrapper script may let only some of a launcher's variables through.
 std::optional<std::string> find_stray_variable(const Variables& variables) {
+  // Each variable, with the value that it has in a job of one rank.
   std::vector<std::pair<const char*, int>> of_one_rank{
       {"LOCAL_RANK", 0}, {"LOCAL_WORLD_SIZE", 1}, {"GROUP_RANK", 0}, {"NODE_RANK", 0}};
   for (const Launcher& row : launchers()) {
@@ -114,7 +118,7 @@ std::optional<std::string> find_stray_variable(const Variables& variables) {
   return std::nullopt;
 }
 
-Launch read_none(const Variables& variables, const std::optional<Launch>& nodes) {
+Launch read_without_launcher(const Variables& variables, const std::optional<Launch>& nodes) {
   Launch launch;
   launch.reason = "no launcher's variables are set";
   launch.local_rank = 0;
@@ -157,19 +161,20 @@ Launch read_none(const Variables& variables, const std::optional<Launch>& nodes)
 }
 
 // Variables do not show which of two launchers started the other, so the table's order may be
-// wrong. That matters most where it makes a job of one.
-Launch look_past_job_of_one(const Variables& variables, Launch launch) {
+// wrong. If the winner makes a job of one rank while another launcher has several, prefer that
+// other launcher or warn of it.
+Launch recheck_job_of_one(const Variables& variables, Launch launch) {
   if (launch.world_size > 1 || launch.obstacle || launch.launcher == "cohort" ||
       launch.launcher == "env") {
     return launch;
   }
   for (const Launcher& other : launchers()) {
-    if (!is_new(other, variables, Launcher::Starts::ranks)) continue;
+    if (!has_started_us(other, variables, Launcher::Starts::ranks)) continue;
     const auto size = variables.integer(other.size);
     if (!(size > 1 || variables.integer(other.rank) > 0 || variables.integer(other.local_size) > 1))
       continue;
     // A step of one task is most often a shell, from which the other launcher was started.
-    if (launch.launcher == "slurm") return weigh_plain_variables(variables, other);
+    if (launch.launcher == "slurm") return read_unless_overruled(variables, other);
     launch.warnings.push_back(fmt::format(
         "{} made this process a job of one, so it runs apart from the others that {} started ({})",
         launch.launcher, other.name, variables.phrase(size > 1 ? other.size : other.rank)));
@@ -181,19 +186,20 @@ Launch look_past_job_of_one(const Variables& variables, Launch launch) {
 Launch read_innermost(const Environment& environment, const std::optional<Launch>& nodes) {
   const Variables variables(environment);
   if (torchrun_launcher().applies(variables)) {
-    return look_past_job_of_one(variables, read_torchrun_or_cohort(environment));
+    return recheck_job_of_one(variables, read_torchrun_or_cohort(environment));
   }
   if (const Launcher* launcher = find_launcher(variables, Launcher::Starts::ranks)) {
-    return look_past_job_of_one(variables, weigh_plain_variables(variables, *launcher));
+    return recheck_job_of_one(variables, read_unless_overruled(variables, *launcher));
   }
-  // Half of the pair is an error, unless it describes a lone process anyway.
-  if (has_plain_pair(variables) || variables.get("RANK").value_or("0") != "0" ||
+  // Reading fails if only one of the two is set, so ignore one that describes a lone process
+  // anyway.
+  if (has_rank_and_size(variables) || variables.get("RANK").value_or("0") != "0" ||
       variables.get("WORLD_SIZE").value_or("1") != "1") {
     return plain_launcher().read(variables);
   }
   if (nodes && (nodes->world_size > 1 || nodes->obstacle) && !variables.has("WORLD_SIZE"))
     return *nodes;
-  return read_none(variables, nodes);
+  return read_without_launcher(variables, nodes);
 }
 
 }  // namespace
@@ -205,10 +211,10 @@ std::optional<Launch> detect_nodes(const Environment& environment) {
   try {
     return service->read(variables);
   } catch (const Error&) {
-    // The user's own settings may still place the process.
+    // It is no error yet, since the user's own settings may still give the process a rank.
     Launch launch;
     launch.launcher = service->name;
-    launch.reason = fmt::format("{} is set", service->sign);
+    launch.reason = fmt::format("{} is set", service->marker);
     launch.obstacle = text_of(std::current_exception());
     launch.knows_size = false;
     read_master(variables, launch);
@@ -221,7 +227,7 @@ Launch detect_launch(const Environment& environment) {
   Launch launch = read_innermost(environment, nodes);
   launch.has_neighbours =
       lookup(environment, "KUBERNETES_SERVICE_HOST") || (nodes && nodes->world_size > 1);
-  // MPI may know of a world that no variable here tells of.
+  // Without a launcher or a size, MPI may yet reveal ranks on other nodes.
   if (launch.launcher != "none" && launch.knows_size) {
     launch.one_node =
         launch.world_size == 1 || launch.local_size == launch.world_size || launch.nnodes == 1;
@@ -236,7 +242,8 @@ Launch current_launch() {
   const Launcher* overruled = find_launcher(variables, Launcher::Starts::ranks);
   if (launch.launcher != "env" || overruled == nullptr || launch.world_size == 1) return launch;
   if (overruled->read(variables).world_size == 1) return launch;
-  // If the launcher's own process had this pair, then so have all of its tasks.
+  // RANK and WORLD_SIZE have overruled a launcher. But if the launcher's own process had the same
+  // values, all of its tasks have inherited them, and they are wrong.
   for (pid_t pid = ::getppid(); pid > 1; pid = parent_of(pid)) {
     const Environment earlier = environment_of(pid);
     if (lookup(earlier, overruled->rank)) continue;
@@ -262,9 +269,9 @@ Environment worker_environment(const NodePlan& plan, int local_rank, const Envir
   const std::string size = std::to_string(plan.world_size());
   const std::string run = plan.job_id.empty() ? "none" : plan.job_id;
   const Variables variables(outer);
-  std::vector<std::string> around;
+  std::vector<std::string> outer_launchers;
   for (const Launcher& launcher : launchers()) {
-    if (launcher.applies(variables)) around.push_back(launcher.fingerprint(variables));
+    if (launcher.applies(variables)) outer_launchers.push_back(launcher.fingerprint(variables));
   }
   Environment environment{
       {"RANK", rank},
@@ -279,8 +286,8 @@ Environment worker_environment(const NodePlan& plan, int local_rank, const Envir
       {"TORCHELASTIC_RUN_ID", run},
       {"TORCHELASTIC_RESTART_COUNT", std::to_string(plan.restart_count)},
       {"TORCHELASTIC_USE_AGENT_STORE", "False"},
-      {own_mark, run},
-      {outer_mark, join(around, ",")},
+      {run_id_variable, run},
+      {outer_launchers_variable, join(outer_launchers, ",")},
   };
   if (!plan.master_addr.empty()) environment["MASTER_ADDR"] = plan.master_addr;
   if (plan.master_port != 0) environment["MASTER_PORT"] = std::to_string(plan.master_port);

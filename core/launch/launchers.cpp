@@ -23,7 +23,7 @@ void complete_torchrun(const Variables& variables, Launch& launch) {
   // master's address in its own way, so neither of those can be part of the id.
   launch.job_id += fmt::format(":{}", launch.master_port.value_or(0));
   // With --virtual-local-rank every worker has LOCAL_RANK=0 and sees one GPU. A node's ranks are
-  // consecutive, so this is right if the nodes are alike. If they are not, the meeting corrects it.
+  // consecutive, so this is right if the nodes are alike. If not, the server corrects it.
   const std::string gpus = variables.text("CUDA_VISIBLE_DEVICES");
   if (launch.local_rank == 0 && launch.local_size && !gpus.empty() && gpus.find(',') == gpus.npos &&
       launch.world_size == launch.nnodes.value_or(1) * std::int64_t{*launch.local_size}) {
@@ -66,7 +66,7 @@ bool is_mpi_singleton(const Variables& variables) {
 // docs/support.md has the same table in words.
 // clang-format off
 constexpr Launcher torchrun_row{
-    .name = "torchrun", .sign = "TORCHELASTIC_RUN_ID",
+    .name = "torchrun", .marker = "TORCHELASTIC_RUN_ID",
     .rank = "RANK", .size = "WORLD_SIZE", .local_rank = "LOCAL_RANK",
     .local_size = "LOCAL_WORLD_SIZE", .node_rank = "GROUP_RANK", .nnodes = "GROUP_WORLD_SIZE",
     .job = "TORCHELASTIC_RUN_ID", .complete = complete_torchrun};
@@ -87,82 +87,82 @@ constexpr std::array launcher_rows{
              .rank = "OMPI_COMM_WORLD_RANK", .size = "OMPI_COMM_WORLD_SIZE",
              .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK", .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
              .job = "PMIX_NAMESPACE OMPI_MCA_orte_precondition_transports",
-             .complete = complete_openmpi, .passes = "mpirun -x {0}={1}"},
-    Launcher{.name = "prterun", .mpi = yes, .sign = "PRTE_LAUNCHED",
+             .complete = complete_openmpi, .pass_flag = "mpirun -x {0}={1}"},
+    Launcher{.name = "prterun", .mpi = yes, .marker = "PRTE_LAUNCHED",
              .except = [](const Variables& variables) { return !variables.has("PMIX_RANK"); },
-             .rank = "PMIX_RANK", .job = "PMIX_NAMESPACE", .passes = "prterun -x {0}={1}"},
+             .rank = "PMIX_RANK", .job = "PMIX_NAMESPACE", .pass_flag = "prterun -x {0}={1}"},
     // Hydra, the mpiexec of MPICH, Intel MPI and MVAPICH. With -pmi-port it gives no size.
-    Launcher{.name = "mpich", .mpi = yes, .sign = "MPI_LOCALRANKID",
+    Launcher{.name = "mpich", .mpi = yes, .marker = "MPI_LOCALRANKID",
              .except = [](const Variables& variables) { return !variables.has("PMI_SIZE"); },
              .rank = "PMI_RANK", .size = "PMI_SIZE",
              .local_rank = "MPI_LOCALRANKID", .local_size = "MPI_LOCALNRANKS",
-             .passes = "mpiexec -genv {0} {1}"},
+             .pass_flag = "mpiexec -genv {0} {1}"},
     Launcher{.name = "mvapich", .mpi = yes,
              .rank = "MVP_COMM_WORLD_RANK", .size = "MVP_COMM_WORLD_SIZE",
              .local_rank = "MVP_COMM_WORLD_LOCAL_RANK", .local_size = "MVP_COMM_WORLD_LOCAL_SIZE",
              .nnodes = "MVP_NUM_NODES_IN_JOB", .job = "MPIRUN_ID",
-             .passes = "mpirun_rsh ... {0}={1} PROGRAM"},
+             .pass_flag = "mpirun_rsh ... {0}={1} PROGRAM"},
     Launcher{.name = "mvapich", .mpi = yes,
              .rank = "MV2_COMM_WORLD_RANK", .size = "MV2_COMM_WORLD_SIZE",
              .local_rank = "MV2_COMM_WORLD_LOCAL_RANK", .local_size = "MV2_COMM_WORLD_LOCAL_SIZE",
              .nnodes = "MV2_NUM_NODES_IN_JOB", .job = "MPIRUN_ID",
-             .passes = "mpirun_rsh ... {0}={1} PROGRAM"},
+             .pass_flag = "mpirun_rsh ... {0}={1} PROGRAM"},
     Launcher{.name = "mpich", .mpi = yes,
              .rank = "PMI_ID", .local_rank = "MPI_LOCALRANKID", .local_size = "MPI_LOCALNRANKS",
-             .passes = "mpiexec -genv {0} {1}, or mpiexec without -pmi-port"},
+             .pass_flag = "mpiexec -genv {0} {1}, or mpiexec without -pmi-port"},
     Launcher{.name = "jsrun", .mpi = yes,
              .rank = "JSM_NAMESPACE_RANK", .size = "JSM_NAMESPACE_SIZE",
              .local_rank = "JSM_NAMESPACE_LOCAL_RANK", .local_size = "JSM_NAMESPACE_LOCAL_SIZE",
-             .job = "LSB_JOBID PMIX_NAMESPACE", .passes = "jsrun -E {0}={1}"},
+             .job = "LSB_JOBID PMIX_NAMESPACE", .pass_flag = "jsrun -E {0}={1}"},
     Launcher{.name = "flux", .mpi = by_pmi,
              .rank = "FLUX_TASK_RANK", .size = "FLUX_JOB_SIZE", .local_rank = "FLUX_TASK_LOCAL_ID",
              .nnodes = "FLUX_JOB_NNODES", .job = "FLUX_JOB_ID_PATH FLUX_JOB_ID",
-             .passes = "flux run --env={0}={1}"},
-    Launcher{.name = "slurm", .mpi = by_pmi, .sign = "SLURM_STEP_NUM_TASKS",
+             .pass_flag = "flux run --env={0}={1}"},
+    Launcher{.name = "slurm", .mpi = by_pmi, .marker = "SLURM_STEP_NUM_TASKS",
              .except = is_slurm_shell,
              .rank = "SLURM_PROCID", .size = "SLURM_STEP_NUM_TASKS", .local_rank = "SLURM_LOCALID",
              .job = "SLURM_JOB_ID SLURM_STEP_ID", .complete = complete_slurm},
-    Launcher{.name = "slurm", .mpi = by_pmi, .sign = "SLURM_STEP_TASKS_PER_NODE",
+    Launcher{.name = "slurm", .mpi = by_pmi, .marker = "SLURM_STEP_TASKS_PER_NODE",
              .except = is_slurm_shell,
              .rank = "SLURM_PROCID", .size = "SLURM_NTASKS", .local_rank = "SLURM_LOCALID",
              .job = "SLURM_JOB_ID SLURM_STEP_ID", .complete = complete_slurm},
 
     // The launchers above may set the variables of these too, for the sake of some MPI.
-    Launcher{.name = "mpich", .mpi = yes, .sign = "PMI_SIZE",
+    Launcher{.name = "mpich", .mpi = yes, .marker = "PMI_SIZE",
              .rank = "PMI_RANK", .size = "PMI_SIZE",
              .local_rank = "PMI_LOCAL_RANK", .local_size = "PMI_LOCAL_SIZE", .job = "PALS_APID",
-             .passes = "mpiexec -genv {0} {1}"},
+             .pass_flag = "mpiexec -genv {0} {1}"},
     Launcher{.name = "pals", .mpi = yes,
              .rank = "PALS_RANKID",
              .local_rank = "PALS_LOCAL_RANKID", .local_size = "PALS_LOCAL_SIZE",
-             .job = "PALS_APID", .passes = "mpiexec --env {0}={1}"},
+             .job = "PALS_APID", .pass_flag = "mpiexec --env {0}={1}"},
     Launcher{.name = "aprun", .mpi = yes,
-             .rank = "ALPS_APP_PE", .job = "ALPS_APP_ID", .passes = "aprun -e {0}={1}"},
+             .rank = "ALPS_APP_PE", .job = "ALPS_APP_ID", .pass_flag = "aprun -e {0}={1}"},
     Launcher{.name = "pmix", .mpi = yes, .except = is_mpi_singleton,
              .rank = "PMIX_RANK", .job = "PMIX_NAMESPACE"},
     Launcher{.name = "pmi", .mpi = yes, .rank = "PMI_RANK"},
 
-    Launcher{.name = "kubeflow", .starts = nodes, .sign = "PET_NNODES",
+    Launcher{.name = "kubeflow", .starts = nodes, .marker = "PET_NNODES",
              .complete = complete_kubeflow},
-    Launcher{.name = "sagemaker", .starts = nodes, .sign = "SM_HOSTS",
+    Launcher{.name = "sagemaker", .starts = nodes, .marker = "SM_HOSTS",
              .complete = complete_sagemaker},
-    Launcher{.name = "aws_batch", .starts = nodes, .sign = "AWS_BATCH_JOB_NUM_NODES",
+    Launcher{.name = "aws_batch", .starts = nodes, .marker = "AWS_BATCH_JOB_NUM_NODES",
              .rank = "AWS_BATCH_JOB_NODE_INDEX", .size = "AWS_BATCH_JOB_NUM_NODES",
              .complete = complete_aws_batch},
-    Launcher{.name = "skypilot", .starts = nodes, .sign = "SKYPILOT_NUM_NODES",
+    Launcher{.name = "skypilot", .starts = nodes, .marker = "SKYPILOT_NUM_NODES",
              .rank = "SKYPILOT_NODE_RANK", .size = "SKYPILOT_NUM_NODES",
              .complete = complete_skypilot},
-    Launcher{.name = "vertex", .starts = nodes, .sign = "CLUSTER_SPEC",
+    Launcher{.name = "vertex", .starts = nodes, .marker = "CLUSTER_SPEC",
              .except = lacks_a_cluster, .complete = complete_vertex},
 };
 // clang-format on
 
 std::string advice_to_pass(const Launcher& row, const char* name, const char* value) {
-  if (*row.passes == '\0') return "";
-  return " (" + fmt::format(fmt::runtime(row.passes), name, value) + ")";
+  if (*row.pass_flag == '\0') return "";
+  return " (" + fmt::format(fmt::runtime(row.pass_flag), name, value) + ")";
 }
 
-void read_place(const Launcher& row, const Variables& variables, Launch& launch) {
+void read_ranks(const Launcher& row, const Variables& variables, Launch& launch) {
   // The user can supply the size that a launcher does not give.
   const bool borrows_size =
       *row.size == '\0' && variables.has("WORLD_SIZE") &&
@@ -197,7 +197,8 @@ void read_place(const Launcher& row, const Variables& variables, Launch& launch)
       variables.phrase(row.rank), advice_to_pass(row, "WORLD_SIZE", "N"));
 }
 
-// Such a process is a node's launcher, and becomes a rank only if it is told to.
+// A service's one process on a node is meant to start that node's ranks. It may join as a rank
+// itself only if `complete` has said so, by setting `local_size` to 1.
 void mark_as_node(const Launcher& row, const Variables& variables, Launch& launch) {
   launch.is_per_node = true;
   launch.nnodes = launch.world_size;
@@ -209,22 +210,22 @@ void mark_as_node(const Launcher& row, const Variables& variables, Launch& launc
   launch.obstacle = fmt::format(
       "{}, so this is node {} of {}, but nothing has started its ranks; put `cohort run --` before "
       "the command. To run alone, set WORLD_SIZE=1",
-      variables.phrase(row.sign), launch.rank, launch.world_size);
+      variables.phrase(row.marker), launch.rank, launch.world_size);
 }
 
 }  // namespace
 
 bool Launcher::applies(const Variables& variables) const {
   const bool is_set =
-      *sign != '\0' ? variables.has(sign) : variables.has(rank) || variables.has(size);
+      *marker != '\0' ? variables.has(marker) : variables.has(rank) || variables.has(size);
   return is_set && (except == nullptr || !except(variables));
 }
 
 Launch Launcher::read(const Variables& variables) const {
   Launch launch;
   launch.launcher = name;
-  launch.reason = fmt::format("{} is set", sign);
-  if (*rank != '\0') read_place(*this, variables, launch);
+  launch.reason = fmt::format("{} is set", marker);
+  if (*rank != '\0') read_ranks(*this, variables, launch);
   for (const std::string& variable : split(job, ' ')) {
     if (variables.has(variable)) launch.job_id += variables.text(variable) + '/';
   }
@@ -245,7 +246,7 @@ std::string Launcher::fingerprint(const Variables& variables) const {
   for (const std::string& variable : split(fmt::format("{} {} {}", rank, size, job), ' ')) {
     text += fmt::format("{}={};", variable, variables.text(variable));
   }
-  // Hydra gives a job no id, so only its descriptor tells two of them apart.
+  // Hydra gives a job no id, so only the descriptor of its socket tells two jobs apart.
   if (std::string_view(size) == "PMI_SIZE") text += variables.text("PMI_FD");
   return fmt::format("{:016x}", stable_hash(text));
 }

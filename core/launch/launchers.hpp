@@ -10,19 +10,19 @@
 
 namespace cohort::detail {
 
-/// One row. A variable that the launcher lacks is "".
+/// One row of the table. Most columns name a variable, or are "" if the launcher sets none.
 struct Launcher {
   /// What it starts: every rank of a job, or one process on each node.
   enum class Starts : std::uint8_t { ranks, nodes };
-  /// Whether MPI can start its world from it. With `by_pmi` the process's PMI variables tell.
+  /// Whether MPI can start its world from it. With `by_pmi` it can if PMI's variables are set.
   enum class Mpi : std::uint8_t { no, yes, by_pmi };
 
   const char* name;
   Starts starts = Starts::ranks;
   Mpi mpi = Mpi::no;
-  /// The row applies if this is set. Without it, the row applies if `rank` or `size` is.
-  const char* sign = "";
-  /// Tells that the variables are set for a process that the launcher did not start as a task.
+  /// The row applies if this variable is set or, if it is "", if `rank` or `size` is set.
+  const char* marker = "";
+  /// Returns true if the row does not apply after all, as in a shell that has the same variables.
   bool (*except)(const Variables&) = nullptr;
 
   const char* rank = "";
@@ -37,32 +37,33 @@ struct Launcher {
   void (*complete)(const Variables&, Launch&) = nullptr;
   /// The launcher's flag that hands a variable to every rank, with {0} for its name and {1} for its
   /// value.
-  const char* passes = "";
+  const char* pass_flag = "";
 
   [[nodiscard]] bool applies(const Variables& variables) const;
 
   /// Throws an `Error` that names a bad variable.
   [[nodiscard]] Launch read(const Variables& variables) const;
 
-  /// Tells this process of the launcher from any other.
+  /// A hash of the variables that identify this task of the launcher. A process that has only
+  /// inherited them has the same fingerprint as its parent.
   [[nodiscard]] std::string fingerprint(const Variables& variables) const;
 };
 
-/// In the order in which they nest, innermost first.
+/// The rows in the order in which launchers usually nest, innermost first.
 std::span<const Launcher> launchers();
 
-/// Two rows stand apart from that order, since they use the same variables. torchrun, or cohort in
-/// its place, runs inside every other launcher; anyone may set plain variables.
+/// These two rows are not in that list, since both use RANK and WORLD_SIZE. torchrun, which cohort
+/// imitates, runs inside every other launcher. The plain row is for whoever else sets the two.
 const Launcher& torchrun_launcher();
 const Launcher& plain_launcher();
 
-/// Lays an address and a port from the user's variables over the launcher's. A bad one is only
-/// noted, since the job may need neither.
+/// Overrides the master's address and port with these variables, if they are set. A bad value is
+/// only noted in `launch`, since the job may need neither.
 void read_master(const Variables& variables, Launch& launch, const char* address = "MASTER_ADDR",
                  const char* port = "MASTER_PORT");
 
-/// A port of the job's own, below those that the kernel hands out and below torchrun's. The steps
-/// of one job get different ones.
+/// A port computed from the job's id, below those that the kernel hands out and below torchrun's.
+/// The steps of one job get different ports.
 int derived_port(std::string_view job, std::uint64_t step);
 
 }  // namespace cohort::detail

@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "launch/launch.hpp"
@@ -11,10 +10,10 @@
 
 namespace cohort::detail {
 
-/// One scope's meeting. A process may hold several in a row, and so may a restarted job; none may
-/// ever lead to an earlier one's server or to another job's. Both calls throw `Error`, or
-/// `TimeoutError` with the missing ranks where they are known. Rank 0 keeps it until all ranks
-/// have joined.
+/// How the ranks of one scope find the server. A process may open several scopes in a row, and so
+/// may a restarted job; a rendezvous must never lead to an earlier scope's server, or to another
+/// job's. `listen` and `locate` throw `Error` or `TimeoutError`. Rank 0 keeps this object until all
+/// ranks have joined.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
@@ -27,36 +26,30 @@ class Rendezvous {
   /// calls this again before each one, so it should be cheap when the answer cannot change.
   virtual Endpoint locate(Deadline deadline) = 0;
 
-  /// After either call: a random name for this meeting, or nothing where the address is fixed. A
-  /// store or a file may still hold an earlier meeting's address, at which anything may listen by
-  /// now. So a rank presents this name, and a server that has another tells it to try again.
+  /// After either call: a random name for this rendezvous, or nothing if the address is fixed. A
+  /// store or a file may still hold an earlier address, at which anything may listen by now. So a
+  /// rank presents this name, and a server that has another name tells it to try again.
   [[nodiscard]] virtual std::string id() const { return {}; }
 
-  /// Whether rank 0's socket was open before any rank started, so that a refusal means it has gone.
+  /// Whether rank 0's socket was open before any rank started, so that a refused connection
+  /// means that rank 0 has gone.
   [[nodiscard]] virtual bool listens_from_the_start() const { return false; }
 
-  /// How the ranks meet, as a phrase: "at 10.0.0.1:29500", "through torchrun's store at ...".
+  /// A phrase for messages: "at 10.0.0.1:29500", "through torchrun's store at ...".
   [[nodiscard]] virtual std::string describe() const = 0;
 };
 
-/// Collective: rank 0's text, carried by a backend that has its own world (MPI). Throws `Error`
-/// if there is no such backend.
+/// A collective call that returns rank 0's text on every rank, by way of MPI. It throws `Error` if
+/// no MPI backend can run.
 using ShareText = std::function<std::string(const std::string& text)>;
 
-/// The meeting for a job of several ranks. It does not communicate. With `prefer_share`, the
-/// backend's own world is already running, and `share` is the way whatever the launcher.
+/// Chooses the rendezvous for a job of several ranks, without communicating. `share` is the last
+/// resort, unless `mpi_is_running`, in which case it is used whatever the launcher.
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,
                                             const Environment& environment, ShareText share,
-                                            bool prefer_share);
+                                            bool mpi_is_running);
 
 /// What a rank must present to be admitted: the `token` setting, or else the job's id.
 std::string admission_token(const Launch& launch, const Settings& settings);
-
-/// The numeric address that this rank's data transport should use: that of the interface chosen by
-/// the `interface` setting, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, or else `toward_master`.
-/// That is this end of the connection to rank 0 or, on rank 0, the address at which another node
-/// reached it. A one-node job gets loopback.
-std::string data_address(const Settings& settings, const Environment& environment, bool one_node,
-                         const std::string& toward_master);
 
 }  // namespace cohort::detail

@@ -18,7 +18,8 @@ std::vector<std::string> hosts_in(const Variables& variables, const std::string&
   return expand_hostlist(name, variables.text(name));
 }
 
-// Returns whether the step's counts are in the order of its node numbers.
+// Reads the number of nodes, this node's number and its count of tasks. Returns whether the step's
+// counts of tasks are in the order of its node numbers.
 bool read_layout(const Variables& variables, Launch& launch, bool is_heterogeneous) {
   launch.nnodes = variables.number("SLURM_STEP_NUM_NODES", 1, rank_limit);
   launch.node_rank = variables.number("SLURM_NODEID", 0, rank_limit - 1);
@@ -63,6 +64,7 @@ std::vector<std::string> component_hosts(const Variables& variables, int compone
   return hosts_in(variables, fmt::format("SLURM_JOB_NODELIST_PACK_GROUP_{}", component));
 }
 
+// Rank 0's node in a heterogeneous job: the first of the components' nodes that is in the step.
 std::optional<std::string> first_by_component(const Variables& variables,
                                               std::vector<std::string> step) {
   std::ranges::sort(step);
@@ -86,7 +88,8 @@ bool is_slurm_shell(const Variables& variables) {
 }
 
 // A heterogeneous step sorts its node list and counts by name, while its ranks and node numbers
-// follow the components. Inside an ordinary allocation no variable describes those.
+// follow the components. Inside an ordinary allocation no variable describes the components, and
+// the only sign is a node whose position in the list differs from its number.
 void complete_slurm(const Variables& variables, Launch& launch) {
   // The job's own node list may start with a node that is not in this step.
   const std::vector<std::string> hosts = hosts_in(variables, "SLURM_STEP_NODELIST");

@@ -1,4 +1,4 @@
-// What the table of launchers needs of Slurm beyond its columns.
+// The functions of Slurm's rows in the table in launchers.cpp.
 #pragma once
 
 #include "launch/launch.hpp"
@@ -6,7 +6,8 @@
 
 namespace cohort::detail {
 
-/// salloc's shell can be a step of its own, with all of a task's variables, yet is one process.
+/// Whether the variables are those of a special step, such as salloc's shell, which has all of a
+/// task's variables but is a single process.
 bool is_slurm_shell(const Variables& variables);
 
 /// Reads the step's layout, and the node and port of rank 0.

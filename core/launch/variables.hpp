@@ -20,7 +20,7 @@ class Variables {
   [[nodiscard]] bool has(const std::string& name) const { return get(name).has_value(); }
   [[nodiscard]] std::string text(const std::string& name) const { return get(name).value_or(""); }
 
-  /// Nothing if the variable is unset or no number.
+  /// Nothing if the variable is unset or not a number.
   [[nodiscard]] std::optional<std::int64_t> integer(const std::string& name) const {
     return parse_integer(text(name));
   }
@@ -32,7 +32,7 @@ class Variables {
     return parse_bounded(name, *value, lowest, highest);
   }
 
-  /// NAME is "value"
+  /// For messages: NAME is "value"
   [[nodiscard]] std::string phrase(const std::string& name) const {
     return name + " is " + quote(text(name));
   }

@@ -1,4 +1,4 @@
-// A host as people write it.
+// Parses a network address as a user writes it.
 #pragma once
 
 #include <optional>
@@ -12,8 +12,8 @@ struct HostAndPort {
   std::optional<int> port;
 };
 
-/// HOST or HOST:PORT, with or without tcp:// before it. The port may be 0. It asks no resolver, but
-/// throws an `Error` that names `source` for text that none could ever resolve.
+/// Takes HOST or HOST:PORT, with or without tcp:// before it. The port may be 0. It looks up no
+/// name, but throws an `Error` that names `source` if the text cannot be a hostname or an address.
 HostAndPort parse_address(std::string_view source, std::string_view text);
 
 }  // namespace cohort::detail

@@ -1,4 +1,4 @@
-// Stands guard over a call that has no deadline of its own, such as MPI_Init or MPI_Finalize.
+// Puts a timeout on a call that has no deadline of its own, such as MPI_Init or MPI_Finalize.
 #pragma once
 
 #include <functional>

@@ -1,3 +1,4 @@
+// Points in time at which a wait ends, on the monotonic clock.
 #pragma once
 
 #include <algorithm>

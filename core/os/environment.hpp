@@ -1,3 +1,4 @@
+// Environment variables as a map, so that code which reads them can be given any set.
 #pragma once
 
 #include <sys/types.h>
@@ -16,7 +17,7 @@ Environment current_environment();
 /// The variables with which a process was started. Empty for another user's.
 Environment environment_of(pid_t pid);
 
-/// Replaces the ~ of a path that starts with ~/, which a shell leaves in quotes and in --flag=~/x.
+/// Replaces a leading ~/ by the home folder, as a shell does except in quotes and in --flag=~/x.
 std::string expand_home(const std::string& path);
 
 /// A variable's value, without blanks or quotes around it. An empty one counts as unset.

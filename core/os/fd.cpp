@@ -11,7 +11,7 @@
 namespace cohort::detail {
 namespace {
 
-// Whether no descriptor from `first` up to `end` is open. One call to poll tells that of many.
+// Whether no descriptor from `first` up to `end` is open. One call to poll checks many.
 bool are_all_free(rlim_t first, rlim_t end) {
   std::array<pollfd, 512> entries;
   while (first < end) {

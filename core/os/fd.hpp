@@ -1,3 +1,4 @@
+// Owning file descriptors, and making sure that there are enough of them.
 #pragma once
 
 #include <utility>

@@ -37,8 +37,8 @@ Keepalive::Keepalive(int fd, Seconds limit)
   ::setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
-// The user timeout alone is wrong both ways. It starts anew when something is sent, so it can take
-// twice the limit. And it ends a connection whose peer answers but does not read.
+// TCP_USER_TIMEOUT alone is wrong in two ways. It starts anew when something is sent, so it can
+// take twice the limit. And it ends a connection whose peer answers but does not read.
 void Keepalive::look() {
   const Deadline now = Clock::now();
   // If this machine was paused, its kernel has not listened either.
@@ -46,7 +46,7 @@ void Keepalive::look() {
       std::min<Seconds>(now - std::exchange(last_look_, now), probe_period(limit_));
   tcp_info info{};
   socklen_t size = sizeof info;
-  // A count of 0 is from a sandbox that keeps none; the user timeout is all that it has.
+  // Some sandboxes do not count packets, and report 0. There, only TCP_USER_TIMEOUT applies.
   if (!is_tcp_ || ::getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
       info.tcpi_segs_in == 0) {
     return;

@@ -10,7 +10,7 @@ namespace cohort::detail {
 
 class Keepalive {
  public:
-  /// The least `limit` that probes once a second can tell from silence.
+  /// The least `limit`. Probes go at most once a second, so a shorter silence means nothing.
   static constexpr Seconds least_limit{2};
 
   /// How often to call `look`, at least.
@@ -20,7 +20,7 @@ class Keepalive {
   /// the socket. A connection that is not TCP is always reachable.
   Keepalive(int fd, Seconds limit);
 
-  /// Asks the kernel whether a packet has come since the last look.
+  /// Asks the kernel whether a packet has come since the last call, and updates `silence`.
   void look();
 
   /// How long no packet has come, if that is too long for a pause between probes; otherwise 0.

@@ -1,5 +1,5 @@
-// Lines on standard error. Each is one write with no lock, so ranks do not interleave and a forked
-// worker cannot inherit a held mutex.
+// Prints lines on standard error. Each is one write with no lock, so ranks do not interleave and a
+// forked worker cannot inherit a held mutex.
 #pragma once
 
 #include <string_view>
@@ -11,7 +11,7 @@ namespace cohort::detail {
 /// Writes "cohort: " and the message.
 void print_line(std::string_view message) noexcept;
 
-/// The `log` setting.
+/// Prints the messages that the `log` setting asks for.
 struct Log {
   int level = COHORT_LOG_WARNING;
 

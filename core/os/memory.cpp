@@ -13,22 +13,22 @@
 namespace cohort::detail {
 namespace {
 
-using Figures = std::map<std::string, std::uint64_t>;
+using NamedNumbers = std::map<std::string, std::uint64_t>;
 
-// A file with a name and a number on each line.
-Figures figures_in(const std::filesystem::path& path) {
-  Figures figures;
+// Reads a file that has a name and a number on each line.
+NamedNumbers numbers_in(const std::filesystem::path& path) {
+  NamedNumbers numbers;
   std::ifstream file(path);
   std::string name;
   std::string rest;
   for (std::uint64_t value = 0; file >> name >> value && std::getline(file, rest);) {
-    figures[name] = rest.ends_with("kB") ? value * 1024 : value;
+    numbers[name] = rest.ends_with("kB") ? value * 1024 : value;
   }
-  return figures;
+  return numbers;
 }
 
 // None if the file is missing, or says "max".
-std::optional<std::uint64_t> figure_in(const std::filesystem::path& path) {
+std::optional<std::uint64_t> number_in(const std::filesystem::path& path) {
   std::uint64_t value = 0;
   return std::ifstream(path) >> value ? std::optional(value) : std::nullopt;
 }
@@ -39,15 +39,15 @@ std::uint64_t room_in(const MemoryBound& bound) {
 
 MemoryBound bound_of_cgroup(const std::filesystem::path& folder, bool unified, std::uint64_t swap) {
   // Version 1 has no word for "unlimited", and gives a number near 2^63.
-  const auto limit = figure_in(folder / (unified ? "memory.max" : "memory.limit_in_bytes"));
+  const auto limit = number_in(folder / (unified ? "memory.max" : "memory.limit_in_bytes"));
   struct stat status{};
   if (!limit || *limit >> 62U != 0 || ::stat(folder.c_str(), &status) != 0) return {};
-  Figures use = figures_in(folder / "memory.stat");
+  NamedNumbers use = numbers_in(folder / "memory.stat");
   if (unified) {
-    swap = std::min(swap, figure_in(folder / "memory.swap.max").value_or(swap));
+    swap = std::min(swap, number_in(folder / "memory.swap.max").value_or(swap));
     return {MemoryBound::Kind::cgroup_v2, status.st_ino, *limit + swap, use["anon"] + use["shmem"]};
   }
-  const auto with_swap = figure_in(folder / "memory.memsw.limit_in_bytes");
+  const auto with_swap = number_in(folder / "memory.memsw.limit_in_bytes");
   return {MemoryBound::Kind::cgroup_v1, status.st_ino,
           std::min(*limit + swap, with_swap.value_or(*limit + swap)),
           use["total_rss"] + use["total_shmem"]};
@@ -65,14 +65,14 @@ MemoryBound tightest_cgroup(const std::filesystem::path& root, std::uint64_t swa
 }  // namespace
 
 std::array<MemoryBound, 2> memory_bounds(const std::filesystem::path& root) {
-  Figures info = figures_in(root / "proc/meminfo");
+  NamedNumbers info = numbers_in(root / "proc/meminfo");
   MemoryBound machine;
   if (info["MemTotal:"] != 0) {
     machine.capacity = info["MemTotal:"] + info["SwapTotal:"];
     machine.used = info["AnonPages:"] + info["Shmem:"];
   }
   // In this mode, touching shared memory beyond the kernel's limit raises SIGBUS.
-  if (figure_in(root / "proc/sys/vm/overcommit_memory") == 2U) {
+  if (number_in(root / "proc/sys/vm/overcommit_memory") == 2U) {
     const MemoryBound strict{MemoryBound::Kind::strict_overcommit, 0, info["CommitLimit:"],
                              info["Committed_AS:"]};
     if (room_in(strict) < room_in(machine)) machine = strict;

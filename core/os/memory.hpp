@@ -15,9 +15,9 @@ struct MemoryBound {
   Kind kind = Kind::machine;
   /// Processes on one machine share a bound if its kind and this number are the same.
   std::uint64_t id = 0;
-  /// In bytes, with swap. The default stands for no bound.
+  /// In bytes, with swap. The default means no bound.
   std::uint64_t capacity = std::numeric_limits<std::uint64_t>::max();
-  /// What counts against it now and cannot be reclaimed, as the page cache can.
+  /// What counts against it now, without memory that can be reclaimed, such as the page cache.
   std::uint64_t used = 0;
 };
 

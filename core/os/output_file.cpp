@@ -12,6 +12,7 @@
 
 #include "cohort/error.hpp"
 #include "os/fd.hpp"
+#include "os/signals.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 
@@ -23,26 +24,24 @@ namespace fs = std::filesystem;
 // While it lives, a write of this thread past `ulimit -f` fails instead of ending the process.
 class FileSizeSignalBlock {
  public:
-  FileSizeSignalBlock() {
-    sigemptyset(&signal_);
-    sigaddset(&signal_, SIGXFSZ);
-    ::pthread_sigmask(SIG_BLOCK, &signal_, &previous_);
-  }
+  FileSizeSignalBlock() = default;
   FileSizeSignalBlock(const FileSizeSignalBlock&) = delete;
   FileSizeSignalBlock& operator=(const FileSizeSignalBlock&) = delete;
   ~FileSizeSignalBlock() {
-    if (sigismember(&previous_, SIGXFSZ) != 0) return;
+    if (was_blocked_) return;
+    sigset_t pending;
+    sigemptyset(&pending);
+    sigaddset(&pending, SIGXFSZ);
     const timespec at_once{};
-    ::sigtimedwait(&signal_, nullptr, &at_once);
-    ::pthread_sigmask(SIG_UNBLOCK, &signal_, nullptr);
+    ::sigtimedwait(&pending, nullptr, &at_once);
+    set_signal_blocked(SIGXFSZ, false);
   }
 
  private:
-  sigset_t signal_{};
-  sigset_t previous_{};
+  bool was_blocked_ = set_signal_blocked(SIGXFSZ, true);
 };
 
-// A stream's state says only that a write has failed. This keeps the reason for the first.
+// A stream's state says only that a write has failed. This buffer keeps the first errno too.
 class CheckedFile final : public std::filebuf {
  public:
   bool open_for(const fs::path& path, std::ios::openmode mode) {
@@ -94,7 +93,7 @@ class CheckedFile final : public std::filebuf {
 
 struct Destination {
   fs::path path = "/";
-  bool is_descriptor = false;  // The way led through a link like /proc/self/fd/1.
+  bool is_descriptor = false;  // The last link was one like /proc/self/fd/1.
 };
 
 // Unlike `weakly_canonical`, this also follows a link whose target is missing.
@@ -140,7 +139,7 @@ void make_folders(const fs::path& folder) {
   sync_folder(folder.parent_path());
 }
 
-// A file that takes its target's place only once it is whole. Where the file system allows, it has
+// A file that replaces its target only once it is whole. Where the file system allows, it has
 // no name until then, so that a crash leaves nothing behind.
 class Replacement {
  public:

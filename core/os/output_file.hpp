@@ -17,8 +17,8 @@ using WriteContents = std::function<void(std::ostream&)>;
 /// either its old contents or all of the new ones. It must be a regular file, if it exists.
 void replace_file(const std::filesystem::path& path, const WriteContents& write);
 
-/// The same where that is possible. What cannot be replaced is written in place: a device, a pipe,
-/// a mount point, or a file in a read-only folder.
+/// Calls `replace_file` where that is possible. What cannot be replaced is written in place: a
+/// device, a pipe, a mount point, or a file in a read-only folder.
 void write_output(const std::filesystem::path& path, const WriteContents& write);
 
 /// Throws if `write_output` could not even begin. It leaves the contents of `path` alone.

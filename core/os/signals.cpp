@@ -43,18 +43,23 @@ bool SignalHandlers::has_default_action(int signal) noexcept {
   return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
 }
 
+bool set_signal_blocked(int signal, bool blocked) noexcept {
+  sigset_t only;
+  sigset_t previous;
+  sigemptyset(&only);
+  sigaddset(&only, signal);
+  ::pthread_sigmask(blocked ? SIG_BLOCK : SIG_UNBLOCK, &only, &previous);
+  return sigismember(&previous, signal) == 1;
+}
+
 void stop_this_process(int signal) noexcept {
   struct sigaction stop{};
   struct sigaction previous{};
   stop.sa_handler = SIG_DFL;
   const bool is_catchable = ::sigaction(signal, &stop, &previous) == 0;
-  sigset_t only;
-  sigset_t mask;
-  sigemptyset(&only);
-  sigaddset(&only, signal);
-  ::pthread_sigmask(SIG_UNBLOCK, &only, &mask);
+  const bool was_blocked = set_signal_blocked(signal, false);
   std::raise(signal);
-  ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  set_signal_blocked(signal, was_blocked);
   if (is_catchable) ::sigaction(signal, &previous, nullptr);
 }
 

@@ -1,3 +1,4 @@
+// Handling, blocking and naming signals.
 #pragma once
 
 #include <csignal>
@@ -31,11 +32,14 @@ class SignalHandlers {
   bool is_restored_ = false;
 };
 
+/// Blocks or unblocks one signal in the calling thread. Returns whether it was blocked before.
+bool set_signal_blocked(int signal, bool blocked) noexcept;
+
 /// Takes the default action of a stop signal, whatever its handler, and returns once the process
 /// has been continued. The kernel ignores all but SIGSTOP where no shell could continue it.
 void stop_this_process(int signal) noexcept;
 
-/// "SIGKILL"
+/// Such as "SIGKILL", or "signal 34".
 std::string name_signal(int signal);
 
 }  // namespace cohort::detail

@@ -1,3 +1,4 @@
+// Clocks that stand still while the process is stopped, so that Ctrl-Z causes no timeout.
 #pragma once
 
 #include <algorithm>

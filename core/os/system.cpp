@@ -66,10 +66,4 @@ double cpu_quota(const std::filesystem::path& root) {
   return tightest;
 }
 
-int thread_count() {
-  std::error_code ignored;
-  const std::filesystem::directory_iterator tasks("/proc/self/task", ignored);
-  return static_cast<int>(std::distance(begin(tasks), end(tasks)));
-}
-
 }  // namespace cohort::detail

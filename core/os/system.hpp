@@ -26,6 +26,4 @@ std::vector<int> allowed_cpus();
 /// /proc and /sys are.
 double cpu_quota(const std::filesystem::path& root = "/");
 
-int thread_count();
-
 }  // namespace cohort::detail

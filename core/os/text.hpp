@@ -12,11 +12,11 @@
 
 namespace cohort::detail {
 
-/// A value as it was meant: without the blanks, line ends and quotes around it, which scripts saved
-/// on Windows and files of variables leave there.
+/// Strips the blanks, line ends and quotes around a value, which scripts saved on Windows and files
+/// of variables leave there.
 std::string cleaned(std::string_view text);
 
-/// With its ASCII letters in that case.
+/// These change only ASCII letters.
 std::string lowercase(std::string_view text);
 std::string uppercase(std::string_view text);
 
@@ -26,7 +26,8 @@ std::optional<bool> parse_switch(std::string_view text);
 /// A decimal integer that fills the text.
 std::optional<std::int64_t> parse_integer(std::string_view text);
 
-/// The same within bounds, or an `Error` that names the variable or option and its value.
+/// An integer within bounds. Otherwise it throws an `Error` that names the variable or option and
+/// its value.
 int parse_bounded(std::string_view name, std::string_view text, int lowest, int highest);
 
 /// The non-empty parts between separators.
@@ -43,7 +44,7 @@ std::string name_ranks(const std::vector<int>& ranks);
 /// "1.5 s"
 std::string name_duration(Seconds length);
 
-/// "; did you mean X?" if one of the candidates is a slip of the finger away, or nothing.
+/// "; did you mean X?" if one of the candidates is at most two edits away, or nothing.
 std::string suggest(std::string_view typed, const std::vector<std::string>& candidates);
 
 /// An exception's text, without the "cohort: " that an `Error` starts with.

@@ -17,6 +17,7 @@
 
 #include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
+#include "os/signals.hpp"
 #include "os/text.hpp"
 
 namespace cohort::detail {
@@ -56,16 +57,6 @@ KnownThreads& known_threads() {
 // backend starts, which marks the backend's threads and none that another thread starts meanwhile.
 int backend_mark() { return SIGRTMAX - 5; }
 
-// Returns whether it was blocked before.
-bool change_backend_mark(int how) {
-  sigset_t mark;
-  sigset_t previous;
-  sigemptyset(&mark);
-  sigaddset(&mark, backend_mark());
-  ::pthread_sigmask(how, &mark, &previous);
-  return sigismember(&previous, backend_mark()) == 1;
-}
-
 std::set<pid_t> all_threads() {
   std::set<pid_t> ids;
   std::error_code error;
@@ -95,7 +86,7 @@ struct ThreadStatus {
 
   // The CUDA driver may start inside a backend, but its threads run the application's callbacks
   // and wake threads that wait for a GPU.
-  [[nodiscard]] bool may_be_a_backends() const {
+  [[nodiscard]] bool may_belong_to_backend() const {
     return blocks(backend_mark()) && !name.starts_with("cuda");
   }
 
@@ -120,7 +111,7 @@ bool is_in_private_memory(std::uintptr_t address) {
 
 // Whether only another thread of this process can wake it: it waits on a futex in private memory
 // with no timeout, as in a mutex, a condition variable, a join or an idle thread pool.
-bool waits_for_a_sibling(pid_t id) {
+bool waits_for_another_thread(pid_t id) {
   long number = -1;
   std::uintptr_t address = 0;
   std::uint64_t operation = 0;
@@ -200,13 +191,15 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
+int thread_count() { return static_cast<int>(all_threads().size()); }
+
 bool is_cohort_thread() noexcept { return started_by_cohort; }
 
 BackendThreads::BackendThreads()
-    : earlier_(all_threads()), was_marked_(change_backend_mark(SIG_BLOCK)) {}
+    : earlier_(all_threads()), was_marked_(set_signal_blocked(backend_mark(), true)) {}
 
 BackendThreads::~BackendThreads() {
-  if (!was_marked_) change_backend_mark(SIG_UNBLOCK);
+  if (!was_marked_) set_signal_blocked(backend_mark(), false);
   const std::set<pid_t> now = all_threads();
   KnownThreads& known = known_threads();
   const std::lock_guard lock(known.mutex);
@@ -235,11 +228,11 @@ ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
     const bool has_exited = status.state == 'Z';
     // One that is swapping, or held by a debugger, may have its result already.
     const bool is_waiting = blocked.contains(id) && (status.state == 'R' || status.state == 'S');
-    if (has_exited || is_waiting || (of_backends.contains(id) && status.may_be_a_backends())) {
+    if (has_exited || is_waiting || (of_backends.contains(id) && status.may_belong_to_backend())) {
       continue;
     }
     if (status.blocks(SIGTERM) && sanitizers_left-- > 0) continue;
-    if (status.state == 'S' && waits_for_a_sibling(id) && !signals_may_wake) {
+    if (status.state == 'S' && waits_for_another_thread(id) && !signals_may_wake) {
       sleepers += fmt::format("{}:{} ", id, status.sleeps);
     } else {
       ++survey.free;

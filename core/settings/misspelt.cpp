@@ -27,7 +27,7 @@ constexpr std::array<std::pair<std::string_view, const char*>, 12> synonyms{{
     {"timeline", "trace"},
 }};
 
-// In the singular, so that NPROCS is as good as NPROC.
+// The words of a name, in the singular, so that NPROCS matches NPROC.
 std::vector<std::string> words_of(std::string_view name) {
   std::vector<std::string> words = split(lowercase(name), '_');
   for (std::string& word : words) {
@@ -36,8 +36,11 @@ std::vector<std::string> words_of(std::string_view name) {
   return words;
 }
 
-// Among the settings that have the first of these words, the one that has most of them.
+// A synonym or else, among the settings that have the first of these words, the one with most.
 std::optional<std::string> setting_with(const std::vector<std::string>& words) {
+  for (const auto& [word, setting] : synonyms) {
+    if (word == words.front()) return setting;
+  }
   std::optional<std::string> best;
   std::pair<std::ptrdiff_t, std::ptrdiff_t> best_score;
   for (const std::string& setting : setting_names()) {
@@ -47,9 +50,6 @@ std::optional<std::string> setting_with(const std::vector<std::string>& words) {
     if (!has(words.front()) || score <= best_score) continue;
     best = setting;
     best_score = score;
-  }
-  for (const auto& [word, setting] : synonyms) {
-    if (word == words.front()) return setting;
   }
   return best;
 }

@@ -1,4 +1,4 @@
-// Finds the variables that were meant as settings, and name none.
+// Finds the COHORT_* variables that look like misspelt settings.
 #pragma once
 
 #include <map>
@@ -8,7 +8,7 @@
 
 namespace cohort::detail {
 
-/// Each such variable with a hint, as in "; did you mean X?". Other variables that start with
+/// Maps each one to a hint, as in "; did you mean X?". Other variables that start with
 /// COHORT_ may be the user's or a plugin's own, and are left out.
 std::map<std::string, std::string> misspelt_variables(const Environment& environment);
 

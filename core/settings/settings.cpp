@@ -16,16 +16,17 @@
 namespace cohort::detail {
 namespace {
 
+// The kinds of setting that need more than the type of their field to be parsed.
 struct Bounded {
   std::optional<int> Settings::* field;
   int lowest;
   int highest;
 };
 
-// A host, which may bring the port with it.
+// master_addr: HOST, or HOST:PORT, which sets master_port too.
 struct Master {};
 
-// A file's name, or a switch.
+// trace: a file's name, or on or off.
 struct Trace {};
 
 struct Entry {
@@ -60,7 +61,7 @@ constexpr std::array table{
     Entry{"log", &Settings::log},
 };
 
-std::optional<double> seconds_in(const std::string& unit) {
+std::optional<double> seconds_per_unit(const std::string& unit) {
   constexpr std::array<std::pair<std::string_view, double>, 5> units{{
       {",ms,msec,millisecond,milliseconds,", 1e-3},
       {",,s,sec,secs,second,seconds,", 1},
@@ -115,7 +116,7 @@ struct Assign {
     double number = 0;
     const char* end = text.data() + text.size();
     const auto parsed = std::from_chars(text.data(), end, number);
-    const auto unit = seconds_in(lowercase(cleaned(std::string_view(parsed.ptr, end))));
+    const auto unit = seconds_per_unit(lowercase(cleaned(std::string_view(parsed.ptr, end))));
     if (parsed.ec != std::errc() || !unit || !(number > 0)) {
       refuse("a positive time, such as 90, 500ms, 10m or 2h");
     }
@@ -192,7 +193,7 @@ std::map<std::string, std::string> backend_settings(const Settings& settings,
   std::vector<std::string> known = setting_names();
   known.insert(known.end(), names.begin(), names.end());
   for (const auto& [name, value] : settings.given) {
-    if (std::find(known.begin(), known.end(), name) == known.end()) {
+    if (std::ranges::count(known, name) == 0) {
       throw Error(fmt::format("unknown setting {}{}", quote(name), suggest(name, known)));
     }
   }

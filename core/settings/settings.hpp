@@ -51,7 +51,7 @@ std::map<std::string, std::string> backend_settings(const Settings& settings,
                                                     const std::vector<std::string>& names,
                                                     const Environment& environment);
 
-/// The names in the table.
+/// The names of all of core's settings.
 std::vector<std::string> setting_names();
 
 /// "COHORT_NODE_RANK" for "node_rank".

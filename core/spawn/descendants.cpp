@@ -28,7 +28,7 @@ constexpr std::chrono::seconds longest_wait_for_the_killed{5};
 // No machine starts enough processes in this time to use all ids once.
 constexpr std::chrono::milliseconds short_job{50};
 
-// A mark is a 1 and so many random digits, in hexadecimal.
+// In hexadecimal, a mark is a 1 followed by this many random digits.
 constexpr int mark_digits = 15;
 
 rlim_t random_mark() {
@@ -50,7 +50,7 @@ pid_t newest_pid() {
 template <class Visit>
 void for_each_process(const Visit& visit, pid_t lowest = 0) {
   const Fd folder(::open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // A process's position in this folder is a little more than its id.
+  // In /proc, the offset of a process's entry is a little more than its id.
   ::lseek(folder.get(), lowest, SEEK_SET);
   alignas(dirent64) std::array<char, 8192> entries;
   for (ssize_t size = 0; (size = ::getdents64(folder.get(), entries.data(), entries.size())) > 0;) {
@@ -102,7 +102,8 @@ void Descendants::mark_this_process() const noexcept { set_mark(mark_); }
 
 bool Descendants::includes(pid_t pid) const noexcept { return mark_of(pid) == mark_; }
 
-// The workers of a nested job have replaced this mark by their own. Their parent still has it.
+// The workers of a nested job carry that job's mark instead of ours, so they are found through
+// their parent, which has ours.
 void Descendants::signal_with_nested_jobs(int signal, pid_t spared) const {
   std::set<rlim_t> marks{mark_};
   for (std::size_t known = 0; known != marks.size();) {
@@ -119,8 +120,8 @@ void Descendants::signal_with_nested_jobs(int signal, pid_t spared) const {
   });
 }
 
-int Descendants::await_end(Seconds patience) {
-  const int alive = may_exist() ? repeat_signal(0, patience) : 0;
+int Descendants::await_end(Seconds timeout) {
+  const int alive = may_exist() ? repeat_signal(0, timeout) : 0;
   have_ended_ = alive == 0;
   return alive;
 }
@@ -144,9 +145,9 @@ rlim_t Descendants::mark_of(pid_t pid) const noexcept {
   return is_read ? limit.rlim_cur : RLIM_INFINITY;
 }
 
-// Signals the marked processes until none is left or `patience` is over. Returns how many are left.
-int Descendants::repeat_signal(int signal, Seconds patience) const noexcept {
-  const Deadline give_up = deadline_in(patience);
+// Signals the marked processes until none is left or `timeout` is over. Returns how many are left.
+int Descendants::repeat_signal(int signal, Seconds timeout) const noexcept {
+  const Deadline give_up = deadline_in(timeout);
   while (true) {
     int alive = 0;
     for_each_process([&](pid_t pid) {

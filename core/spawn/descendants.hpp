@@ -18,7 +18,7 @@ namespace cohort::detail {
 
 class Descendants {
  public:
-  /// Starts the guard: a process that kills all marked ones if this process dies, even by SIGKILL.
+  /// Starts the guard, a process that kills all marked ones if this process dies, even by SIGKILL.
   /// Throws `Error` if it cannot.
   Descendants();
   Descendants(const Descendants&) = delete;
@@ -39,8 +39,8 @@ class Descendants {
   /// process group `spared`.
   void signal_with_nested_jobs(int signal, pid_t spared = -1) const;
 
-  /// Waits up to `patience` for all marked processes to end. Returns how many have not.
-  int await_end(Seconds patience);
+  /// Waits up to `timeout` for all marked processes to end. Returns how many have not.
+  int await_end(Seconds timeout);
 
  private:
   using Resource = decltype(RLIMIT_LOCKS);
@@ -48,7 +48,7 @@ class Descendants {
   static std::optional<Resource> choose_resource();
   void set_mark(rlim_t mark) const noexcept;
   [[nodiscard]] rlim_t mark_of(pid_t pid) const noexcept;
-  [[nodiscard]] int repeat_signal(int signal, Seconds patience) const noexcept;
+  [[nodiscard]] int repeat_signal(int signal, Seconds timeout) const noexcept;
   [[nodiscard]] bool may_exist() const noexcept;
   void kill_all() const noexcept;
   [[noreturn]] void guard(pid_t parent) const noexcept;

@@ -1,7 +1,7 @@
-// The two helpers of a spawn under mpirun; mpi_launcher.hpp tells the whole story. Both stay
-// until the spawning process lets go of the socket NAME.
+// A helper program for a spawn under mpirun, which mpi_launcher.hpp explains. In both of its forms
+// it runs until the spawning process closes the socket NAME.
 //
-//   cohort_launch_stub NAME              holds a worker's place under the launcher
+//   cohort_launch_stub NAME              is started by the launcher instead of a worker
 //   cohort_launch_stub NAME COMMAND...   runs the launcher
 #include <poll.h>
 #include <sys/wait.h>
@@ -28,21 +28,21 @@ Fd connect_to(const std::string& name) {
   return try_connect(Endpoint::private_socket(name), deadline_in(forever), reason);
 }
 
-int hold_place(const std::string& name, const Fd& parent) {
+int stand_in_for_worker(const std::string& name, const Fd& parent) {
   const Environment environment = current_environment();
   std::optional<std::string> rank;
   for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID"}) {
     if (!rank) rank = lookup(environment, variable);
   }
   if (!rank) throw std::runtime_error("the MPI launcher did not say which rank this is");
-  // If the worker has died already, that is the spawning process's news to tell.
+  // If the worker has died already, the spawning process will report that.
   if (const Fd worker = connect_to(name + '-' + *rank)) send_handover(worker, environment);
   wait_for(parent.get(), POLLIN, deadline_in(forever));
   return 0;
 }
 
-bool ends_within(pid_t pid, cohort::Seconds patience) {
-  const Deadline deadline = deadline_in(patience);
+bool ends_within(pid_t pid, cohort::Seconds timeout) {
+  const Deadline deadline = deadline_in(timeout);
   while (::waitpid(pid, nullptr, WNOHANG) == 0) {
     if (Clock::now() >= deadline) return false;
     std::this_thread::sleep_for(1ms);
@@ -72,7 +72,7 @@ class PrivateFolder {
 };
 
 // Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init, and
-// it leaves its files behind if it is killed. So it gets only so long to end, and folders of its
+// it leaves its files behind if it is killed. So it gets a limited time to end, and folders of its
 // own for its temporary files and its shared memory segments.
 int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
   // A scheduler signals every process of a job. This one stays until the launcher has ended.
@@ -114,7 +114,8 @@ int main(int argc, char** argv) try {
   if (argc < 2) throw std::runtime_error("this program is started by cohort, to spawn under MPI");
   const Fd parent = connect_to(argv[1]);
   if (!parent) return 1;
-  return argc == 2 ? hold_place(argv[1], parent) : run_launcher({argv + 2, argv + argc}, parent);
+  return argc == 2 ? stand_in_for_worker(argv[1], parent)
+                   : run_launcher({argv + 2, argv + argc}, parent);
 } catch (const std::exception&) {
   print_line(text_of(std::current_exception()));
   return 2;

@@ -24,7 +24,7 @@ void take_link_message(WorkerProcess& worker, LinkMessage& message) {
       worker.cause = {.rank = cause->rank, .message = cause->message};
   } else if (const auto* joining = std::get_if<LinkJoining>(&message)) {
     worker.rank_pid = joining->pid;
-    // A scope of another size is one that the worker has arranged for itself.
+    // A scope of another size is not this job, but one that the worker has set up by itself.
     worker.joining = joining->world_size == worker.world_size ? std::optional(worker.scopes_joined)
                                                               : std::nullopt;
     worker.stall_warning = joining->stall_warning;
@@ -101,7 +101,7 @@ bool WorkerProcess::reap(int options) {
   if (status) return false;
   const bool lost = ::waitid(P_PID, pid, &info, WEXITED | WNOWAIT | options) != 0;
   if (lost ? errno == EINTR : info.si_pid == 0) return false;
-  // While it is a zombie its id cannot be reused, so this reaches only what it left behind.
+  // A zombie's id cannot be reused, so this kills only the processes that the worker left behind.
   const bool has_succeeded = info.si_code == CLD_EXITED && info.si_status == 0;
   if (own_session && !lost && !has_succeeded) ::kill(-pid, SIGKILL);
   // LLVM's OpenMP, which some builds of libtorch use, makes this file in each process that uses it.

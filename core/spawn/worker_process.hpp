@@ -1,4 +1,5 @@
-// One worker as its supervisor sees it: the process, and what it has said on its link.
+// One worker as its supervisor sees it: the process, and what it has sent on its link, the
+// socket whose other end is a `SupervisorLink`.
 #pragma once
 
 #include <sys/types.h>
@@ -19,27 +20,27 @@ struct WorkerProcess {
   bool own_session;
   bool must_send_result;
   Fd link;
-  /// The supervisor's settings, until the worker joins and tells its own.
+  /// These are the supervisor's settings until the worker joins a scope and sends its own.
   Seconds stall_warning;
   Seconds timeout;
 
   FrameReader input{SIZE_MAX};  ///< A worker checks the size of its result itself.
-  Failure cause{};
+  Failure cause{};  ///< What the worker blames if it ends badly. The message is empty if nothing.
   std::optional<std::string> result{};
   std::optional<std::string> lost_output{};
   bool cannot_execute = false;
 
   /// The process that last joined as this rank. Under a wrapper script it is not `pid`.
   pid_t rank_pid = -1;
-  /// Set while it is joining a scope of the whole job: how many such scopes it was admitted to
-  /// before.
-  std::optional<int> joining{};
+  /// How many scopes that span the whole job it has been admitted to.
   int scopes_joined = 0;
+  /// While it is joining another such scope: the number of that scope, counted from 0.
+  std::optional<int> joining{};
 
-  std::optional<int> status{};  ///< As from waitpid, once it has ended.
-  bool was_told_to_end = false;
-  bool is_past_warning = false;
+  std::optional<int> status{};   ///< As from waitpid, once it has ended.
+  bool was_told_to_end = false;  ///< If so, its own end is a consequence and not a cause.
   Seconds stopped_for{0};
+  bool is_past_warning = false;  ///< Whether `stopped_for` had reached `stall_warning` already.
 
   /// Whether the process `pid` is stopped by a signal.
   [[nodiscard]] bool is_stopped() const;

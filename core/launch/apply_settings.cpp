@@ -1,4 +1,4 @@
-// Lays a scope's own settings over what the launcher said.
+// Lets a scope's settings, init_method among them, override what the launcher's variables say.
 #include <fmt/format.h>
 
 #include "cohort/error.hpp"
@@ -17,11 +17,11 @@ struct InitMethod {
   std::optional<int> world_size;
 };
 
-[[noreturn]] void refuse(const std::string& url, std::string_view why) {
+[[noreturn]] void refuse_url(const std::string& url, std::string_view why) {
   throw Error(fmt::format("init_method is {}, but {}", quote(url), why));
 }
 
-// PyTorch's way to give the place of a process that no launcher started.
+// "?rank=R&world_size=N" is PyTorch's way to give a rank to a process that no launcher started.
 void read_query(const std::string& url, std::string_view query, InitMethod& method) {
   for (const std::string& pair : split(query, '&')) {
     const std::string value = pair.substr(pair.find('=') + 1);
@@ -30,11 +30,11 @@ void read_query(const std::string& url, std::string_view query, InitMethod& meth
     } else if (pair.starts_with("world_size=")) {
       method.world_size = parse_bounded("init_method's world_size", value, 1, rank_limit);
     } else {
-      refuse(url, "only rank and world_size may follow the question mark");
+      refuse_url(url, "only rank and world_size may follow the question mark");
     }
   }
   if (!method.rank || !method.world_size || *method.rank >= *method.world_size) {
-    refuse(url, "it must give both rank and world_size, the first below the second");
+    refuse_url(url, "it must give both rank and world_size, the first below the second");
   }
 }
 
@@ -47,23 +47,23 @@ InitMethod parse_init_method(const std::string& url) {
   if (base.starts_with("file://")) {
     method.file = base.substr(std::string_view("file://").size());
     if (!method.file->starts_with('/') || method.file->ends_with('/')) {
-      refuse(url, "it must name a file by its absolute path, as in file:///shared/job");
+      refuse_url(url, "it must name a file by its absolute path, as in file:///shared/job");
     }
   } else if (base.starts_with("tcp://")) {
     const HostAndPort master = parse_address("init_method", base);
     if (master.port.value_or(0) == 0) {
-      refuse(url, "it must be tcp://HOST:PORT, with an IPv6 address in brackets");
+      refuse_url(url, "it must be tcp://HOST:PORT, with an IPv6 address in brackets");
     }
     method.host = master.host;
     method.port = master.port;
   } else if (base != "env://") {
-    refuse(url, "it must be env://, tcp://HOST:PORT or file:///PATH");
+    refuse_url(url, "it must be env://, tcp://HOST:PORT or file:///PATH");
   }
   return method;
 }
 
-// Gives a place to a process that no launcher has made one rank of several.
-Launch placed(const Launch& alone, int rank, int world_size, const char* reason) {
+// Makes a rank of a process that no launcher has made one rank of several.
+Launch with_rank(const Launch& alone, int rank, int world_size, const char* reason) {
   Launch launch;
   launch.launcher = "env";
   launch.reason = reason;
@@ -90,22 +90,23 @@ void check_master(const Launch& launch) {
 Launch apply_settings(Launch launch, const Settings& settings) {
   const std::string url = settings.init_method.value_or("env://");
   const InitMethod method = parse_init_method(url);
-  // A service's idea of the nodes gives way to the user's.
-  const bool is_free = launch.world_size == 1 || launch.obstacle || launch.is_per_node;
-  if (method.rank && is_free) {
-    launch = placed(launch, *method.rank, *method.world_size, "init_method gives the rank");
+  // The user's settings also override a service that starts one process on each node.
+  const bool lacks_rank = launch.world_size == 1 || launch.obstacle || launch.is_per_node;
+  if (method.rank && lacks_rank) {
+    launch = with_rank(launch, *method.rank, *method.world_size, "init_method gives the rank");
   } else if (method.rank &&
              (method.rank != launch.rank || method.world_size != launch.world_size)) {
-    refuse(url,
-           fmt::format("the launcher made this rank {} of {}", launch.rank, launch.world_size));
+    refuse_url(url,
+               fmt::format("the launcher made this rank {} of {}", launch.rank, launch.world_size));
   } else if (settings.nnodes == 1 && launch.is_per_node && launch.world_size > 1) {
-    launch = placed(launch, 0, 1, "nnodes is 1");
-  } else if (settings.nnodes.value_or(1) > 1 && is_free &&
+    launch = with_rank(launch, 0, 1, "nnodes is 1");
+  } else if (settings.nnodes.value_or(1) > 1 && lacks_rank &&
              (settings.node_rank || launch.world_size == 1)) {
     if (!settings.node_rank) {
       throw Error(fmt::format("nnodes is {}, so node_rank must be set too", *settings.nnodes));
     }
-    launch = placed(launch, *settings.node_rank, *settings.nnodes, "nnodes and node_rank are set");
+    launch =
+        with_rank(launch, *settings.node_rank, *settings.nnodes, "nnodes and node_rank are set");
     launch.local_rank = 0;
     launch.local_size = 1;
     launch.node_rank = settings.node_rank;
@@ -114,7 +115,7 @@ Launch apply_settings(Launch launch, const Settings& settings) {
 
   if (method.host && (settings.master_addr.value_or(*method.host) != method.host ||
                       settings.master_port.value_or(*method.port) != method.port)) {
-    refuse(url, "master_addr or master_port says otherwise; give one or the other");
+    refuse_url(url, "master_addr or master_port says otherwise; give one or the other");
   }
   if (const auto& host = method.host ? method.host : settings.master_addr) {
     launch.master_addr = host;
@@ -128,7 +129,7 @@ Launch apply_settings(Launch launch, const Settings& settings) {
     launch.bad_master_port.reset();
   }
   launch.meeting_file = method.file;
-  // Without MPI or a file, plain variables leave the ranks no other way to meet.
+  // With only RANK and WORLD_SIZE and no file, the master's address is the only way to rank 0.
   if (launch.launcher == "env" && launch.world_size > 1 && !method.file) check_master(launch);
   return launch;
 }

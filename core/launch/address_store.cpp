@@ -1,4 +1,4 @@
-#include "launch/noticeboard.hpp"
+#include "launch/address_store.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -16,29 +16,29 @@
 namespace cohort::detail {
 namespace {
 
-constexpr const char* not_posted = "rank 0 has not left its address there";
+// In bytes. A longer text was not written by cohort.
+constexpr std::size_t longest_address = 4096;
+
+constexpr const char* not_written = "rank 0 has not left its address there";
 
 template <class Integer>
 std::string bytes_of(Integer value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-// A request is a type byte and its arguments, with integers in the host's byte order.
-class TorchrunStore final : public Noticeboard {
+// A request is a type byte and its arguments, with integers in this machine's byte order.
+class TorchrunStore final : public AddressStore {
  public:
-  explicit TorchrunStore(Endpoint server) : server_(std::move(server)) {}
+  explicit TorchrunStore(const Endpoint& server)
+      : AddressStore("torchrun's store at " + server.text()), server_(server) {}
 
-  bool post(const std::string& notice, Deadline deadline, std::string& reason) override {
+  bool write(const std::string& text, Deadline deadline, std::string& reason) override {
     // SET has no reply; reading the value back shows that it has arrived.
-    return exchange(set + blob(key) + blob(notice), deadline, reason) == notice;
+    return exchange(set + blob(key) + blob(text), deadline, reason) == text;
   }
 
   std::optional<std::string> read(Deadline deadline, std::string& reason) override {
     return exchange("", deadline, reason);
-  }
-
-  [[nodiscard]] std::string name() const override {
-    return "torchrun's store at " + server_.text();
   }
 
  private:
@@ -65,11 +65,11 @@ class TorchrunStore final : public Noticeboard {
     request += compare_set + blob(key) + blob(absent) + blob(absent);
     std::uint64_t size = 0;
     if (send_all(connection_.get(), request, deadline) &&
-        receive_all(connection_.get(), &size, sizeof size, deadline) && size <= notice_limit) {
+        receive_all(connection_.get(), &size, sizeof size, deadline) && size <= longest_address) {
       std::string value(size, '\0');
       if (receive_all(connection_.get(), value.data(), size, deadline)) {
         if (value != absent) return value;
-        reason = not_posted;
+        reason = not_written;
         return std::nullopt;
       }
     }
@@ -82,20 +82,17 @@ class TorchrunStore final : public Noticeboard {
   Fd connection_;
 };
 
-class HorovodStore final : public Noticeboard {
+class HorovodStore final : public AddressStore {
  public:
-  explicit HorovodStore(Endpoint server) : server_(std::move(server)) {}
+  explicit HorovodStore(const Endpoint& server)
+      : AddressStore("horovodrun's store at " + server.text()), server_(server) {}
 
-  bool post(const std::string& notice, Deadline deadline, std::string& reason) override {
-    return exchange("PUT", notice, deadline, reason).has_value();
+  bool write(const std::string& text, Deadline deadline, std::string& reason) override {
+    return exchange("PUT", text, deadline, reason).has_value();
   }
 
   std::optional<std::string> read(Deadline deadline, std::string& reason) override {
     return exchange("GET", "", deadline, reason);
-  }
-
-  [[nodiscard]] std::string name() const override {
-    return "horovodrun's store at " + server_.text();
   }
 
  private:
@@ -106,7 +103,7 @@ class HorovodStore final : public Noticeboard {
     if (!connection) return std::nullopt;
     const std::string request = fmt::format(
         "{} /cohort/address HTTP/1.0\r\nContent-Length: {}\r\n\r\n{}", verb, body.size(), body);
-    std::string reply(2 * notice_limit, '\0');
+    std::string reply(2 * longest_address, '\0');
     std::size_t size = 0;
     bool open = send_all(connection.get(), request, deadline);
     while (open && size < reply.size() && wait_for(connection.get(), POLLIN, deadline)) {
@@ -122,7 +119,7 @@ class HorovodStore final : public Noticeboard {
     } else if (head[1] == "200") {
       return reply.substr(blank + 4);
     } else {
-      reason = head[1] == "404" ? not_posted : "it answers with status " + quote(head[1]);
+      reason = head[1] == "404" ? not_written : "it answers with status " + quote(head[1]);
     }
     return std::nullopt;
   }
@@ -130,42 +127,47 @@ class HorovodStore final : public Noticeboard {
   Endpoint server_;
 };
 
-class SharedFile final : public Noticeboard {
+class SharedFile final : public AddressStore {
  public:
-  explicit SharedFile(std::string path) : path_(std::move(path)) {}
-  SharedFile(const SharedFile&) = delete;
-  SharedFile& operator=(const SharedFile&) = delete;
+  explicit SharedFile(const std::string& path)
+      : AddressStore("the file " + quote(path)), path_(path) {}
 
   ~SharedFile() override {
     std::string ignored;
-    if (!posted_.empty() && contents(ignored) == posted_) ::unlink(path_.c_str());
+    if (!written_.empty() && SharedFile::read({}, ignored) == written_) ::unlink(path_.c_str());
   }
 
-  bool post(const std::string& notice, Deadline /*deadline*/, std::string& /*reason*/) override {
-    refuse_to_destroy();
-    // Renaming shows readers all of it or none, on NFS too.
+  bool write(const std::string& text, Deadline /*deadline*/, std::string& /*reason*/) override {
+    check_replaceable();
+    // After a rename, readers see either all of the text or none, on NFS too.
     const std::string draft = fmt::format("{}.{}", path_, random_token().substr(0, 8));
     Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-    if (!file || ::write(file.get(), notice.data(), notice.size()) != std::ssize(notice) ||
+    if (!file || ::write(file.get(), text.data(), text.size()) != std::ssize(text) ||
         ::close(file.release()) != 0 || ::rename(draft.c_str(), path_.c_str()) != 0) {
       const int error = errno;
       ::unlink(draft.c_str());
       errno = error;
       throw_errno("cannot write " + name());
     }
-    posted_ = notice;
+    written_ = text;
     return true;
   }
 
   std::optional<std::string> read(Deadline /*deadline*/, std::string& reason) override {
-    return contents(reason);
+    const Fd file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    std::string text(longest_address, '\0');
+    const ssize_t size = file ? ::read(file.get(), text.data(), text.size()) : -1;
+    if (size < 0) {
+      reason = errno == ENOENT ? not_written : std::generic_category().message(errno);
+      return std::nullopt;
+    }
+    text.resize(size);
+    return text;
   }
 
-  [[nodiscard]] std::string name() const override { return "the file " + quote(path_); }
-
  private:
-  // What a job leaves, cohort's or PyTorch's, is a small plain file. A checkpoint is not.
-  void refuse_to_destroy() const {
+  // An earlier job of cohort or PyTorch leaves a small plain file. Anything else may be valuable.
+  void check_replaceable() const {
     constexpr off_t largest_leftover = 1 << 20;
     struct stat status{};
     if (::stat(path_.c_str(), &status) != 0) return;
@@ -177,34 +179,22 @@ class SharedFile final : public Noticeboard {
     }
   }
 
-  std::optional<std::string> contents(std::string& reason) const {
-    const Fd file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    std::string text(notice_limit, '\0');
-    const ssize_t size = file ? ::read(file.get(), text.data(), text.size()) : -1;
-    if (size < 0) {
-      reason = errno == ENOENT ? not_posted : std::generic_category().message(errno);
-      return std::nullopt;
-    }
-    text.resize(size);
-    return text;
-  }
-
   std::string path_;
-  std::string posted_;
+  std::string written_;
 };
 
 }  // namespace
 
-std::unique_ptr<Noticeboard> torchrun_store(Endpoint server) {
-  return std::make_unique<TorchrunStore>(std::move(server));
+std::unique_ptr<AddressStore> torchrun_store(const Endpoint& server) {
+  return std::make_unique<TorchrunStore>(server);
 }
 
-std::unique_ptr<Noticeboard> horovod_store(Endpoint server) {
-  return std::make_unique<HorovodStore>(std::move(server));
+std::unique_ptr<AddressStore> horovod_store(const Endpoint& server) {
+  return std::make_unique<HorovodStore>(server);
 }
 
-std::unique_ptr<Noticeboard> shared_file(std::string path) {
-  return std::make_unique<SharedFile>(std::move(path));
+std::unique_ptr<AddressStore> shared_file(const std::string& path) {
+  return std::make_unique<SharedFile>(path);
 }
 
 }  // namespace cohort::detail
