@@ -15,7 +15,7 @@ namespace {
 
 using namespace detail;
 
-// The processes in which a job's rank 0 listens for this command.
+// The processes in which a job's server listens for this command.
 std::set<pid_t> serving_processes() {
   const std::string sample = report_endpoint(0).text();
   const std::string prefix = sample.substr(0, sample.size() - 1);
@@ -41,7 +41,8 @@ bool descends_from(pid_t pid, pid_t ancestor) {
   return pid == ancestor;
 }
 
-// None if the job is another user's, or has just ended.
+// Returns the report of the server in that process. None if the job is another user's, or has just
+// ended.
 std::optional<std::string> ask(pid_t pid) {
   const Deadline deadline = deadline_in(std::chrono::seconds(3));
   std::string reason;

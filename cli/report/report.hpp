@@ -1,10 +1,11 @@
+// The `report` command, which asks the server of a running job what its ranks are doing.
 #pragma once
 
 #include "command.hpp"
 
 namespace cohort::cli {
 
-/// `cohort report [PID]`: what the ranks of a running job are doing.
+/// `cohort report [PID]`
 Command report_command();
 
 }  // namespace cohort::cli

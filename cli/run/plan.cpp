@@ -9,7 +9,7 @@
 #include "os/address.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "run/meeting.hpp"
+#include "run/node_rendezvous.hpp"
 
 namespace cohort::cli {
 namespace {
@@ -84,7 +84,7 @@ class Planner {
     if (plan_.nnodes == 1) {
       place_alone();
     } else if (is_dynamic_ && endpoint_ && !is_placed_by_operator()) {
-      return meet_other_nodes(describe_meeting(), plan_, settings_);
+      return join_node_rendezvous(describe_rendezvous(), plan_, settings_);
     } else {
       place_among_nodes();
     }
@@ -220,16 +220,16 @@ class Planner {
   }
 
   // torchrun ignores --node-rank unless its backend is static, so scripts have it wrong. The one in
-  // an operator's variables can be trusted, and makes a meeting needless.
+  // an operator's variables can be trusted, and makes a rendezvous needless.
   [[nodiscard]] bool is_placed_by_operator() const {
     const auto node_rank = flags_.get("node-rank");
     return node_rank && !node_rank->is_typed && flags_.get("master-addr");
   }
 
-  [[nodiscard]] Meeting describe_meeting() const {
+  [[nodiscard]] NodeRendezvous describe_rendezvous() const {
     const auto address = flags_.get("local-addr");
     return {.endpoint = endpoint_.value(),
-            .is_host = parse_switch(lookup(rendezvous_options(flags_), "is_host").value_or("")),
+            .is_server = parse_switch(lookup(rendezvous_options(flags_), "is_host").value_or("")),
             .wanted_node_rank = flags_.number("node-rank", 0, rank_limit - 1),
             .own_address = address ? parse_address(address->source, address->text).host : "",
             .master_port = port_.value_or(0)};

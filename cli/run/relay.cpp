@@ -27,26 +27,26 @@ namespace {
 
 using detail::Fd;
 
-// A longer line is passed on in pieces, each as a line.
+// A longer line is passed on in chunks, each as a line.
 constexpr std::size_t longest_line = 4 << 20;
 
-// It interrupts the relay's thread in a write that a reader holds up. By default it is ignored, so
-// handling it changes nothing else.
-constexpr int nudge = SIGURG;
-constexpr std::chrono::milliseconds nudge_period{100};
+// This signal interrupts the relay's thread in a write that a reader holds up. By default it is
+// ignored, so handling it changes nothing else.
+constexpr int interrupt_signal = SIGURG;
+constexpr std::chrono::milliseconds interrupt_period{100};
 
-void accept_nudges() {
+void accept_interrupts() {
   struct sigaction action{};
   action.sa_handler = [](int /*signal*/) {};
-  ::sigaction(nudge, &action, nullptr);
+  ::sigaction(interrupt_signal, &action, nullptr);
   sigset_t only;
   sigemptyset(&only);
-  sigaddset(&only, nudge);
+  sigaddset(&only, interrupt_signal);
   ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
 }
 
-// Our end and the worker's. On a pipe the C library holds lines back until it has a block of them,
-// so a worker whose output a person is watching gets a terminal.
+// Returns the relay's end and the worker's. On a pipe the C library holds lines back until it has a
+// block of them, so a worker whose output a person is watching gets a terminal.
 std::pair<Fd, Fd> make_channel(int sink) {
   std::array<int, 2> ends{};
   termios modes{};
@@ -78,7 +78,7 @@ Relay::Ends Relay::add(const Route& output, const Route& errors) {
 
 void Relay::start(detail::Supervisor& supervisor) {
   thread_ = detail::start_thread("cohort-relay", [this] {
-    accept_nudges();
+    accept_interrupts();
     serve();
     ::shutdown(thread_end_.get(), SHUT_WR);
   });
@@ -90,14 +90,14 @@ void Relay::start(detail::Supervisor& supervisor) {
   });
 }
 
-std::optional<Relay::Loss> Relay::finish(Seconds patience) {
+std::optional<Relay::Loss> Relay::finish(Seconds grace) {
   if (!thread_.joinable()) return loss_;
   detail::send_all(main_end_.get(), "x", detail::deadline_in(detail::forever));
   detail::Stopwatch without_progress;
-  while (!detail::wait_for(main_end_.get(), POLLRDHUP, detail::deadline_in(nudge_period))) {
+  while (!detail::wait_for(main_end_.get(), POLLRDHUP, detail::deadline_in(interrupt_period))) {
     if (made_progress_.exchange(false)) without_progress = {};
-    if (without_progress.elapsed() >= patience) gives_up_ = true;
-    ::pthread_kill(thread_.native_handle(), nudge);
+    if (without_progress.elapsed() >= grace) gives_up_ = true;
+    ::pthread_kill(thread_.native_handle(), interrupt_signal);
   }
   thread_.join();
   return loss_;
@@ -187,7 +187,7 @@ void Relay::close(Stream& stream) {
   stream.source.reset();
 }
 
-// False with errno set if it fails; ETIMEDOUT stands for a reader that was given up.
+// False with errno set if it fails; ETIMEDOUT means that the reader was given up.
 bool Relay::write_all(int fd, std::string_view bytes) {
   while (true) {
     const ssize_t written = ::write(fd, bytes.data(), bytes.size());
@@ -199,7 +199,7 @@ bool Relay::write_all(int fd, std::string_view bytes) {
     if (written < 0 && errno != EAGAIN && errno != EINTR) return false;
     if (written < 0 && gives_up_) break;
     if (written < 0 && errno == EAGAIN)
-      detail::wait_for(fd, POLLOUT, detail::deadline_in(nudge_period));
+      detail::wait_for(fd, POLLOUT, detail::deadline_in(interrupt_period));
   }
   errno = ETIMEDOUT;
   return false;
@@ -223,7 +223,8 @@ void Relay::write_sink(Stream& stream, std::string_view lines) {
     if (other.sink == sink && error == ETIMEDOUT) other.sink = -1;
   }
   note_loss(stream, sink == STDOUT_FILENO ? "standard output" : "standard error", error);
-  // Unless a log still wants its output, the worker meets the broken pipe as it would without us.
+  // Unless a log still wants its output, the worker gets the broken pipe as it would without a
+  // relay.
   if (error == EPIPE && stream.logs.empty()) stream.source.reset();
 }
 

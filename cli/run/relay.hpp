@@ -17,7 +17,7 @@ namespace cohort::cli {
 /// It has a thread of its own, so a reader that stalls cannot keep signals from the workers.
 class Relay {
  public:
-  /// Where a worker is to write.
+  /// The descriptors that become a worker's standard output and error.
   struct Ends {
     detail::Fd output;
     detail::Fd errors;
@@ -27,7 +27,7 @@ class Relay {
   struct Route {
     bool to_console = true;
     std::string prefix{};                        ///< Before each line on the console.
-    std::vector<std::filesystem::path> files{};  ///< Added to, and made with their folders.
+    std::vector<std::filesystem::path> files{};  ///< Appended to; made with their folders.
   };
 
   /// Output that could not be written, as the cause of a failed job.
@@ -44,12 +44,12 @@ class Relay {
   /// Only before `start`. Throws `Error` if a file cannot be opened.
   Ends add(const Route& output, const Route& errors);
 
-  /// Starts passing on. Output that has nowhere left to go fails the supervisor's job.
+  /// Starts the thread. Output that has nowhere left to go fails the supervisor's job.
   void start(detail::Supervisor& supervisor);
 
   /// Passes on what the workers, which have ended, left unread. A reader that takes nothing for as
-  /// long as `patience` is given up. Returns the first loss of output, if there was one.
-  std::optional<Loss> finish(Seconds patience);
+  /// long as `grace` is given up. Returns the first loss of output, if there was one.
+  std::optional<Loss> finish(Seconds grace);
 
  private:
   struct Log {
@@ -59,7 +59,7 @@ class Relay {
 
   struct Stream {
     detail::Fd source;
-    int sink;  ///< -1 if it is not for the console, or once nobody reads that.
+    int sink;  ///< A standard stream of this process; -1 if there is none, or nobody reads it.
     bool on_terminal;
     std::string prefix;
     std::vector<Log*> logs;
@@ -79,8 +79,8 @@ class Relay {
 
   std::map<std::filesystem::path, Log> logs_;
   std::vector<Stream> streams_;
-  /// A connected pair. The main thread sends a byte to make the relay's thread finish. That sends
-  /// the message of a loss which must end the job, and closes its end when it has finished.
+  /// A pair of sockets. The main thread sends a byte to make the relay's thread finish. The relay's
+  /// thread sends the message of a loss that must end the job, and shuts its end when it is done.
   detail::Fd main_end_;
   detail::Fd thread_end_;
   std::optional<Loss> loss_;

@@ -1,0 +1,244 @@
+#include "run/node_rendezvous.hpp"
+
+#include <fmt/format.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "launch/interfaces.hpp"
+#include "os/frames.hpp"
+#include "os/records.hpp"
+#include "os/system.hpp"
+#include "os/text.hpp"
+
+namespace cohort::cli {
+namespace {
+
+using namespace detail;
+using namespace std::chrono_literals;
+
+constexpr std::size_t message_limit = 4096;
+constexpr auto attempt_timeout = 2s;
+
+// What a node tells the server about itself.
+struct Offer {
+  std::string job;  ///< The protocol's version, the job's id and the token.
+  int nnodes = 0;
+  int nproc = 0;
+  int wanted_node_rank = 0;
+  std::string name;
+  std::string address;  ///< Empty for the endpoint's.
+  int port = 0;
+  auto fields() { return std::tie(job, nnodes, nproc, wanted_node_rank, name, address, port); }
+};
+
+// The server's answer: a refusal, or the node's place in the job.
+struct Assignment {
+  std::string refusal;
+  bool may_retry = false;
+  int node_rank = 0;
+  std::pair<int, int> other_ranks;  ///< How many ranks are on the nodes before, and after.
+  std::string address;              ///< With `port`, the master.
+  int port = 0;
+  auto fields() { return std::tie(refusal, may_retry, node_rank, other_ranks, address, port); }
+};
+
+template <class Record>
+void send_record(const Fd& connection, const Record& record) {
+  send_frame(connection.get(), encode_record(record), deadline_in(attempt_timeout));
+}
+
+template <class Record>
+std::optional<Record> receive_record(const Fd& connection) {
+  const auto frame = receive_frame(connection.get(), message_limit, deadline_in(attempt_timeout));
+  return frame ? decode_record<Record>(*frame) : std::nullopt;
+}
+
+class RendezvousParticipant {
+ public:
+  RendezvousParticipant(const NodeRendezvous& rendezvous, const NodePlan& plan,
+                        const Settings& settings)
+      : rendezvous_(rendezvous),
+        settings_(settings),
+        offer_{fmt::format("cohort-nodes-1 {} {}", plan.job_id, settings.token.value_or("")),
+               plan.nnodes,
+               plan.nproc_per_node,
+               rendezvous.wanted_node_rank.value_or(0),
+               host_name(),
+               rendezvous.own_address,
+               rendezvous.master_port} {
+    if (offer_.port != 0) return;
+    reserved_port_ = listen_on({is_loopback(rendezvous.endpoint.host) ? "127.0.0.1" : "", 0});
+    offer_.port = local_endpoint(reserved_port_.get()).port;
+  }
+
+  Assignment join_others() {
+    for (auto pause = 5ms;; pause = std::min(2 * pause, 500ms)) {
+      if (Fd listener = try_to_listen()) return serve(std::move(listener));
+      std::string reason;
+      if (const auto assignment = ask_server(reason)) return *assignment;
+      note_delay(reason + "; that address must belong to one of the job's nodes");
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+ private:
+  struct Arrival {
+    Offer offer;
+    Fd connection;  ///< Empty for the server's own node.
+  };
+
+  [[nodiscard]] Fd try_to_listen() const {
+    const auto& [name, port, is_private] = rendezvous_.endpoint;
+    if (rendezvous_.is_server == false) return {};
+    try {
+      // Only an address of this node's can be bound.
+      if (!rendezvous_.is_server) listen_on({name, 0});
+      return listen_on({is_loopback(name) && name != "localhost" ? name : "", port});
+    } catch (const Error&) {
+      if (rendezvous_.is_server) throw;
+      return {};
+    }
+  }
+
+  Assignment serve(Fd listener) {
+    std::vector<Arrival> arrivals;
+    arrivals.push_back({offer_, {}});
+    while (std::ssize(arrivals) < offer_.nnodes) {
+      note_delay(name_arrivals(arrivals));
+      Fd connection = accept_from(listener.get(), std::min(deadline_, deadline_in(1s)));
+      const auto offer = connection ? receive_record<Offer>(connection) : std::nullopt;
+      // A node sends nothing after its offer, so a readable connection has been closed. That node
+      // may come again.
+      std::erase_if(arrivals, [](const Arrival& arrival) {
+        return arrival.connection && wait_for(arrival.connection.get(), POLLIN, Clock::now());
+      });
+      if (!offer) continue;
+      if (offer->job != offer_.job) {
+        send_record(connection,
+                    refusal("the nodes there have another --rdzv-id or COHORT_TOKEN", true));
+        continue;
+      }
+      reserve_descriptors(1);
+      arrivals.push_back({*offer, std::move(connection)});
+      if (offer->nnodes != offer_.nnodes || offer->nproc < 1 || offer->nproc > rank_limit) {
+        refuse_all(arrivals, fmt::format("--nnodes is {} on {}, but {} on {}", offer_.nnodes,
+                                         quote(offer_.name), offer->nnodes, quote(offer->name)));
+      }
+    }
+    // The workers may listen on this very port.
+    listener.reset();
+    return assign(arrivals);
+  }
+
+  static Assignment refusal(std::string why, bool may_retry) {
+    Assignment assignment;
+    assignment.refusal = std::move(why);
+    assignment.may_retry = may_retry;
+    return assignment;
+  }
+
+  [[noreturn]] static void refuse_all(const std::vector<Arrival>& arrivals,
+                                      const std::string& why) {
+    for (const Arrival& arrival : arrivals) {
+      if (arrival.connection) send_record(arrival.connection, refusal(why, false));
+    }
+    throw Error(why);
+  }
+
+  // Answers every node, and returns the assignment of the server's own.
+  static Assignment assign(std::vector<Arrival>& arrivals) {
+    std::ranges::sort(arrivals, {}, [](const Arrival& arrival) {
+      return std::tuple(arrival.offer.wanted_node_rank, arrival.connection.get() >= 0,
+                        arrival.offer.name);
+    });
+    std::int64_t total = 0;
+    for (const Arrival& arrival : arrivals) total += arrival.offer.nproc;
+    if (total > rank_limit) {
+      refuse_all(arrivals,
+                 fmt::format("the nodes have {} ranks, but a job may have {}", total, rank_limit));
+    }
+    Assignment own;
+    Assignment next{"",
+                    false,
+                    0,
+                    {0, static_cast<int>(total)},
+                    arrivals[0].offer.address,
+                    arrivals[0].offer.port};
+    for (const Arrival& arrival : arrivals) {
+      next.other_ranks.second -= arrival.offer.nproc;
+      if (arrival.connection) {
+        send_record(arrival.connection, next);
+      } else {
+        own = next;
+      }
+      next.other_ranks.first += arrival.offer.nproc;
+      ++next.node_rank;
+    }
+    return own;
+  }
+
+  std::optional<Assignment> ask_server(std::string& reason) {
+    const Fd connection = try_connect(rendezvous_.endpoint,
+                                      std::min(deadline_, deadline_in(attempt_timeout)), reason);
+    if (!connection) {
+      if (errno == ECONNREFUSED && !is_loopback(rendezvous_.endpoint.host)) reason += loopback_hint;
+      return std::nullopt;
+    }
+    Offer offer = offer_;
+    const std::string toward_server = local_endpoint(connection.get()).host;
+    if (offer.address.empty() && !is_loopback(toward_server)) offer.address = toward_server;
+    send_record(connection, offer);
+    while (!wait_for(connection.get(), POLLIN, std::min(deadline_, deadline_in(1s)))) {
+      note_delay("not all have come, or what listens there is no `cohort run`");
+    }
+    auto assignment = receive_record<Assignment>(connection);
+    if (assignment && assignment->refusal.empty()) return assignment;
+    if (assignment && !assignment->may_retry) throw Error(assignment->refusal);
+    reason = assignment ? assignment->refusal : "what listens there has hung up";
+    return std::nullopt;
+  }
+
+  static std::string name_arrivals(const std::vector<Arrival>& arrivals) {
+    constexpr std::size_t most = 12;
+    std::vector<std::string> names;
+    for (std::size_t i = 0; i < std::min(arrivals.size(), most); ++i)
+      names.push_back(arrivals[i].offer.name);
+    return fmt::format("only {} came ({}{})", arrivals.size(), join(names, ", "),
+                       arrivals.size() > most ? ", ..." : "");
+  }
+
+  void note_delay(const std::string& reason) {
+    const auto text = [&](const char* state, Seconds time) {
+      return fmt::format("start-up {} {}, waiting for {} nodes to meet at {}: {}", state,
+                         name_duration(time), offer_.nnodes, rendezvous_.endpoint.text(), reason);
+    };
+    if (Clock::now() >= deadline_)
+      throw TimeoutError(text("timed out after", settings_.startup_timeout));
+    if (Clock::now() < warning_at_) return;
+    settings_.log.warning(text("is stalled after", settings_.stall_warning));
+    warning_at_ = Deadline::max();
+  }
+
+  const NodeRendezvous& rendezvous_;
+  const Settings& settings_;
+  Deadline deadline_ = deadline_in(settings_.startup_timeout);
+  Deadline warning_at_ = deadline_in(settings_.stall_warning);
+  Offer offer_;
+  Fd reserved_port_;  ///< Keeps the offered port free until the rendezvous ends.
+};
+
+}  // namespace
+
+NodePlan join_node_rendezvous(const NodeRendezvous& rendezvous, NodePlan plan,
+                              const Settings& settings) {
+  const Assignment assignment = RendezvousParticipant(rendezvous, plan, settings).join_others();
+  plan.node_rank = assignment.node_rank;
+  plan.other_ranks = assignment.other_ranks;
+  plan.master_addr = assignment.address.empty() ? rendezvous.endpoint.host : assignment.address;
+  plan.master_port = assignment.port;
+  return plan;
+}
+
+}  // namespace cohort::cli

@@ -1,0 +1,32 @@
+// The rendezvous of the `cohort run` processes on several nodes. It gives each its node rank and
+// the master's address, when no flag does.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "launch/launch.hpp"
+
+namespace cohort::cli {
+
+struct NodeRendezvous {
+  /// The first node that can bind this address serves the rendezvous, and the others connect to it.
+  detail::Endpoint endpoint;
+  /// If set, it decides whether this node serves. An address that is forwarded cannot be bound.
+  std::optional<bool> is_server;
+  /// Orders the nodes. Among those that want the same, the server is first and the rest go by name.
+  std::optional<int> wanted_node_rank;
+  /// The master's address, should this become node 0. If empty, it is the address from which this
+  /// node reaches the server.
+  std::string own_address;
+  /// The master's port, should this become node 0. 0 means any free port.
+  int master_port = 0;
+};
+
+/// Waits for all `plan.nnodes` nodes with the same `plan.job_id`, which may differ in their counts
+/// of processes, and completes the plan. Throws `Error`, or `TimeoutError` at the setting
+/// `startup_timeout`.
+detail::NodePlan join_node_rendezvous(const NodeRendezvous& rendezvous, detail::NodePlan plan,
+                                      const detail::Settings& settings);
+
+}  // namespace cohort::cli
