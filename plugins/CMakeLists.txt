@@ -4,7 +4,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 # The templates are standalone projects for outside authors.
 cohort_add_folders(template template_c)
 
-# All that libcohort may load or start at run time.
+# This target builds everything that libcohort may load or start at run time.
 add_custom_target(cohort_plugins)
 foreach(part shm gloo mpi horovod nccl cuda_module launch_stub)
   if(TARGET cohort_${part})

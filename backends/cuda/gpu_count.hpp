@@ -11,16 +11,18 @@
 
 namespace cohort::cuda {
 
+/// The count where it cannot be determined. It is the largest int, so that it limits nothing.
 inline constexpr int unknown_count = std::numeric_limits<int>::max();
 
-// The driver's libraries stay loaded: they do not expect to be unloaded.
+// Loads a library and returns one of its functions, or null. The library stays loaded, because
+// those of NVIDIA's driver do not support being unloaded.
 template <class Function>
 Function* find_function(const char* library, const char* name) {
   void* handle = ::dlopen(library, RTLD_LAZY | RTLD_LOCAL);
   return handle != nullptr ? reinterpret_cast<Function*>(::dlsym(handle, name)) : nullptr;
 }
 
-// NVML counts GPUs without CUDA. Some systems have a driver but no NVML.
+// The number of GPUs according to NVML, or `unknown_count`. Some systems have a driver but no NVML.
 inline int installed_gpus() {
   constexpr const char* nvml = "libnvidia-ml.so.1";
   constexpr int driver_not_loaded = 9;
@@ -36,7 +38,8 @@ inline int installed_gpus() {
   return counted ? static_cast<int>(count) : unknown_count;
 }
 
-// CUDA reads CUDA_VISIBLE_DEVICES up to its first entry that names no GPU.
+// The number of GPUs that CUDA would see, or `unknown_count`. CUDA reads CUDA_VISIBLE_DEVICES up to
+// its first entry that names no GPU.
 inline int visible_gpus() {
   const int installed = installed_gpus();
   const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");

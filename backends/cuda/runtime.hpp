@@ -1,4 +1,4 @@
-// What the nccl backend and the CUDA module both ask of the CUDA runtime.
+// Helpers for the CUDA runtime, which the nccl backend and core's CUDA module share.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,9 +9,10 @@
 
 namespace cohort::cuda {
 
+/// Throws `std::runtime_error`, naming `call`, unless `result` is cudaSuccess.
 inline void check(cudaError_t result, const char* call) {
   if (result == cudaSuccess) return;
-  // Otherwise the application's next cudaGetLastError would blame its own kernel.
+  // Clear the error, or the application's next cudaGetLastError would blame its own kernel.
   static_cast<void>(cudaGetLastError());
   throw std::runtime_error(std::string(call) + " failed: " + cudaGetErrorString(result));
 }
@@ -36,8 +37,8 @@ inline std::runtime_error no_device() {
                                  : std::string("; see what nvidia-smi lists")));
 }
 
-/// Makes a GPU current on this thread. The former one is not restored: on a new thread that is GPU
-/// 0, and every rank would pay for a context there.
+/// Makes a GPU current on this thread. The previous one is not restored: on a new thread it is GPU
+/// 0, and restoring it would make every rank create a context on that GPU.
 inline void use_device(int ordinal) {
   int current = -1;
   check(cudaGetDevice(&current), "cudaGetDevice");
@@ -49,7 +50,7 @@ inline int select_device(int local_rank) {
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaErrorInsufficientDriver || result == cudaErrorStubLibrary) {
-    // The runtime speaks of an insufficient version also when there is no driver at all.
+    // The runtime reports an insufficient driver also when there is no driver at all.
     int version = 0;
     static_cast<void>(cudaDriverGetVersion(&version));
     throw version == 0 || result == cudaErrorStubLibrary ? no_driver() : old_driver(version);
@@ -60,9 +61,22 @@ inline int select_device(int local_rank) {
   return local_rank % count;
 }
 
-/// Whether the work before an event has finished.
-inline bool has_passed(cudaEvent_t event) {
-  // Otherwise the query would break a graph capture on any of the application's threads.
+/// A new event without timing, which the caller destroys.
+inline cudaEvent_t create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+  return event;
+}
+
+/// Makes later work on `stream` run after `event`.
+inline void order_after(cudaStream_t stream, cudaEvent_t event) {
+  check(cudaStreamWaitEvent(stream, event, 0), "cudaStreamWaitEvent");
+}
+
+/// Whether the work before an event has finished. Throws if that work has failed.
+inline bool is_complete(cudaEvent_t event) {
+  // Outside relaxed mode, the query would break a graph capture on any of the application's
+  // threads.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
   const cudaError_t result = cudaEventQuery(event);

@@ -21,7 +21,8 @@
 namespace cohort::gloo_backend {
 namespace {
 
-// Gloo's collectives use the prefixes from 1 to 8.
+// Gloo matches a send with a receive by a tag that it calls a slot. Its own collectives use the
+// slot prefixes from 1 to 8, so these cannot collide with them.
 constexpr std::uint8_t exchange_prefix = 0x40;
 constexpr std::uint8_t message_prefix = 0x41;
 
@@ -57,9 +58,10 @@ BackendFacts GlooModel::probe() {
 void GlooModel::capabilities(cohort_capabilities& capabilities) const {
   // Gloo resets its connections as it closes them.
   capabilities.flags = COHORT_CLOSES_TOGETHER;
-  // Its framing counts some sizes in ints.
+  // Gloo's framing holds some sizes in ints.
   capabilities.max_bytes = 1 << 30;
-  // Up to here, a ring's many short steps cost more than sending everything in each of a few.
+  // Up to this size, the many steps of Gloo's ring cost more than core's eager round, which sends
+  // all of the data in each of a few steps.
   capabilities.eager_bytes = host_.world_size() <= 4 ? 256 << 10 : 64 << 10;
 }
 
@@ -93,29 +95,30 @@ void GlooModel::set_reduction(Options& options, ConstBuffer in, void* out, Op op
 }
 
 void GlooModel::barrier(const Call& /*call*/) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::BarrierOptions options(mesh_);
   gloo::barrier(options);
 }
 
 void GlooModel::all_reduce(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::AllreduceOptions options(mesh_);
   set_reduction(options, call.input(), call.output().data(), call.op());
   gloo::allreduce(options);
 }
 
-// Every rank needs an output to work in, so this goes in pieces.
+// Gloo's reduce needs an output buffer on every rank, not only on the root. Reducing in chunks
+// bounds the scratch memory that this takes.
 void GlooModel::reduce(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   const ConstBuffer in = call.input();
   const bool is_root = host_.rank() == call.root();
-  const std::size_t piece = reduce_scratch_bytes / size_of(in.type());
+  const std::size_t chunk = reduce_scratch_bytes / size_of(in.type());
   if (!is_root)
     scratch_.resize(std::max(scratch_.size(), std::min(in.size_bytes(), reduce_scratch_bytes)));
-  for (std::size_t first = 0; first < in.count(); first += piece) {
+  for (std::size_t first = 0; first < in.count(); first += chunk) {
     gloo::ReduceOptions options(mesh_);
-    set_reduction(options, in.slice(first, std::min(piece, in.count() - first)),
+    set_reduction(options, in.slice(first, std::min(chunk, in.count() - first)),
                   is_root ? call.output().slice(first, 0).data() : scratch_.data(), call.op());
     options.setRoot(call.root());
     gloo::reduce(options);
@@ -123,7 +126,7 @@ void GlooModel::reduce(const Call& call) {
 }
 
 void GlooModel::broadcast(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::BroadcastOptions options(mesh_);
   options.setOutput(bytes_of(call.output()), call.output().count());
   options.setRoot(call.root());
@@ -131,7 +134,7 @@ void GlooModel::broadcast(const Call& call) {
 }
 
 void GlooModel::all_gather(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   const std::size_t block = call.block_count();
   std::memmove(bytes_of(call.output()) + (block * host_.rank()), call.input().data(), block);
   gloo::AllgatherOptions options(mesh_);
@@ -140,7 +143,7 @@ void GlooModel::all_gather(const Call& call) {
 }
 
 void GlooModel::all_gather_v(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   std::size_t own = 0;
   for (int rank = 0; rank < host_.rank(); ++rank) own += call.output_count(rank);
   if (const ConstBuffer in = call.input(); in.count() != 0)
@@ -152,7 +155,7 @@ void GlooModel::all_gather_v(const Call& call) {
 }
 
 void GlooModel::gather(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::GatherOptions options(mesh_);
   options.setInput(bytes_of(call.input()), call.block_count());
   if (host_.rank() == call.root())
@@ -162,7 +165,7 @@ void GlooModel::gather(const Call& call) {
 }
 
 void GlooModel::scatter(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::ScatterOptions options(mesh_);
   if (host_.rank() == call.root()) {
     std::vector<std::uint8_t*> blocks(host_.world_size());
@@ -176,7 +179,7 @@ void GlooModel::scatter(const Call& call) {
 }
 
 void GlooModel::all_to_all(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::AlltoallOptions options(mesh_);
   options.setInput(bytes_of(call.input()), call.input().count());
   options.setOutput(bytes_of(call.output()), call.output().count());
@@ -184,7 +187,7 @@ void GlooModel::all_to_all(const Call& call) {
 }
 
 void GlooModel::all_to_all_v(const Call& call) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   gloo::AlltoallvOptions options(mesh_);
   options.setInput(bytes_of(call.input()),
                    counts_of<std::int64_t>(call, &Call::input_count, host_.world_size()));
@@ -195,10 +198,12 @@ void GlooModel::all_to_all_v(const Call& call) {
 
 void GlooModel::send(const Call& call) { transfer(call, message_prefix); }
 
+void GlooModel::recv(const Call& call) { transfer(call, message_prefix); }
+
 void GlooModel::exchange(const Call& call) { transfer(call, exchange_prefix); }
 
 void GlooModel::transfer(const Call& call, std::uint8_t slot_prefix) {
-  const QuietPipes quiet;
+  const SigpipeBlocker sigpipe_blocker;
   const auto slot = gloo::Slot::build(slot_prefix, 0);
   std::unique_ptr<gloo::transport::UnboundBuffer> receiving;
   if (call.source() >= 0) {

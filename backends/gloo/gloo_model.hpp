@@ -33,7 +33,7 @@ class GlooModel final : public DistModel {
   void all_to_all(const Call& call) override;
   void all_to_all_v(const Call& call) override;
   void send(const Call& call) override;
-  void recv(const Call& call) override { send(call); }
+  void recv(const Call& call) override;
   void exchange(const Call& call) override;
 
   void abort() noexcept override;

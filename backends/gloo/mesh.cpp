@@ -22,18 +22,19 @@ namespace {
 using namespace std::chrono_literals;
 using gloo::transport::UnboundBuffer;
 
-// Core enforces the deadlines. Gloo has no "never", and takes both 0 and the maximum as "now".
-constexpr std::chrono::milliseconds never = 24h * 3650;
+// Core enforces the timeouts. Gloo cannot wait without one, and times out at once for both 0 and
+// the largest duration, so it gets ten years.
+constexpr std::chrono::milliseconds no_timeout = 24h * 3650;
 
-// All ranks are at hand by the time they connect, so this is to limit how long the thread of an
-// abandoned attempt lingers. Gloo waits five times as long, by a clock that also runs while the job
-// is stopped.
-constexpr std::chrono::milliseconds connect_limit = 1h;
+// Core notices a rank that fails to connect. This timeout only limits how long the thread of an
+// abandoned attempt lives on. It is long because Gloo's clock also runs while the job is stopped.
+// Gloo waits five times this value.
+constexpr std::chrono::milliseconds connect_timeout = 1h;
 
-// Passes the two ends' addresses of each connection through the host's store.
-class AddressBook {
+// Passes the addresses of each connection's two ends through core's key-value store.
+class AddressExchange {
  public:
-  explicit AddressBook(const Host& host) : rank_(host.rank()), host_(host) {}
+  explicit AddressExchange(const Host& host) : rank_(host.rank()), host_(host) {}
 
   void publish(int peer, const std::vector<char>& address) {
     const std::lock_guard lock(mutex_);
@@ -41,15 +42,16 @@ class AddressBook {
   }
 
   // Waits for the address that `peer` has published for this rank.
-  std::vector<char> take(int peer) {
+  std::vector<char> fetch(int peer) {
     const std::lock_guard lock(mutex_);
     const std::string address = host_.value().store_get(key(peer, rank_));
     host_.value().store_delete(key(peer, rank_));
     return {address.begin(), address.end()};
   }
 
-  // The host is about to go, and later calls throw.
-  void forget_host() {
+  // Makes later calls throw. The connecting thread may outlive the `Host`, and must not use it
+  // then.
+  void detach_host() {
     const std::lock_guard lock(mutex_);
     host_.reset();
   }
@@ -66,7 +68,7 @@ class AddressBook {
 
 // Gloo's own connectFullMesh has each rank fetch what every peer has published for all the others,
 // so the store would send a number of bytes that grows with the cube of the number of ranks.
-void connect_pairs(gloo::transport::Context& transport, AddressBook& addresses) {
+void connect_pairs(gloo::transport::Context& transport, AddressExchange& addresses) {
   for (int peer = 0; peer < transport.size; ++peer) {
     if (peer == transport.rank) continue;
     addresses.publish(peer, transport.createPair(peer)->address().bytes());
@@ -74,14 +76,15 @@ void connect_pairs(gloo::transport::Context& transport, AddressBook& addresses) 
   // Each connect waits for the other end. All ranks go in ascending order, so none waits in a
   // cycle.
   for (int peer = 0; peer < transport.size; ++peer) {
-    if (peer != transport.rank) transport.getPair(peer)->connect(addresses.take(peer));
+    if (peer != transport.rank) transport.getPair(peer)->connect(addresses.fetch(peer));
   }
 }
 
-// Gloo would run out on its own thread, with the peers already connecting, and one of them might
-// then report the broken connection before this rank reports the cause.
+// Throws unless this process can open the descriptors that the mesh needs. Otherwise Gloo would run
+// out of them on its own thread while the peers are connecting, and a peer might report the broken
+// connection before this rank reports the cause.
 void require_descriptors(int ranks) {
-  // One for each peer, one while a connection is accepted, and two for a new device.
+  // Gloo needs one for each peer, one while it accepts a connection, and two for a new device.
   const int needed = ranks + 2;
   std::vector<int> trials;
   trials.reserve(needed);
@@ -99,10 +102,10 @@ void require_descriptors(int ranks) {
                            " ranks: " + detail::describe_errno(error));
 }
 
-// Calls `start`, which starts a thread. That thread keeps out of the application's signals, and if
-// it cannot start, the error names the limit.
+// Calls `start`, which starts a thread. That thread inherits a mask that blocks all signals, so it
+// never handles the application's. If it cannot start, the error names the resource limit.
 template <class Start>
-auto starting_thread(const Start& start) {
+auto with_signals_blocked(const Start& start) {
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);
@@ -117,9 +120,10 @@ auto starting_thread(const Start& start) {
   }
 }
 
-// Gloo's socket thread spins while another thread holds a connection's lock. If its waking preempts
-// that very thread, it spins away a whole time slice, 4 ms. A batch thread never preempts, and
-// Gloo's inherits the policy of the one that makes the device.
+// Gloo's socket thread spins while another thread holds a connection's lock. If it preempts the
+// holder when it wakes, it spins for a whole time slice, 4 ms. A SCHED_BATCH thread never preempts
+// on waking, and the socket thread inherits the policy of the thread that makes the device. So a
+// temporary thread with that policy makes it.
 std::shared_ptr<gloo::transport::Device> make_device(const std::string& address) {
   const auto make = [&] {
     const sched_param no_priority{};
@@ -127,21 +131,23 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address)
     gloo::transport::tcp::attr where;
     where.hostname = address;
     try {
-      return starting_thread([&] { return gloo::transport::tcp::CreateDevice(where); });
+      return with_signals_blocked([&] { return gloo::transport::tcp::CreateDevice(where); });
     } catch (const gloo::EnforceNotMet& error) {
-      // Gloo checks errno as it lists the PCI devices, and an allocation near the limit sets that.
+      // Gloo checks errno as it lists the PCI devices, and fails if an allocation near a memory
+      // limit has set it to ENOMEM.
       const std::string limit = errno == ENOMEM ? detail::name_memory_limit() : "";
       if (limit.empty()) throw;
       throw std::runtime_error(error.what() + ("; " + limit));
     }
   };
-  return starting_thread([&] { return std::async(std::launch::async, make); }).get();
+  return with_signals_blocked([&] { return std::async(std::launch::async, make); }).get();
 }
 
 }  // namespace
 
-// Stands between Gloo's algorithms and its transport, to know every buffer that may be waited on.
-// Closing the connections is not enough: a transfer that is under way never hears of that.
+// Wraps Gloo's transport to keep a list of the buffers that its algorithms may wait on, so that
+// `abort` can end those waits. Closing the connections is not enough, because a transfer that is in
+// progress does not notice it.
 class Mesh::AbortableTransport final : public gloo::transport::Context {
  public:
   explicit AbortableTransport(std::shared_ptr<gloo::transport::Context> inner)
@@ -154,7 +160,7 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
     return inner_->createPair(peer);
   }
   std::unique_ptr<UnboundBuffer> createUnboundBuffer(void* data, std::size_t bytes) override {
-    return std::make_unique<Watched>(*this, inner_->createUnboundBuffer(data, bytes));
+    return std::make_unique<AbortableBuffer>(*this, inner_->createUnboundBuffer(data, bytes));
   }
 
   void abort() {
@@ -171,24 +177,24 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
   }
 
  private:
-  class Watched final : public UnboundBuffer {
+  class AbortableBuffer final : public UnboundBuffer {
    public:
-    Watched(AbortableTransport& owner, std::unique_ptr<UnboundBuffer> inner)
+    AbortableBuffer(AbortableTransport& owner, std::unique_ptr<UnboundBuffer> inner)
         : UnboundBuffer(inner->ptr, inner->size), owner_(owner), inner_(std::move(inner)) {
       const std::lock_guard lock(owner_.buffers_mutex_);
       if (owner_.aborted_) throw std::runtime_error("aborted");
       owner_.buffers_.insert(inner_.get());
     }
-    ~Watched() override {
+    ~AbortableBuffer() override {
       const std::lock_guard lock(owner_.buffers_mutex_);
       owner_.buffers_.erase(inner_.get());
     }
 
     bool waitRecv(int* peer, std::chrono::milliseconds /*timeout*/) override {
-      return finished(inner_->waitRecv(peer, never));
+      return throw_if_aborted(inner_->waitRecv(peer, no_timeout));
     }
     bool waitSend(int* peer, std::chrono::milliseconds /*timeout*/) override {
-      return finished(inner_->waitSend(peer, never));
+      return throw_if_aborted(inner_->waitSend(peer, no_timeout));
     }
     void abortWaitRecv() override { inner_->abortWaitRecv(); }
     void abortWaitSend() override { inner_->abortWaitSend(); }
@@ -204,8 +210,9 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
     }
 
    private:
-    // The algorithms ignore a wait's result, and would go on with what has not arrived.
-    static bool finished(bool result) {
+    // A wait returns false if it was aborted. Gloo's algorithms ignore that result, and would go on
+    // with data that has not arrived.
+    static bool throw_if_aborted(bool result) {
       if (!result) throw std::runtime_error("aborted");
       return true;
     }
@@ -223,21 +230,21 @@ class Mesh::AbortableTransport final : public gloo::transport::Context {
 std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
   require_descriptors(host.world_size());
   const auto mesh = std::make_shared<Mesh>(host.rank(), host.world_size());
-  mesh->setTimeout(connect_limit);
+  mesh->setTimeout(connect_timeout);
   mesh->device_ = parent != nullptr ? parent->getDevice() : make_device(host.address());
   mesh->transportContext_ = mesh->device_->createContext(host.rank(), host.world_size());
-  mesh->transportContext_->setTimeout(connect_limit);
+  mesh->transportContext_->setTimeout(connect_timeout);
 
-  // Connecting cannot be interrupted, so it has a thread that can be left behind if a rank dies.
-  const auto addresses = std::make_shared<AddressBook>(host);
+  // Connecting cannot be interrupted, so it runs on a thread that is detached if the job fails.
+  const auto addresses = std::make_shared<AddressExchange>(host);
   std::packaged_task<void()> task(
       [mesh, addresses] { connect_pairs(*mesh->transportContext_, *addresses); });
   std::future<void> connected = task.get_future();
-  std::thread thread = starting_thread([&] { return std::thread(std::move(task)); });
+  std::thread thread = with_signals_blocked([&] { return std::thread(std::move(task)); });
   try {
     while (connected.wait_for(20ms) == std::future_status::timeout) host.check_job();
   } catch (...) {
-    addresses->forget_host();
+    addresses->detach_host();
     thread.detach();
     throw;
   }
@@ -252,21 +259,21 @@ std::shared_ptr<Mesh> Mesh::connect(const Host& host, Mesh* parent) {
 void Mesh::abort() noexcept {
   try {
     abortable_->abort();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout is the point.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `abort` times out on purpose.
   }
 }
 
-QuietPipes::QuietPipes() {
-  sigemptyset(&pipe_);
-  sigaddset(&pipe_, SIGPIPE);
-  ::pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+SigpipeBlocker::SigpipeBlocker() {
+  sigemptyset(&sigpipe_);
+  sigaddset(&sigpipe_, SIGPIPE);
+  ::pthread_sigmask(SIG_BLOCK, &sigpipe_, &previous_);
 }
 
-QuietPipes::~QuietPipes() {
+SigpipeBlocker::~SigpipeBlocker() {
   if (sigismember(&previous_, SIGPIPE) != 0) return;
   const timespec no_wait{};
-  ::sigtimedwait(&pipe_, nullptr, &no_wait);
-  ::pthread_sigmask(SIG_UNBLOCK, &pipe_, nullptr);
+  ::sigtimedwait(&sigpipe_, nullptr, &no_wait);
+  ::pthread_sigmask(SIG_UNBLOCK, &sigpipe_, nullptr);
 }
 
 }  // namespace cohort::gloo_backend

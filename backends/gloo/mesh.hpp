@@ -1,4 +1,4 @@
-// A connected Gloo context that can be aborted, which Gloo's own cannot.
+// Connects the ranks of a communicator through Gloo, in a way that can be aborted.
 #pragma once
 
 #include <gloo/context.h>
@@ -10,10 +10,11 @@
 
 namespace cohort::gloo_backend {
 
+/// A Gloo context with a connection between every two ranks. Unlike Gloo's own, it can be aborted.
 class Mesh final : public gloo::Context {
  public:
-  /// Collective. A group shares its parent's device, and with it the thread that serves the
-  /// sockets.
+  /// Collective. `parent` is null for the world. A group shares its parent's Gloo device, and so
+  /// the thread that serves the sockets. Throws if connecting fails or the job does.
   static std::shared_ptr<Mesh> connect(const Host& host, Mesh* parent);
 
   using Context::Context;
@@ -26,17 +27,18 @@ class Mesh final : public gloo::Context {
   std::shared_ptr<AbortableTransport> abortable_;
 };
 
-/// Gloo writes to its sockets in a way that raises SIGPIPE. While this lives, that signal is held
-/// back from this thread, and from the threads that it starts; one that Gloo raised is discarded.
-class QuietPipes {
+/// Gloo's writes to a closed socket raise SIGPIPE, which would end the process. While this object
+/// lives, that signal is blocked on this thread and on the threads that it starts. The destructor
+/// discards a SIGPIPE that is pending.
+class SigpipeBlocker {
  public:
-  QuietPipes();
-  QuietPipes(const QuietPipes&) = delete;
-  QuietPipes& operator=(const QuietPipes&) = delete;
-  ~QuietPipes();
+  SigpipeBlocker();
+  SigpipeBlocker(const SigpipeBlocker&) = delete;
+  SigpipeBlocker& operator=(const SigpipeBlocker&) = delete;
+  ~SigpipeBlocker();
 
  private:
-  sigset_t pipe_{};
+  sigset_t sigpipe_{};
   sigset_t previous_{};
 };
 

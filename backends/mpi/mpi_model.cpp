@@ -4,7 +4,7 @@
 #include <cstring>
 #include <thread>
 
-#include "backends/mpi/lone_rank.hpp"
+#include "backends/mpi/launcher_check.hpp"
 #include "cohort/detail/thread_flags.hpp"
 
 namespace cohort::mpi {
@@ -14,11 +14,12 @@ using namespace std::chrono_literals;
 
 constexpr const char* communicator_setting = "mpi_communicator";
 
-// Counts are ints.
-constexpr std::size_t call_limit = 1 << 30;
-// One large MPI_Allreduce takes three times as long as the same in pieces that fit the cache.
-constexpr std::size_t piece_bytes = 1 << 20;
-// With core's header, it stays within what the shared-memory transports send without a handshake.
+// MPI's counts are ints.
+constexpr std::size_t max_call_bytes = 1 << 30;
+// One large MPI_Allreduce takes three times as long as the same data in chunks that fit the cache.
+constexpr std::size_t chunk_bytes = 1 << 20;
+// With the header that core adds, an eager round's message of this size stays within what MPI's
+// shared-memory transports send without a handshake.
 constexpr std::size_t eager_bytes = 3 << 10;
 
 int count_of(ConstBuffer buffer) { return static_cast<int>(buffer.count()); }
@@ -30,7 +31,8 @@ bool lies_in(ConstBuffer part, ConstBuffer whole) {
   return part.count() != 0 && offset < whole.size_bytes();
 }
 
-// The inverse of what `with_mpi_communicator` does.
+// Turns the integer that `with_mpi_communicator` (cohort/mpi.hpp) has stored back into a
+// communicator.
 MPI_Comm communicator_from(int handle) {
 #ifdef MPI_ABI_VERSION
   return MPI_Comm_fromint(handle);
@@ -39,6 +41,7 @@ MPI_Comm communicator_from(int handle) {
 #endif
 }
 
+// The communicator that the application has named, or else MPI_COMM_WORLD.
 MPI_Comm world_for(const Host& host) {
   if (const auto text = host.setting(communicator_setting)) {
     int handle = 0;
@@ -50,12 +53,8 @@ MPI_Comm world_for(const Host& host) {
   }
   int size = 0;
   check(MPI_Comm_size(MPI_COMM_WORLD, &size), "MPI_Comm_size");
-  if (size == 1 && host.world_size() == 1) require_job_of_one();
-  if (size >= host.world_size()) return MPI_COMM_WORLD;
-  throw std::runtime_error("the launcher started " + std::to_string(host.world_size()) +
-                           " ranks, but " + library_version() + " sees " + std::to_string(size) +
-                           ": the launcher and the plugin are from mismatched MPI builds. Use that "
-                           "library's own mpirun, or rebuild the plugin");
+  require_matching_launcher(size, host.world_size());
+  return MPI_COMM_WORLD;
 }
 
 }  // namespace
@@ -63,7 +62,7 @@ MPI_Comm world_for(const Host& host) {
 MpiModel::MpiModel(const Host& host) : host_(host) {
   if (const auto* parent = static_cast<const MpiModel*>(host.parent())) {
     is_polled_ = parent->is_polled_;
-    const auto turn = take_turn();
+    const auto lock = lock_if_polled();
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group members = MPI_GROUP_NULL;
     check(MPI_Comm_group(parent->comm_, &all), "MPI_Comm_group");
@@ -74,7 +73,7 @@ MpiModel::MpiModel(const Host& host) : host_(host) {
     MPI_Group_free(&all);
     check(code, "MPI_Comm_create_group");
   } else {
-    note_launcher();
+    read_launcher_variables();
     start(host);
     check(MPI_Comm_dup(world_for(host), &comm_), "MPI_Comm_dup");
     // A nonblocking collective does not match a blocking one, so all ranks must choose alike.
@@ -82,22 +81,22 @@ MpiModel::MpiModel(const Host& host) : host_(host) {
     check(MPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, comm_), "MPI_Allreduce");
     is_polled_ = lowest < MPI_THREAD_MULTIPLE;
   }
-  const auto turn = take_turn();
+  const auto lock = lock_if_polled();
   MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
   MPI_Comm_rank(comm_, &rank_);
   MPI_Comm_size(comm_, &size_);
 }
 
-// After a failure, messages may still be on their way, and must not reach a later communicator that
-// reuses this one's number.
+// After a failure the communicator is not freed: messages may still be in flight, and must not
+// reach a later communicator to which MPI gives the same context id.
 MpiModel::~MpiModel() {
-  const auto turn = take_turn();
+  const auto lock = lock_if_polled();
   if (!aborted_) free_communicator(comm_);
 }
 
-std::unique_lock<std::mutex> MpiModel::take_turn() const {
-  static std::mutex turn;
-  return is_polled_ ? std::unique_lock(turn) : std::unique_lock<std::mutex>();
+std::unique_lock<std::mutex> MpiModel::lock_if_polled() const {
+  static std::mutex mutex;
+  return is_polled_ ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
 }
 
 BackendFacts MpiModel::probe() {
@@ -111,8 +110,8 @@ void MpiModel::capabilities(cohort_capabilities& capabilities) const {
   if (is_cuda_aware()) capabilities.flags |= COHORT_TAKES_CUDA_MEMORY;
   if (is_polled_) capabilities.flags |= detail::needs_application_thread;
   if (thread_level() < MPI_THREAD_SERIALIZED) capabilities.flags |= detail::needs_creating_thread;
-  capabilities.max_bytes = call_limit;
-  capabilities.reduce_piece_bytes = piece_bytes;
+  capabilities.max_bytes = max_call_bytes;
+  capabilities.reduce_piece_bytes = chunk_bytes;
   capabilities.eager_bytes = eager_bytes;
 }
 
@@ -121,7 +120,7 @@ void MpiModel::abort() noexcept {
   note_failure();
 }
 
-void MpiModel::complete(Requests& requests) {
+void MpiModel::wait_for(Requests& requests) {
   constexpr long polls_before_sleep = 100'000;
   for (long polls = 0; !test(requests); ++polls) {
     if (requests.is_small() && polls > polls_before_sleep) {
@@ -133,7 +132,7 @@ void MpiModel::complete(Requests& requests) {
 }
 
 bool MpiModel::test(Requests& requests) {
-  const auto turn = take_turn();
+  const auto lock = lock_if_polled();
   return requests.test(aborted_.load(std::memory_order_relaxed));
 }
 
@@ -141,33 +140,33 @@ void MpiModel::submit(const cohort_call& call, void** request) {
   if (!is_polled_) return detail::dispatch(*this, call);
   auto requests = std::make_unique<Requests>();
   {
-    const auto turn = take_turn();
-    starting_ = requests.get();
+    const auto lock = lock_if_polled();
+    starting_requests_ = requests.get();
     detail::dispatch(*this, call);
   }
   if (request != nullptr) {
     *request = requests.release();
   } else {
-    complete(*requests);
+    wait_for(*requests);
   }
 }
 
 template <class Blocking, class Nonblocking, class... Arguments>
 void MpiModel::collective(const char* name, Blocking blocking, Nonblocking nonblocking,
                           Arguments... arguments) {
-  check(is_polled_ ? nonblocking(arguments..., comm_, starting_->add_collective())
+  check(is_polled_ ? nonblocking(arguments..., comm_, starting_requests_->add_collective())
                    : blocking(arguments..., comm_),
         name);
 }
 
 void MpiModel::transfer(const Call& call, Tag tag) {
-  if (is_polled_) return starting_->start_transfer(call, tag, comm_);
+  if (is_polled_) return starting_requests_->start_transfer(call, tag, comm_);
   Requests requests;
   requests.start_transfer(call, tag, comm_);
-  complete(requests);
+  wait_for(requests);
 }
 
-void MpiModel::lay_out(const Call& call) {
+void MpiModel::compute_layouts(const Call& call) {
   const auto fill = [&](Layout& layout, auto count_for) {
     layout.counts.resize(size_);
     layout.offsets.resize(size_);
@@ -192,7 +191,8 @@ void MpiModel::barrier(const Call& /*call*/) {
   collective("MPI_Barrier", MPI_Barrier, MPI_Ibarrier);
 }
 
-// In place on every rank, for the same reason as all_gather.
+// MPI wants MPI_IN_PLACE on all ranks or on none, while cohort lets each rank choose. So the input
+// is always copied to the output first.
 void MpiModel::all_reduce(const Call& call) {
   copy(call.input(), call.output().data());
   const auto [type, op] = arithmetic_for(call.input().type(), call.op());
@@ -200,14 +200,14 @@ void MpiModel::all_reduce(const Call& call) {
              block_of(call), type, op);
 }
 
-// This rank's input to a reduction of which it is the root, or else a copy of it. MPICH 4.0 crashes
-// if a root other than rank 0 reduces in place.
-ConstBuffer MpiModel::root_input(ConstBuffer in, const void* out) {
-  if (is_open_mpi || rank_ == 0 || in.data() != out || in.device().kind != Device::Kind::cpu)
+// The input for a reduction of which this rank is the root. MPICH 4.0 crashes if a root other than
+// rank 0 reduces in place, so in that case this returns a copy in `scratch_`.
+ConstBuffer MpiModel::unaliased_root_input(ConstBuffer in, const void* out) {
+  if (has_open_mpi_abi || rank_ == 0 || in.data() != out || in.device().kind != Device::Kind::cpu)
     return in;
   const auto* bytes = static_cast<const std::byte*>(in.data());
-  block_.assign(bytes, bytes + in.size_bytes());
-  return {block_.data(), in.count(), in.type()};
+  scratch_.assign(bytes, bytes + in.size_bytes());
+  return {scratch_.data(), in.count(), in.type()};
 }
 
 void MpiModel::reduce_to(ConstBuffer in, void* out, Op op, int root) {
@@ -220,32 +220,36 @@ void MpiModel::reduce_to(ConstBuffer in, void* out, Op op, int root) {
 
 void MpiModel::reduce(const Call& call) {
   void* out = call.output().data();
-  reduce_to(rank_ == call.root() ? root_input(call.input(), out) : call.input(), out, call.op(),
-            call.root());
+  reduce_to(rank_ == call.root() ? unaliased_root_input(call.input(), out) : call.input(), out,
+            call.op(), call.root());
 }
 
-// MPI's in-place form would overwrite the other ranks' blocks. So small blocks arrive in scratch
-// memory, and large ones and a GPU's are reduced to their ranks piece by piece.
+// MPI's in-place form would overwrite the other ranks' blocks of the input. So a small block that
+// is in place arrives in scratch memory. Large blocks, and those in GPU memory, are reduced to
+// their ranks with one MPI_Reduce for each chunk.
 void MpiModel::reduce_scatter(const Call& call) {
-  lay_out(call);
+  compute_layouts(call);
   const ConstBuffer in = call.input();
   const Buffer out = call.output();
-  const std::size_t piece = piece_bytes / size_of(in.type());
-  if (call.block_count() <= piece && in.device().kind == Device::Kind::cpu) {
+  const std::size_t chunk = chunk_bytes / size_of(in.type());
+  if (call.block_count() <= chunk && in.device().kind == Device::Kind::cpu) {
     const bool in_place = lies_in(out, in) || out.count() == 0;
-    if (in_place) block_.resize(out.size_bytes() + 1);
+    if (in_place) scratch_.resize(out.size_bytes() + 1);
     const auto [type, op] = arithmetic_for(in.type(), call.op());
     collective("MPI_Reduce_scatter", MPI_Reduce_scatter, MPI_Ireduce_scatter, in.data(),
-               in_place ? block_.data() : out.data(), in_.counts.data(), type, op);
+               in_place ? scratch_.data() : out.data(), in_.counts.data(), type, op);
     if (!in_place || out.count() == 0) return;
-    const auto deliver = [this, out] { std::memcpy(out.data(), block_.data(), out.size_bytes()); };
-    return is_polled_ ? starting_->then(deliver) : deliver();
+    const auto deliver = [this, out] {
+      std::memcpy(out.data(), scratch_.data(), out.size_bytes());
+    };
+    return is_polled_ ? starting_requests_->then(deliver) : deliver();
   }
-  const ConstBuffer own = root_input(in.slice(in_.offsets[rank_], out.count()), out.data());
-  for (std::size_t first = 0; first < call.block_count(); first += piece) {
+  const ConstBuffer own =
+      unaliased_root_input(in.slice(in_.offsets[rank_], out.count()), out.data());
+  for (std::size_t first = 0; first < call.block_count(); first += chunk) {
     for (int root = 0; root < size_; ++root) {
       if (first >= call.input_count(root)) continue;
-      const std::size_t count = std::min(piece, call.input_count(root) - first);
+      const std::size_t count = std::min(chunk, call.input_count(root) - first);
       reduce_to(
           root == rank_ ? own.slice(first, count) : in.slice(in_.offsets[root] + first, count),
           out.slice(root == rank_ ? first : 0, 0).data(), call.op(), root);
@@ -258,10 +262,10 @@ void MpiModel::broadcast(const Call& call) {
              call.root());
 }
 
-// MPI wants MPI_IN_PLACE on all ranks or on none, so this rank's block always goes into place
-// first.
+// MPI wants MPI_IN_PLACE on all ranks or on none, while cohort lets each rank choose. So this
+// rank's block is always copied into the output first.
 void MpiModel::all_gather(const Call& call) {
-  lay_out(call);
+  compute_layouts(call);
   const ConstBuffer in = call.input();
   void* out = call.output().data();
   copy(in, call.output().slice(out_.offsets[rank_], 0).data());
@@ -280,7 +284,7 @@ void MpiModel::gather(const Call& call) {
 }
 
 void MpiModel::gather_v(const Call& call) {
-  lay_out(call);
+  compute_layouts(call);
   collective("MPI_Gatherv", MPI_Gatherv, MPI_Igatherv, input_or_in_place(call),
              count_of(call.input()), MPI_BYTE, call.output().data(), out_.counts.data(),
              out_.offsets.data(), MPI_BYTE, call.root());
@@ -292,7 +296,7 @@ void MpiModel::scatter(const Call& call) {
 }
 
 void MpiModel::scatter_v(const Call& call) {
-  lay_out(call);
+  compute_layouts(call);
   collective("MPI_Scatterv", MPI_Scatterv, MPI_Iscatterv, call.input().data(), in_.counts.data(),
              in_.offsets.data(), MPI_BYTE, output_or_in_place(call), count_of(call.output()),
              MPI_BYTE, call.root());
@@ -304,8 +308,8 @@ void MpiModel::all_to_all(const Call& call) {
 }
 
 void MpiModel::all_to_all_v(const Call& call) {
-  lay_out(call);
-  // MPICH takes two equal pointers for aliasing, even if they are null.
+  compute_layouts(call);
+  // MPICH refuses two equal pointers as aliased buffers, even if both are null.
   static std::byte nothing{};
   void* out = call.output().count() != 0 ? call.output().data() : &nothing;
   collective("MPI_Alltoallv", MPI_Alltoallv, MPI_Ialltoallv, call.input().data(), in_.counts.data(),

@@ -5,19 +5,20 @@
 #include <mutex>
 #include <vector>
 
-#include "backends/mpi/launcher.hpp"
+#include "backends/mpi/mpiexec.hpp"
 #include "backends/mpi/requests.hpp"
 #include "backends/mpi/runtime.hpp"
 #include "cohort/dist_model.hpp"
 
 namespace cohort::mpi {
 
-/// Collectives are MPI's blocking ones, which are the fastest but cannot be aborted. They run only
-/// after core's first round, which is polled; so a rank that never arrives is an exception, and
-/// only one that fails in mid-transfer ends the process.
+/// Collectives are MPI's blocking ones, which are the fastest but cannot be aborted. Core starts
+/// one only after the ranks have compared their calls through `exchange`, which polls and can be
+/// aborted. So a rank that never arrives causes an exception, and the process has to be ended only
+/// if a rank fails in the middle of a collective.
 ///
-/// Below MPI_THREAD_MULTIPLE one thread has to advance all calls at once. Every call is then made
-/// of nonblocking ones, which core polls; see thread_flags.hpp.
+/// Below MPI_THREAD_MULTIPLE, one thread has to advance all calls at once. Every operation then
+/// consists of nonblocking MPI calls, which core polls; see cohort/detail/thread_flags.hpp.
 class MpiModel : public DistModel {
  public:
   explicit MpiModel(const Host& host);
@@ -71,20 +72,23 @@ class MpiModel : public DistModel {
     std::vector<int> offsets;
   };
 
-  // Locks only if calls are polled, and then against every other instance.
-  [[nodiscard]] std::unique_lock<std::mutex> take_turn() const;
+  // If calls are polled, MPI allows one thread at a time, so this takes a lock that all instances
+  // share. Otherwise it locks nothing.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_if_polled() const;
   void submit(const cohort_call& call, void** request);
   bool test(Requests& requests);
-  void complete(Requests& requests);
+  void wait_for(Requests& requests);
 
-  // Calls one of two forms of a collective. Its last argument, the communicator, is left out.
+  // Calls the blocking form of a collective, or starts the nonblocking one if calls are polled. It
+  // appends the communicator to `arguments`.
   template <class Blocking, class Nonblocking, class... Arguments>
   void collective(const char* name, Blocking blocking, Nonblocking nonblocking,
                   Arguments... arguments);
   void transfer(const Call& call, Tag tag);
-  ConstBuffer root_input(ConstBuffer in, const void* out);
+  ConstBuffer unaliased_root_input(ConstBuffer in, const void* out);
   void reduce_to(ConstBuffer in, void* out, Op op, int root);
-  void lay_out(const Call& call);
+  // Fills `in_` and `out_` for an operation that has one block for each rank.
+  void compute_layouts(const Call& call);
   [[nodiscard]] const void* input_or_in_place(const Call& call) const;
   [[nodiscard]] void* output_or_in_place(const Call& call) const;
 
@@ -92,15 +96,17 @@ class MpiModel : public DistModel {
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
-  bool is_polled_ = false;        // Some rank's MPI is below MPI_THREAD_MULTIPLE.
-  Requests* starting_ = nullptr;  // If so: those of the call that `submit` is starting.
+  bool is_polled_ = false;  // Some rank's MPI is below MPI_THREAD_MULTIPLE.
+  // While `submit` starts a polled call: where its requests go.
+  Requests* starting_requests_ = nullptr;
   Layout in_;
   Layout out_;
-  std::vector<std::byte> block_;
+  std::vector<std::byte> scratch_;
   std::atomic<bool> aborted_ = false;
 };
 
-// The usual `submit` does not tell the model whether core takes a request.
+// This replaces the `submit` of `make_plugin`, which does not tell the model whether core wants a
+// request to poll or expects the call to block.
 template <class Model>
 cohort_plugin MpiModel::make_table(const char* name) noexcept {
   cohort_plugin table = make_plugin<Model>(name);

@@ -8,9 +8,9 @@
 namespace cohort::mpi {
 namespace {
 
-constexpr std::size_t small_message = 4 << 10;
+constexpr std::size_t small_message_bytes = 4 << 10;
 
-// Unlike MPI_Testall, MPI_Test looks again after it has made progress, which saves a turn.
+// Unlike MPI_Testall, MPI_Test checks again after it has made progress, which saves one poll.
 bool is_done(MPI_Request& request) {
   int done = 0;
   check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
@@ -32,7 +32,7 @@ void Requests::start_transfer(const Call& call, int tag, MPI_Comm comm) {
                     &receiving_),
           "MPI_Irecv");
   }
-  is_small_ = in.count() <= small_message && out.count() <= small_message;
+  is_small_ = in.count() <= small_message_bytes && out.count() <= small_message_bytes;
 }
 
 bool Requests::are_done() {
@@ -48,7 +48,8 @@ bool Requests::test(bool is_aborted) {
   }
   if (is_aborted && !std::exchange(is_cancelled_, true)) {
     if (receiving_ != MPI_REQUEST_NULL) MPI_Cancel(&receiving_);
-    // A large send keeps its buffer until it is received, so it has to be waited for.
+    // MPI reads the buffer of a large send until the message is received, so only a small send can
+    // be dropped.
     if (sending_ != MPI_REQUEST_NULL && is_small_) MPI_Request_free(&sending_);
   }
   return false;

@@ -13,7 +13,7 @@
 #include <thread>
 #include <utility>
 
-#include "backends/mpi/roll_call.hpp"
+#include "backends/mpi/exit_barrier.hpp"
 #include "cohort/detail/limits.hpp"
 
 namespace cohort::mpi {
@@ -22,26 +22,24 @@ namespace {
 constexpr std::size_t op_count = COHORT_BIT_XOR + 1;
 constexpr std::size_t pair_count = (COHORT_FLOAT64 + 1) * op_count;
 
-bool started_here = false;
-MPI_Comm exit_comm = MPI_COMM_NULL;  // Of all processes, for the roll call.
-std::atomic<bool> calls_roll = true;
-std::atomic<int> level = MPI_THREAD_SINGLE;
+bool was_started_by_cohort = false;
+MPI_Comm exit_comm = MPI_COMM_NULL;  // A duplicate of MPI_COMM_WORLD, for the exit barrier.
+std::atomic<bool> uses_exit_barrier = true;
+std::atomic<int> provided_level = MPI_THREAD_SINGLE;
 std::atomic<bool> has_failed = false;
-std::atomic<decltype(cohort_host::reduce)> kernel = nullptr;
+std::atomic<decltype(cohort_host::reduce)> reduce_kernel = nullptr;
 
 // Open MPI loads components that expect libmpi's symbols to be global, and plugins are loaded
 // locally.
 void make_library_global() {
-  Dl_info info{};
-  if (::dladdr(reinterpret_cast<void*>(&PMPI_Init_thread), &info) != 0) {
-    ::dlopen(info.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
-  }
+  if (const char* path = library_path()) ::dlopen(path, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
 }
 
 // Over TCP, MPICH's MPI_Finalize hangs if one rank enters it while another still polls MPI: the
-// first has its connections flushed, and then stops answering. So nothing that polls may come just
-// before it in a job that spans nodes. Open MPI answers until all ranks are done.
-constexpr bool finalize_needs_quiet = !is_open_mpi;
+// first rank flushes its connections and then stops answering. The exit barrier polls, so with
+// MPICH a job that spans nodes skips it unless the job has failed. Open MPI keeps answering until
+// all ranks are done.
+constexpr bool finalize_hangs_after_polling = !has_open_mpi_abi;
 
 // Collective.
 bool is_on_one_node() {
@@ -56,11 +54,13 @@ bool is_on_one_node() {
   return here == all;
 }
 
-// An MPI operator carries no data, so each pair has a function of its own.
+// A user-defined MPI operator gets no context pointer, so each pair of a type and an operator needs
+// a function of its own. `pair` is type * op_count + op.
 template <std::size_t pair>
 void apply_kernel(void* in, void* in_out, int* count, MPI_Datatype* /*type*/) {
   const std::array<const void*, 2> inputs{in, in_out};
-  kernel.load()(&in_out, 1, inputs.data(), inputs.size(), *count, pair / op_count, pair % op_count);
+  reduce_kernel.load()(&in_out, 1, inputs.data(), inputs.size(), *count, pair / op_count,
+                       pair % op_count);
 }
 
 template <std::size_t... pair>
@@ -80,7 +80,8 @@ MPI_Op kernel_op(DataType type, Op op) {
   return ops[pair];
 }
 
-// Only the fixed-width names: Open MPI 4.1 compares MPI_UNSIGNED_LONG as signed.
+// This uses only the fixed-width datatypes, because Open MPI 4.1 compares MPI_UNSIGNED_LONG as
+// signed. Types of 8 and 16 bits are reduced by cohort's kernels, so MPI needs only their size.
 MPI_Datatype datatype_of(DataType type) {
   switch (type) {
     case DataType::int32:
@@ -100,15 +101,15 @@ MPI_Datatype datatype_of(DataType type) {
   }
 }
 
-// Never destroyed: it is used while the process exits.
-RollCall& roll_call() {
-  static auto* const instance = new RollCall;
+// The barrier is never destroyed, because it is used while the process exits.
+ExitBarrier& exit_barrier() {
+  static auto* const instance = new ExitBarrier;
   return *instance;
 }
 
 bool may_call_mpi() {
   int is_main = 0;
-  return level >= MPI_THREAD_SERIALIZED ||
+  return provided_level >= MPI_THREAD_SERIALIZED ||
          (MPI_Is_thread_main(&is_main) == MPI_SUCCESS && is_main != 0);
 }
 
@@ -134,6 +135,21 @@ std::string library_version() {
   return version;
 }
 
+// MPI has no call that identifies its vendor, so this is read from the version's text.
+Vendor loaded_vendor() {
+  const std::string version = library_version();
+  if (version.starts_with("Open MPI")) return Vendor::open_mpi;
+  if (version.find("CRAY") != std::string::npos) return Vendor::cray;
+  return version.starts_with("Intel") ? Vendor::intel : Vendor::mpich;
+}
+
+const char* library_path() {
+  Dl_info info{};
+  // A profiler may replace the MPI_ functions, but the PMPI_ ones are always the library's own.
+  return ::dladdr(reinterpret_cast<void*>(&PMPI_Init_thread), &info) != 0 ? info.dli_fname
+                                                                          : nullptr;
+}
+
 bool has_started() {
   int started = 0;
   MPI_Initialized(&started);
@@ -141,7 +157,7 @@ bool has_started() {
 }
 
 void start(const Host& host) {
-  kernel = host.raw().reduce;
+  reduce_kernel = host.raw().reduce;
   int finalized = 0;
   MPI_Finalized(&finalized);
   if (finalized != 0)
@@ -161,12 +177,12 @@ void start(const Host& host) {
     const int code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     if (is_alone) ::unsetenv(isolated);
     check(code, "MPI_Init_thread");
-    started_here = true;
+    was_started_by_cohort = true;
     check(MPI_Comm_dup(MPI_COMM_WORLD, &exit_comm), "MPI_Comm_dup");
     MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
-    calls_roll = !finalize_needs_quiet || is_on_one_node();
+    uses_exit_barrier = !finalize_hangs_after_polling || is_on_one_node();
   }
-  level = provided;
+  provided_level = provided;
   if (may_call_mpi()) return;
   throw std::runtime_error(
       "MPI was started below MPI_THREAD_SERIALIZED, so only the thread that started it may open a "
@@ -175,42 +191,45 @@ void start(const Host& host) {
 
 void stop() noexcept {
   int finalized = 0;
-  if (!started_here || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+  if (!was_started_by_cohort || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
   std::fflush(nullptr);
-  // Open MPI's mpirun can deadlock if a job is aborted while some rank is in MPI_Finalize. Core
-  // enforces the deadline of a job that has not failed.
+  // Open MPI's mpirun can deadlock if a job is aborted while some rank is in MPI_Finalize, so no
+  // rank enters it before all have arrived. If the job has not failed, core enforces the timeout.
   using Clock = std::chrono::steady_clock;
   const auto deadline =
       has_failed ? Clock::now() + std::chrono::seconds(10) : Clock::time_point::max();
-  if (calls_roll || has_failed) {
-    if (!roll_call().run(exit_comm, deadline)) {
+  if (uses_exit_barrier || has_failed) {
+    if (!exit_barrier().run(exit_comm, deadline)) {
       std::fputs("cohort: the job has failed on other ranks, so MPI cannot be finalized\n", stderr);
       ::_exit(1);
     }
-    if (finalize_needs_quiet) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (finalize_hangs_after_polling) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   MPI_Finalize();
 }
 
-std::vector<int> missing_at_exit() { return calls_roll ? roll_call().missing() : std::vector{-1}; }
+std::vector<int> missing_at_exit() {
+  return uses_exit_barrier ? exit_barrier().missing() : std::vector{-1};
+}
 
 void note_failure() noexcept { has_failed = true; }
 
-int thread_level() noexcept { return level; }
+int thread_level() noexcept { return provided_level; }
 
 void free_communicator(MPI_Comm comm) {
-  static auto* const waiting = new std::vector<MPI_Comm>;  // Scopes may end as the process exits.
+  // The list is never destroyed, because a scope may end while the process exits.
+  static auto* const deferred = new std::vector<MPI_Comm>;
   int finalized = 0;
   if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
-  if (level < MPI_THREAD_SERIALIZED) {
-    if (!may_call_mpi()) return waiting->push_back(comm);
-    for (MPI_Comm& earlier : std::exchange(*waiting, {})) MPI_Comm_free(&earlier);
+  if (provided_level < MPI_THREAD_SERIALIZED) {
+    if (!may_call_mpi()) return deferred->push_back(comm);
+    for (MPI_Comm& earlier : std::exchange(*deferred, {})) MPI_Comm_free(&earlier);
   }
   MPI_Comm_free(&comm);
 }
 
 bool is_cuda_aware() {
-  // Open MPI and MPICH declare it in different headers, and older releases lack it.
+  // Open MPI and MPICH declare this function in different headers, and older releases lack it.
   const auto query = reinterpret_cast<int (*)()>(::dlsym(RTLD_DEFAULT, "MPIX_Query_cuda_support"));
   return query != nullptr && query() != 0;
 }
@@ -222,7 +241,8 @@ void copy(ConstBuffer from, void* to) {
     return;
   }
   const int bytes = static_cast<int>(from.size_bytes());
-  // Communicators on different threads may do this at once, and must not swap their messages.
+  // The plugin does not link CUDA, so MPI copies GPU memory, as a message to this rank itself. The
+  // lock keeps two threads from receiving each other's message.
   static std::mutex self;
   const std::lock_guard lock(self);
   check(MPI_Sendrecv(from.data(), bytes, MPI_BYTE, 0, 0, to, bytes, MPI_BYTE, 0, 0, MPI_COMM_SELF,
@@ -230,9 +250,9 @@ void copy(ConstBuffer from, void* to) {
         "MPI_Sendrecv");
 }
 
-// MPI's own operators serve only where they are right: Open MPI saturates 8- and 16-bit sums in its
-// vector code, and lets the order of the operands decide about NaN in min and max. MPICH 4.0
-// compares unsigned integers as signed.
+// MPI's own operators are used only where they give the right result, and cohort's kernels
+// elsewhere. Open MPI saturates 8- and 16-bit sums in its vector code, and whether its min and max
+// return NaN depends on the order of the operands. MPICH 4.0 compares unsigned integers as signed.
 Arithmetic arithmetic_for(DataType type, Op op) {
   const bool orders = op == Op::min || op == Op::max;
   const bool is_unsigned = type == DataType::uint32 || type == DataType::uint64;

@@ -19,12 +19,12 @@ void check(ncclResult_t result, const char* call) {
 }
 
 Comm::~Comm() {
-  if (aborter_.joinable()) aborter_.join();
-  discard();
+  if (abort_thread_.joinable()) abort_thread_.join();
+  abort_and_wait();
 }
 
 void Comm::connect(const std::string& key, int rank, int size) {
-  const auto lock = enter();
+  const auto lock = lock_for_call();
   if (comm_ != nullptr) return;
   ncclUniqueId id{};
   if (rank == 0) {
@@ -36,12 +36,12 @@ void Comm::connect(const std::string& key, int rank, int size) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   check(ncclCommInitRankConfig(&comm_, size, id, rank, &config), "ncclCommInitRankConfig");
-  // Some releases return success while they are still starting.
-  settle(ncclInProgress, "ncclCommInitRankConfig");
+  // Some releases of NCCL return success while the communicator is still starting.
+  wait_for(ncclInProgress, "ncclCommInitRankConfig");
 }
 
 void Comm::poll() {
-  // A thread that is inside sees the error itself.
+  // If another thread holds the lock, it is in an NCCL call and sees any error itself.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   throw_if_aborted();
   if (!lock || comm_ == nullptr) return;
@@ -51,9 +51,9 @@ void Comm::poll() {
 }
 
 void Comm::close(std::shared_ptr<void> token) {
-  const auto lock = enter();
+  const auto lock = lock_for_call();
   if (comm_ == nullptr) return;
-  settle(ncclCommFinalize(comm_), "ncclCommFinalize");
+  wait_for(ncclCommFinalize(comm_), "ncclCommFinalize");
   std::thread([comm = comm_, device = device_, token = std::move(token)] {
     static_cast<void>(cudaSetDevice(device));
     if (const ncclResult_t result = ncclCommDestroy(comm);
@@ -66,16 +66,16 @@ void Comm::close(std::shared_ptr<void> token) {
 
 void Comm::abort() noexcept {
   if (aborted_.exchange(true)) return;
-  // ncclCommAbort frees memory, and so waits for the whole GPU. Kernels of other communicators may
-  // be stuck there, so all must be aborted side by side.
+  // ncclCommAbort frees memory, and so waits for all work on the GPU. That may include stuck
+  // kernels of other communicators, so each communicator is aborted on a thread of its own.
   try {
-    aborter_ = std::thread([this] { discard(); });
+    abort_thread_ = std::thread([this] { abort_and_wait(); });
   } catch (const std::system_error&) {
-    discard();
+    abort_and_wait();
   }
 }
 
-std::unique_lock<std::mutex> Comm::enter() {
+std::unique_lock<std::mutex> Comm::lock_for_call() {
   std::unique_lock lock(mutex_);
   throw_if_aborted();
   cuda::use_device(device_);
@@ -86,8 +86,9 @@ void Comm::throw_if_aborted() const {
   if (aborted_) throw std::runtime_error("the NCCL communicator was aborted");
 }
 
-void Comm::settle(ncclResult_t result, const char* call) {
-  // A launch takes microseconds, but a first call connects, and waits for the other ranks.
+void Comm::wait_for(ncclResult_t result, const char* call) {
+  // Launching a kernel takes microseconds, so this yields at first. A communicator's first call
+  // also connects, and waits for the other ranks, so after 1 ms this sleeps.
   const auto sleep_from = std::chrono::steady_clock::now() + 1ms;
   while (result == ncclInProgress) {
     check(ncclCommGetAsyncError(comm_, &result), "ncclCommGetAsyncError");
@@ -103,7 +104,7 @@ void Comm::settle(ncclResult_t result, const char* call) {
   check(result, call);
 }
 
-void Comm::discard() noexcept {
+void Comm::abort_and_wait() noexcept {
   const std::lock_guard lock(mutex_);
   if (comm_ == nullptr) return;
   static_cast<void>(cudaSetDevice(device_));

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "backends/cuda/runtime.hpp"
-#include "backends/nccl/probe.hpp"
 
 namespace cohort::nccl {
 namespace {
@@ -78,7 +77,7 @@ ncclRedOp_t scaled_sum(double scale, DataType type, ncclComm_t comm) {
   }
 }
 
-// Both sides know a block's size, so both leave out an empty one.
+// The sender and the receiver both know a block's size, so both skip an empty block.
 void send_block(ConstBuffer block, int peer, ncclComm_t comm, const Call& call) {
   if (block.count() == 0) return;
   check(ncclSend(block.data(), block.count(), ncclUint8, peer, comm, stream_of(call)), "ncclSend");
@@ -89,20 +88,21 @@ void recv_block(Buffer block, int peer, ncclComm_t comm, const Call& call) {
   check(ncclRecv(block.data(), block.count(), ncclUint8, peer, comm, stream_of(call)), "ncclRecv");
 }
 
-void keep_block(ConstBuffer from, Buffer to, int rank, ncclComm_t comm, const Call& call) {
+void copy_own_block(ConstBuffer from, Buffer to, int rank, ncclComm_t comm, const Call& call) {
   if (from.data() == to.data()) return;
   send_block(from, rank, comm, call);
   recv_block(to, rank, comm, call);
 }
 
 template <class View, class Fn>
-void for_each_piece(View message, const Call& call, const Fn& fn) {
+void for_each_chunk(View message, const Call& call, const Fn& fn) {
   for (std::size_t first = 0; first < message.count(); first += call.block_count()) {
     fn(message.slice(first, std::min(call.block_count(), message.count() - first)));
   }
 }
 
-// What NCCL itself compares when it refuses "Duplicate GPU", which names no rank on other ranks.
+// The PCI address and node of a GPU, by which NCCL itself detects two ranks on one GPU. Its
+// "Duplicate GPU" error does not name those ranks to the others, so cohort checks first.
 std::string gpu_identity(const Host& host, int device) {
   std::array<char, 32> bus{};
   cuda::check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device), "cudaDeviceGetPCIBusId");
@@ -141,20 +141,19 @@ NcclModel::NcclModel(const Host& host)
     void* byte = nullptr;
     cuda::check(cudaMalloc(&byte, 1), "cudaMalloc");
     barrier_byte_ = {byte, cudaFree};
-    closing_token_ = std::make_shared<int>();
+    pending_closes_ = std::make_shared<int>();
   } else {
     barrier_byte_ = static_cast<NcclModel*>(host.parent())->barrier_byte_;
-    closing_token_ = static_cast<NcclModel*>(host.parent())->closing_token_;
+    pending_closes_ = static_cast<NcclModel*>(host.parent())->pending_closes_;
   }
-  // Only a group's members get here, so ncclCommSplit, which takes the whole parent, is no use.
+  // ncclCommSplit needs every rank of the parent, but only a group's members construct a model. So
+  // a group is connected from scratch.
   comm_.connect("id", host.rank(), host.world_size());
 }
 
 NcclModel::~NcclModel() {
   for (cudaEvent_t event : spare_events_) static_cast<void>(cudaEventDestroy(event));
 }
-
-BackendFacts NcclModel::probe() { return probe_machine(); }
 
 void NcclModel::capabilities(cohort_capabilities& capabilities) const {
   capabilities.flags = COHORT_TAKES_CUDA_MEMORY | COHORT_STREAM_ORDERED | COHORT_SCALES_SUMS;
@@ -176,7 +175,7 @@ void NcclModel::enqueue_reduction(const Call& call, const Calls& calls) {
   }
 }
 
-// NCCL has no barrier, and drops empty calls.
+// NCCL has no barrier and skips empty calls, so this reduces one byte.
 void NcclModel::barrier(const Call& call) {
   void* byte = barrier_byte_.get();
   comm_.enqueue([&](ncclComm_t comm) {
@@ -259,7 +258,7 @@ void NcclModel::gather_v(const Call& call) {
     for (int peer = 0; peer < get_world_size(); first += call.output_count(peer++)) {
       const Buffer block = call.output().slice(first, call.output_count(peer));
       if (peer == get_rank()) {
-        keep_block(call.input(), block, peer, comm, call);
+        copy_own_block(call.input(), block, peer, comm, call);
       } else {
         recv_block(block, peer, comm, call);
       }
@@ -274,7 +273,7 @@ void NcclModel::scatter_v(const Call& call) {
     for (int peer = 0; peer < get_world_size(); first += call.input_count(peer++)) {
       const ConstBuffer block = call.input().slice(first, call.input_count(peer));
       if (peer == get_rank()) {
-        keep_block(block, call.output(), peer, comm, call);
+        copy_own_block(block, call.output(), peer, comm, call);
       } else {
         send_block(block, peer, comm, call);
       }
@@ -296,23 +295,24 @@ void NcclModel::all_to_all_v(const Call& call) {
 }
 
 void NcclModel::send(const Call& call) {
-  link(get_rank(), call.destination()).enqueue([&](ncclComm_t comm) {
-    for_each_piece(call.input(), call,
-                   [&](ConstBuffer piece) { send_block(piece, 1, comm, call); });
+  channel_between(get_rank(), call.destination()).enqueue([&](ncclComm_t comm) {
+    for_each_chunk(call.input(), call,
+                   [&](ConstBuffer chunk) { send_block(chunk, 1, comm, call); });
   });
 }
 
 void NcclModel::recv(const Call& call) {
-  link(call.source(), get_rank()).enqueue([&](ncclComm_t comm) {
-    for_each_piece(call.output(), call, [&](Buffer piece) { recv_block(piece, 0, comm, call); });
+  channel_between(call.source(), get_rank()).enqueue([&](ncclComm_t comm) {
+    for_each_chunk(call.output(), call, [&](Buffer chunk) { recv_block(chunk, 0, comm, call); });
   });
 }
 
-// NCCL runs one communicator's calls in order, so a pending receive would hold up all later ones.
-// Each direction between two ranks therefore gets a communicator of its own, on first use.
-Comm& NcclModel::link(int source, int destination) {
+// NCCL runs one communicator's calls in order, so a pending receive would hold up all later calls.
+// Each direction between two ranks therefore gets a communicator of its own, on first use. In it
+// the source is rank 0 and the destination is rank 1.
+Comm& NcclModel::channel_between(int source, int destination) {
   std::unique_lock lock(mutex_);
-  Comm& comm = links_.try_emplace({source, destination}, host_, device_).first->second;
+  Comm& comm = channels_.try_emplace({source, destination}, host_, device_).first->second;
   if (aborted_) comm.abort();
   lock.unlock();
   comm.connect("id/" + std::to_string(source) + '/' + std::to_string(destination),
@@ -323,7 +323,7 @@ Comm& NcclModel::link(int source, int destination) {
 void NcclModel::poll() {
   comm_.poll();
   const std::lock_guard lock(mutex_);
-  for (auto& [ends, comm] : links_) comm.poll();
+  for (auto& [ends, comm] : channels_) comm.poll();
 }
 
 void* NcclModel::request_for(const Call& call) {
@@ -332,9 +332,7 @@ void* NcclModel::request_for(const Call& call) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
-  if (event == nullptr) {
-    cuda::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
-  }
+  if (event == nullptr) event = cuda::create_event();
   const cudaError_t recorded = cudaEventRecord(event, stream_of(call));
   if (recorded != cudaSuccess) request_free(event);
   cuda::check(recorded, "cudaEventRecord");
@@ -343,14 +341,12 @@ void* NcclModel::request_for(const Call& call) {
 
 bool NcclModel::request_test(void* request) {
   cuda::use_device(device_);
-  return cuda::has_passed(static_cast<cudaEvent_t>(request));
+  return cuda::is_complete(static_cast<cudaEvent_t>(request));
 }
 
 void NcclModel::request_order(void* request, void* stream) {
   cuda::use_device(device_);
-  cuda::check(
-      cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(request), 0),
-      "cudaStreamWaitEvent");
+  cuda::order_after(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(request));
 }
 
 void NcclModel::request_free(void* request) noexcept {
@@ -359,10 +355,11 @@ void NcclModel::request_free(void* request) noexcept {
 }
 
 void NcclModel::finalize() {
-  for (Comm* comm : all_comms()) comm->close(closing_token_);
-  // The world ends last, and on all ranks together.
+  for (Comm* comm : all_comms()) comm->close(pending_closes_);
+  // The world is finalized last and on all ranks together, so it can wait for every
+  // ncclCommDestroy.
   const auto deadline = std::chrono::steady_clock::now() + host_.timeout();
-  while (is_world_ && closing_token_.use_count() > 1) {
+  while (is_world_ && pending_closes_.use_count() > 1) {
     host_.check_job();
     if (std::chrono::steady_clock::now() > deadline)
       throw std::runtime_error("ncclCommDestroy timed out");
@@ -374,13 +371,13 @@ void NcclModel::abort() noexcept {
   const std::lock_guard lock(mutex_);
   aborted_ = true;
   comm_.abort();
-  for (auto& [ends, comm] : links_) comm.abort();
+  for (auto& [ends, comm] : channels_) comm.abort();
 }
 
 std::vector<Comm*> NcclModel::all_comms() {
   const std::lock_guard lock(mutex_);
   std::vector<Comm*> comms{&comm_};
-  for (auto& [ends, comm] : links_) comms.push_back(&comm);
+  for (auto& [ends, comm] : channels_) comms.push_back(&comm);
   return comms;
 }
 

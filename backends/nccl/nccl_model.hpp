@@ -1,3 +1,4 @@
+// The backend for NVIDIA GPUs.
 #pragma once
 
 #include <map>
@@ -11,12 +12,13 @@
 
 namespace cohort::nccl {
 
-/// NCCL on the caller's stream. It uses only functions that NCCL 2.18 has.
+/// Enqueues each operation on the caller's stream. It uses only functions that NCCL 2.18 has.
 class NcclModel final : public DistModel {
  public:
   explicit NcclModel(const Host& host);
   ~NcclModel() override;
 
+  /// Looks for a recent NCCL, a driver and a GPU without starting CUDA, so a fork may follow.
   static BackendFacts probe();
   void capabilities(cohort_capabilities& capabilities) const override;
   [[nodiscard]] bool reduces(DataType type, Op op) const override;
@@ -54,20 +56,22 @@ class NcclModel final : public DistModel {
  private:
   template <class Calls>
   void enqueue_reduction(const Call& call, const Calls& calls);
-  Comm& link(int source, int destination);
+  Comm& channel_between(int source, int destination);
   std::vector<Comm*> all_comms();
 
   Host host_;
   int device_;
   bool is_world_;
-  // Both are shared by the world and its groups. Freeing the byte waits for the GPU, so it must
-  // outlive the communicators and their kernels.
+  // The device memory that a barrier reduces, shared by the world and its groups. Freeing it waits
+  // for the GPU, so it must outlive the communicators and their kernels.
   std::shared_ptr<void> barrier_byte_;
-  std::shared_ptr<void> closing_token_;
+  // Shared in the same way. Each thread that is destroying a communicator holds a reference, so the
+  // world can wait for all of them by watching the use count.
+  std::shared_ptr<void> pending_closes_;
   Comm comm_;
 
-  std::mutex mutex_;  // Guards what follows.
-  std::map<std::pair<int, int>, Comm> links_;
+  std::mutex mutex_;                              // Guards the members below.
+  std::map<std::pair<int, int>, Comm> channels_;  // For send and recv, by source and destination.
   std::vector<cudaEvent_t> spare_events_;
   bool aborted_ = false;
 };

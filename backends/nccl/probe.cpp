@@ -1,9 +1,9 @@
-#include "backends/nccl/probe.hpp"
-
+// Decides whether the nccl backend can run on this node, without starting CUDA.
 #include <nccl.h>
 
 #include "backends/cuda/gpu_count.hpp"
 #include "backends/cuda/runtime.hpp"
+#include "backends/nccl/nccl_model.hpp"
 
 namespace cohort::nccl {
 namespace {
@@ -20,7 +20,7 @@ std::string library_version() {
   return name;
 }
 
-// Unlike the runtime's calls, this one works before cuInit.
+// This asks the driver directly, because cuDriverGetVersion works without starting CUDA.
 void require_driver() {
   const auto get_version = cuda::find_function<int(int*)>("libcuda.so.1", "cuDriverGetVersion");
   int version = 0;
@@ -30,12 +30,12 @@ void require_driver() {
 
 }  // namespace
 
-BackendFacts probe_machine() {
+BackendFacts NcclModel::probe() {
   BackendFacts facts{.version = library_version()};
   require_driver();
   const int gpus = cuda::visible_gpus();
   if (gpus == 0) throw cuda::no_device();
-  // Where nothing could count the GPUs, the backend must be asked for by name.
+  // If the GPUs could not be counted, "auto" does not choose this backend.
   facts.priority = gpus == cuda::unknown_count ? 0 : 30;
   facts.local_rank_limit = gpus;
   return facts;

@@ -23,7 +23,8 @@ namespace {
   throw std::runtime_error(action + ": " + detail::describe_errno(code));
 }
 
-// The kernel counts this memory as a file, and answers one that is too large with SIGXFSZ.
+// The kernel treats this memory as a file, and raises SIGXFSZ if it would exceed the limit on a
+// file's size. So the limit is checked first.
 void set_size(int memory, std::size_t bytes) {
   rlimit limit{};
   const bool too_large = ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur;
@@ -34,6 +35,7 @@ void set_size(int memory, std::size_t bytes) {
        code);
 }
 
+// Owns a file descriptor. The constructor throws if the call named `action` returned none.
 class Descriptor {
  public:
   Descriptor(int fd, const char* action) : fd_(fd) {
@@ -48,6 +50,8 @@ class Descriptor {
   int fd_;
 };
 
+// The address of the socket on which rank 0 offers a segment. The leading zero byte of the path
+// puts it in the abstract namespace.
 struct Address {
   explicit Address(std::uint64_t id) {
     const std::string name = "cohort-shm-" + std::to_string(id);
@@ -59,11 +63,11 @@ struct Address {
   socklen_t size;
 };
 
-// One byte with one descriptor attached.
-struct Parcel {
-  Parcel() = default;
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
+// A socket message of one byte, with room for one attached descriptor.
+struct DescriptorMessage {
+  DescriptorMessage() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
 
   char byte = 0;
   iovec part{&byte, 1};
@@ -80,6 +84,7 @@ struct Parcel {
 
 Descriptor open_socket() { return {::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"}; }
 
+// An abstract socket has no file permissions, so both ends check who the peer is.
 bool is_same_user(int connection) {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -92,7 +97,8 @@ void await_input(const Host& host, int fd) {
   while (::poll(&entry, 1, 20) <= 0) host.check_job();
 }
 
-void hand_out(const Host& host, const std::string& key, std::uint64_t id, int memory) {
+void send_descriptor_to_peers(const Host& host, const std::string& key, std::uint64_t id,
+                              int memory) {
   const Descriptor listener = open_socket();
   const Address address(id);
   if (::bind(listener, address.get(), address.size) != 0 || ::listen(listener, SOMAXCONN) != 0) {
@@ -103,21 +109,21 @@ void hand_out(const Host& host, const std::string& key, std::uint64_t id, int me
     await_input(host, listener);
     const Descriptor connection(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept");
     if (!is_same_user(connection)) continue;
-    Parcel parcel;
-    cmsghdr* attachment = CMSG_FIRSTHDR(&parcel.message);
+    DescriptorMessage transfer;
+    cmsghdr* attachment = CMSG_FIRSTHDR(&transfer.message);
     attachment->cmsg_len = CMSG_LEN(sizeof memory);
     attachment->cmsg_level = SOL_SOCKET;
     attachment->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(attachment), &memory, sizeof memory);
-    if (::sendmsg(connection, &parcel.message, MSG_NOSIGNAL) != 1)
+    if (::sendmsg(connection, &transfer.message, MSG_NOSIGNAL) != 1)
       fail("cannot pass the memory on");
     ++served;
   }
   host.store_delete(key);
 }
 
-// Rank 0 closes its socket if it fails, as at its limit on open files. It knows the cause, so its
-// account gets this long to arrive.
+// Rank 0 closes its socket if it fails, for example at its limit on open files. Only rank 0 knows
+// the cause, so this waits up to 2 s for its error to arrive, and throws that error.
 void await_failure_of_rank_0(const Host& host) {
   for (int tries = 0; tries < 200; ++tries) {
     host.check_job();
@@ -125,7 +131,7 @@ void await_failure_of_rank_0(const Host& host) {
   }
 }
 
-int receive(const Host& host, std::uint64_t id) {
+int receive_descriptor(const Host& host, std::uint64_t id) {
   const Descriptor connection = open_socket();
   const Address address(id);
   while (::connect(connection, address.get(), address.size) != 0) {
@@ -136,11 +142,11 @@ int receive(const Host& host, std::uint64_t id) {
   }
   if (!is_same_user(connection)) throw std::runtime_error("rank 0 runs as another user");
   await_input(host, connection);
-  Parcel parcel;
-  const bool arrived = ::recvmsg(connection, &parcel.message, MSG_CMSG_CLOEXEC) == 1;
-  const cmsghdr* attachment = CMSG_FIRSTHDR(&parcel.message);
+  DescriptorMessage transfer;
+  const bool arrived = ::recvmsg(connection, &transfer.message, MSG_CMSG_CLOEXEC) == 1;
+  const cmsghdr* attachment = CMSG_FIRSTHDR(&transfer.message);
   // The kernel drops a descriptor for which this process has no room.
-  if (arrived && (parcel.message.msg_flags & MSG_CTRUNC) != 0)
+  if (arrived && (transfer.message.msg_flags & MSG_CTRUNC) != 0)
     fail("cannot receive the shared memory", EMFILE);
   if (!arrived || attachment == nullptr) {
     await_failure_of_rank_0(host);
@@ -151,14 +157,14 @@ int receive(const Host& host, std::uint64_t id) {
   return memory;
 }
 
-struct Published {
+struct Registry {
   std::mutex mutex;
   std::map<const void*, std::weak_ptr<const Segment>, std::greater<>> by_start;
 };
 
-// Never destroyed: an allocation may be freed while the process exits.
-Published& published() {
-  static auto* const instance = new Published;
+// The registry is never destroyed, because an allocation may be freed while the process exits.
+Registry& registry() {
+  static auto* const instance = new Registry;
   return *instance;
 }
 
@@ -167,12 +173,13 @@ Published& published() {
 Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : bytes_(bytes) {
   const bool creates = host.rank() == 0;
   if (!creates) id_ = std::stoull(host.store_get(key, 32));
-  const Descriptor memory(creates ? ::memfd_create("cohort", MFD_CLOEXEC) : receive(host, id_),
-                          "memfd_create");
+  const Descriptor memory(
+      creates ? ::memfd_create("cohort", MFD_CLOEXEC) : receive_descriptor(host, id_),
+      "memfd_create");
   if (creates) {
     if (::getentropy(&id_, sizeof id_) != 0) fail("getentropy");
     set_size(memory, bytes);
-    if (host.world_size() > 1) hand_out(host, key, id_, memory);
+    if (host.world_size() > 1) send_descriptor_to_peers(host, key, id_, memory);
   }
   void* mapping = detail::leaves_address_space(bytes)
                       ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0)
@@ -184,23 +191,23 @@ Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : 
 
 Segment::~Segment() {
   {
-    const std::lock_guard lock(published().mutex);
-    published().by_start.erase(data_);
+    const std::lock_guard lock(registry().mutex);
+    registry().by_start.erase(data_);
   }
   ::munmap(data_, bytes_);
 }
 
-void publish_segment(const std::shared_ptr<const Segment>& segment) {
-  const std::lock_guard lock(published().mutex);
-  published().by_start[segment->data()] = segment;
+void register_segment(const std::shared_ptr<const Segment>& segment) {
+  const std::lock_guard lock(registry().mutex);
+  registry().by_start[segment->data()] = segment;
 }
 
 std::shared_ptr<const Segment> find_segment(ConstBuffer buffer) {
   std::shared_ptr<const Segment> nearest;
   {
-    const std::lock_guard lock(published().mutex);
-    const auto entry = published().by_start.lower_bound(buffer.data());
-    if (entry != published().by_start.end()) nearest = entry->second.lock();
+    const std::lock_guard lock(registry().mutex);
+    const auto entry = registry().by_start.lower_bound(buffer.data());
+    if (entry != registry().by_start.end()) nearest = entry->second.lock();
   }
   return nearest != nullptr && nearest->holds(buffer) ? nearest : nullptr;
 }

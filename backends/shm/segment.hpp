@@ -1,6 +1,6 @@
-// Shared memory without a name. It comes from memfd_create and travels as a descriptor over a
-// socket in the abstract namespace, so nothing is left after SIGKILL and the size of /dev/shm is no
-// limit.
+// Shared memory that has no name in any file system. Rank 0 makes it with memfd_create, and passes
+// the descriptor to the other ranks over a Unix socket in the abstract namespace. So nothing is
+// left behind after SIGKILL, and the size of /dev/shm is no limit.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,8 @@ namespace cohort::shm {
 /// One mapping of zeroed memory that all ranks of a communicator share.
 class Segment {
  public:
-  /// Collective. `key` is a store key that no other segment of this communicator has used.
+  /// Collective. `key` is a store key that no other segment of this communicator has used. Throws
+  /// `std::runtime_error` if the memory cannot be made, passed on or mapped.
   Segment(const Host& host, const std::string& key, std::size_t bytes);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -23,9 +24,10 @@ class Segment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t size() const { return bytes_; }
-  /// The same on every rank, and different for every segment.
+  /// A random number that is the same on every rank, and identifies the segment.
   [[nodiscard]] std::uint64_t id() const { return id_; }
 
+  /// Whether the whole buffer lies in this segment.
   [[nodiscard]] bool holds(ConstBuffer buffer) const {
     const auto offset =
         reinterpret_cast<std::uintptr_t>(buffer.data()) - reinterpret_cast<std::uintptr_t>(data_);
@@ -39,9 +41,9 @@ class Segment {
 };
 
 /// Makes a segment known to `find_segment` for as long as it lives.
-void publish_segment(const std::shared_ptr<const Segment>& segment);
+void register_segment(const std::shared_ptr<const Segment>& segment);
 
-/// The published segment of this process that holds the buffer, or null.
+/// The registered segment of this process that holds the buffer, or null.
 std::shared_ptr<const Segment> find_segment(ConstBuffer buffer);
 
 }  // namespace cohort::shm

@@ -1,15 +1,17 @@
-// The backend for one machine: every operation is copies and reductions through shared memory.
+// The backend for one node. Every operation consists of copies and reductions in shared memory.
 #pragma once
 
 #include <vector>
 
-#include "backends/shm/board.hpp"
-#include "backends/shm/pipe.hpp"
+#include "backends/shm/ring_buffer.hpp"
 #include "backends/shm/segment.hpp"
+#include "backends/shm/slots.hpp"
 #include "cohort/dist_model.hpp"
 
 namespace cohort::shm {
 
+/// Collectives go through `Slots`, and sends and receives through one `RingBuffer` for each ordered
+/// pair of ranks. Buffers from `allocate` are shared already, so other ranks access them directly.
 class ShmModel final : public DistModel {
  public:
   explicit ShmModel(const Host& host);
@@ -31,10 +33,10 @@ class ShmModel final : public DistModel {
   void all_gather_v(const Call& call) override { gather_to(call, everyone); }
   void gather(const Call& call) override { gather_to(call, call.root()); }
   void gather_v(const Call& call) override { gather_to(call, call.root()); }
-  void scatter(const Call& call) override { deal_from(call, call.root()); }
-  void scatter_v(const Call& call) override { deal_from(call, call.root()); }
-  void all_to_all(const Call& call) override { deal_from(call, everyone); }
-  void all_to_all_v(const Call& call) override { deal_from(call, everyone); }
+  void scatter(const Call& call) override { scatter_from(call, call.root()); }
+  void scatter_v(const Call& call) override { scatter_from(call, call.root()); }
+  void all_to_all(const Call& call) override { scatter_from(call, everyone); }
+  void all_to_all_v(const Call& call) override { scatter_from(call, everyone); }
   void send(const Call& call) override;
   void recv(const Call& call) override;
 
@@ -43,36 +45,37 @@ class ShmModel final : public DistModel {
   void finalize() override {}
 
  private:
-  static constexpr int everyone = -1;
+  static constexpr int everyone = -1;  // As a root: every rank has the root's role.
 
   void reduce_to(const Call& call, int root);
   void reduce_whole(const Call& call, bool wants_result);
   void reduce_in_slices(const Call& call, bool wants_result);
-  void reduce_in_place(const Call& call, int root);
+  void reduce_shared_buffers(const Call& call, int root);
   void reduce_blocks(const Call& call);
   void gather_to(const Call& call, int root);
-  void deal_from(const Call& call, int root);
+  void scatter_from(const Call& call, int root);
 
-  bool share_buffers(const Call& call, bool with_output);
+  bool locate_shared_buffers(const Call& call, bool with_output);
   template <class Fill>
-  void publish(std::size_t bytes, const Fill& fill);
-  void fill_lanes(const Call& call, std::byte* outbox, std::size_t first, std::size_t lane) const;
+  void fill_and_step(std::size_t bytes, const Fill& fill);
+  void fill_sections(const Call& call, std::byte* outbox, std::size_t first,
+                     std::size_t section) const;
   void combine(const Call& call, std::span<void* const> outputs, std::size_t bytes) const;
-  [[nodiscard]] std::size_t lane_bytes(std::size_t block_bytes) const;
-  [[nodiscard]] Pipe pipe(int source, int destination) const;
+  [[nodiscard]] std::size_t section_bytes(std::size_t block_bytes) const;
+  [[nodiscard]] RingBuffer ring_buffer(int source, int destination) const;
 
   Host host_;
   int rank_;
   int size_;
-  std::size_t piece_;
-  Patience patience_;
-  Segment segment_;
-  Board board_;
-  int segments_ = 0;                   ///< How many `allocate` has made.
+  std::size_t chunk_bytes_;
+  WaitState wait_state_;
+  Segment segment_;  // Holds the slots, and after them the ring buffers.
+  Slots slots_;
+  int segments_made_ = 0;              ///< Gives each segment of `allocate` a store key of its own.
   std::weak_ptr<const Segment> pool_;  ///< The segment that small allocations are cut from.
   std::size_t pool_used_ = 0;
-  std::vector<const void*> inputs_;  ///< One per rank.
-  std::vector<void*> outputs_;
+  std::vector<const void*> inputs_;  ///< Where each rank's data for the current step lies.
+  std::vector<void*> outputs_;       ///< Each rank's output, if the buffers are shared.
 };
 
 }  // namespace cohort::shm

@@ -7,7 +7,8 @@ endif()
 # The dash keeps it out of the listing of backends, which are libcohort_<name>.so.
 add_library(cohort_cuda_module MODULE module.cpp)
 target_link_libraries(cohort_cuda_module PRIVATE cohort::headers CUDA::cudart)
-# The new tags let LD_LIBRARY_PATH choose CUDA's runtime. conda's compilers turn them off.
+# With RUNPATH in place of RPATH, LD_LIBRARY_PATH can choose CUDA's runtime. conda's compilers
+# default to RPATH.
 target_link_options(cohort_cuda_module PRIVATE LINKER:--enable-new-dtags
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/module.map")
 set_target_properties(cohort_cuda_module PROPERTIES

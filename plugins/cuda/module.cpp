@@ -1,4 +1,5 @@
-// CUDA's memory, streams and events behind a C table, so that libcohort links no CUDA.
+// Offers CUDA's memory, streams and events through a C table. Core loads this module at run time,
+// so libcohort does not link CUDA.
 #include "core/device/module.h"
 
 #include "backends/cuda/runtime.hpp"
@@ -35,9 +36,7 @@ int create(int device, int resource, std::size_t bytes, void** handle, cohort_te
             "cudaStreamCreateWithPriority");
       *handle = stream;
     } else {
-      cudaEvent_t event = nullptr;
-      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
-      *handle = event;
+      *handle = create_event();
     }
   });
 }
@@ -66,17 +65,15 @@ int record(int device, void* event, void* stream, cohort_text* error) {
 
 int order(int device, void* event, void* stream, cohort_text* error) {
   return on_device(device, error, [&] {
-    check(
-        cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(event), 0),
-        "cudaStreamWaitEvent");
+    order_after(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(event));
   });
 }
 
 int test(int device, void* event, cohort_text* error) {
-  bool passed = true;
+  bool complete = true;
   const int status =
-      on_device(device, error, [&] { passed = has_passed(static_cast<cudaEvent_t>(event)); });
-  return passed ? status : COHORT_PLUGIN_PENDING;
+      on_device(device, error, [&] { complete = is_complete(static_cast<cudaEvent_t>(event)); });
+  return complete ? status : COHORT_PLUGIN_PENDING;
 }
 
 int check_memory(int device, const void* data, cohort_text* error) {

@@ -25,8 +25,8 @@ endif()
 
 set(from ${PROJECT_SOURCE_DIR}/backends/mpi)
 add_library(cohort_mpi_model OBJECT
-  ${from}/launcher.cpp ${from}/lone_rank.cpp ${from}/mpi_model.cpp ${from}/requests.cpp
-  ${from}/roll_call.cpp ${from}/runtime.cpp)
+  ${from}/exit_barrier.cpp ${from}/launcher_check.cpp ${from}/mpi_model.cpp ${from}/mpiexec.cpp
+  ${from}/requests.cpp ${from}/runtime.cpp)
 target_link_libraries(cohort_mpi_model PUBLIC cohort::headers MPI::MPI_CXX ${CMAKE_DL_LIBS})
 list(JOIN MPI_CXX_LIBRARIES ":" libraries)
 target_compile_definitions(cohort_mpi_model PRIVATE

@@ -2,7 +2,8 @@
 
 namespace {
 
-// MPI, with the training layer negotiating each tensor as Horovod does.
+// The horovod backend is the MPI backend with a flag that makes `GradientSync` negotiate the order
+// of its buckets, as Horovod does. "auto" never chooses it.
 class HorovodModel final : public cohort::mpi::MpiModel {
  public:
   using MpiModel::MpiModel;

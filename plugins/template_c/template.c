@@ -1,18 +1,18 @@
 /* The backend of plugins/template in plain C, written against the table in plugin.h. It fills in
- * only the mandatory entries, and moves its data through the host's key-value store. */
+ * only the mandatory entries, and moves its data through core's key-value store. */
 #include <cohort/plugin.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Well below the store's limit for one value, and a whole number of elements of any type. */
-#define PIECE_BYTES ((size_t)COHORT_STORE_VALUE_LIMIT / 8)
+/* A chunk is well below the store's limit for one value, and holds whole elements of any type. */
+#define CHUNK_BYTES ((size_t)COHORT_STORE_VALUE_LIMIT / 8)
 
 typedef struct model {
   const cohort_host* host;
   uint64_t round;
-  char* pieces;        /* Room for one piece from each rank. */
+  char* chunks;        /* Room for one chunk from each rank. */
   const void** inputs; /* Where each of them starts. */
 } model;
 
@@ -31,28 +31,28 @@ static int fail(cohort_text* error, const char* reason) {
   return COHORT_PLUGIN_FAILED;
 }
 
-/* Fills self->pieces with `size` bytes from every rank. */
-static int exchange_pieces(model* self, const void* mine, size_t size, cohort_text* error) {
+/* Fills self->chunks with `size` bytes from every rank. */
+static int exchange_chunks(model* self, const void* mine, size_t size, cohort_text* error) {
   const cohort_host* host = self->host;
   const uint64_t round = self->round++;
   key name = key_of(round, host->rank);
   int status = host->store_set(host->context, name.text, mine, size, error);
 
   for (int rank = 0; rank < host->world_size && status == COHORT_PLUGIN_OK; ++rank) {
-    char* piece = self->pieces + ((size_t)rank * PIECE_BYTES);
+    char* chunk = self->chunks + ((size_t)rank * CHUNK_BYTES);
     size_t received = size;
     if (rank == host->rank) {
-      memcpy(piece, mine, size);
+      memcpy(chunk, mine, size);
     } else {
       name = key_of(round, rank);
-      status = host->store_get(host->context, name.text, piece, size, &received, error);
+      status = host->store_get(host->context, name.text, chunk, size, &received, error);
     }
     if (status == COHORT_PLUGIN_OK && received != size) {
       status = fail(error, "a rank sent another size");
     }
   }
 
-  /* All ranks have begun this round, so none still reads the one before. */
+  /* All ranks have begun this round, so none is still reading the previous one. */
   if (status != COHORT_PLUGIN_OK || round == 0) return status;
   name = key_of(round - 1, host->rank);
   return host->store_delete(host->context, name.text, error);
@@ -63,9 +63,9 @@ static int reduce_or_gather(model* self, const cohort_call* call, cohort_text* e
   const int reduces = call->operation == COHORT_ALL_REDUCE;
   const size_t ranks = (size_t)self->host->world_size;
   const size_t block = call->input.count * (reduces ? sizeof(float) : 1);
-  for (size_t first = 0; first < block; first += PIECE_BYTES) {
-    const size_t size = block - first < PIECE_BYTES ? block - first : PIECE_BYTES;
-    const int status = exchange_pieces(self, (const char*)call->input.data + first, size, error);
+  for (size_t first = 0; first < block; first += CHUNK_BYTES) {
+    const size_t size = block - first < CHUNK_BYTES ? block - first : CHUNK_BYTES;
+    const int status = exchange_chunks(self, (const char*)call->input.data + first, size, error);
     if (status != COHORT_PLUGIN_OK) return status;
 
     void* output = (char*)call->output.data + first;
@@ -85,7 +85,7 @@ static int submit(void* instance, const cohort_call* call, void** request, cohor
   (void)request;
   switch (call->operation) {
     case COHORT_BARRIER:
-      return exchange_pieces(instance, "", 0, error);
+      return exchange_chunks(instance, "", 0, error);
     case COHORT_ALL_REDUCE:
     case COHORT_ALL_GATHER:
       return reduce_or_gather(instance, call, error);
@@ -96,7 +96,7 @@ static int submit(void* instance, const cohort_call* call, void** request, cohor
 
 static void destroy(void* instance) {
   model* self = instance;
-  free(self->pieces);
+  free(self->chunks);
   free((void*)self->inputs);
   free(self);
 }
@@ -106,14 +106,14 @@ static int create(const cohort_host* host, void** instance, cohort_text* error) 
   model* self = calloc(1, sizeof *self);
   if (self == NULL) return fail(error, "out of memory");
   self->host = host;
-  self->pieces = malloc(ranks * PIECE_BYTES);
+  self->chunks = malloc(ranks * CHUNK_BYTES);
   self->inputs = (const void**)malloc(ranks * sizeof *self->inputs);
-  if (self->pieces == NULL || self->inputs == NULL) {
+  if (self->chunks == NULL || self->inputs == NULL) {
     destroy(self);
     return fail(error, "out of memory");
   }
   for (size_t rank = 0; rank < ranks; ++rank) {
-    self->inputs[rank] = self->pieces + (rank * PIECE_BYTES);
+    self->inputs[rank] = self->chunks + (rank * CHUNK_BYTES);
   }
   *instance = self;
   return COHORT_PLUGIN_OK;

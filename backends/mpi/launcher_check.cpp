@@ -1,4 +1,4 @@
-#include "backends/mpi/lone_rank.hpp"
+#include "backends/mpi/launcher_check.hpp"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,11 @@
 namespace cohort::mpi {
 namespace {
 
-// The sizes of launchers that run inside any other, and so have the last word.
+// Core passes a size of 1 both for a job of one and for a launcher that announces no size. A plugin
+// cannot see core's table of launchers, so the variables that tell the two apart are listed here.
+//
+// The launchers that set these sizes may run inside any other, so a size of 1 in one of them is
+// final.
 constexpr std::array inner_size_variables{"WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE",
                                           "PMI_SIZE"};
 constexpr std::array size_variables{"MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE",
@@ -33,12 +37,13 @@ std::string value_of(const char* variable) {
 
 bool is_one(const char* variable) { return value_of(variable) == "1"; }
 
-// Open MPI 4 sets this when it starts without a launcher, and may then set PMIX_RANK as well.
+// Open MPI 4 sets this variable when it starts without a launcher, and may then set PMIX_RANK too.
 bool is_open_mpi_singleton() { return value_of("OMPI_MCA_ess") == "singleton"; }
 
+// A variable which suggests that a launcher has started several ranks.
 struct Evidence {
-  std::string text;  // "NAME is VALUE", or empty if nothing points to a launcher of several ranks.
-  bool is_proof = false;  // Otherwise this is rank 0 of a job of unknown size.
+  std::string text;       // "NAME is VALUE", or empty if there is no such variable.
+  bool is_proof = false;  // If false, it only shows that this is rank 0 of a job of unknown size.
 };
 
 Evidence find_evidence() {
@@ -65,8 +70,9 @@ const Evidence& evidence() {
   return found;
 }
 
+// Whether MPI has connected to a launcher, so that its world of one is the whole job.
 bool has_reached_launcher() {
-  if (library_version().starts_with("Open MPI"))
+  if (loaded_vendor() == Vendor::open_mpi)
     return !value_of("PMIX_NAMESPACE").empty() && !is_open_mpi_singleton();
   // MPICH and its relatives have this attribute only from a launcher.
   int* number = nullptr;
@@ -76,16 +82,25 @@ bool has_reached_launcher() {
   return is_set != 0;
 }
 
+[[noreturn]] void throw_mismatch(const std::string& finding) {
+  throw std::runtime_error(finding +
+                           ": the launcher and the plugin are from mismatched MPI builds. Use that "
+                           "library's own mpirun, or rebuild the plugin");
+}
+
 }  // namespace
 
-void note_launcher() { evidence(); }
+void read_launcher_variables() { evidence(); }
 
-void require_job_of_one() {
+void require_matching_launcher(int mpi_size, int announced_size) {
+  if (mpi_size < announced_size) {
+    throw_mismatch("the launcher started " + std::to_string(announced_size) + " ranks, but " +
+                   library_version() + " sees " + std::to_string(mpi_size));
+  }
+  if (mpi_size != 1 || announced_size != 1) return;
   if (evidence().text.empty() || (!evidence().is_proof && has_reached_launcher())) return;
-  throw std::runtime_error(
-      evidence().text + ", so a launcher started this process, but " + library_version() +
-      " cannot reach it and sees a world of one: the launcher and the plugin are from mismatched "
-      "MPI builds. Use that library's own mpirun, or rebuild the plugin");
+  throw_mismatch(evidence().text + ", so a launcher started this process, but " +
+                 library_version() + " cannot reach it and sees a world of one");
 }
 
 }  // namespace cohort::mpi
