@@ -3,7 +3,7 @@
 // Each returns a new tensor and can be differentiated any number of times. Its result needs a
 // gradient on every rank if the input does on any. The backward pass is then collective as well: it
 // must reach the result on every rank, or the job fails with an error that names the call. They
-// throw as their plain twins in tensors.hpp do, and `Error` on every rank if a gradient is needed
+// throw as their counterparts in tensors.hpp do, and `Error` on every rank if a gradient is needed
 // while some rank has grad mode off.
 #pragma once
 
@@ -21,8 +21,8 @@
 namespace cohort {
 namespace detail {
 
-// What the ranks must know of each other to build the same graph. The verdict is the maximum of the
-// ranks' votes, entry by entry.
+// What the ranks must know of each other to build the same graph. Their votes are merged by taking
+// the maximum of each entry.
 struct GradientVote {
   static constexpr std::int64_t size = 3;
 
@@ -33,11 +33,11 @@ struct GradientVote {
     return {{records && input.requires_grad() ? rank : -1, records ? -1 : rank, ++votes}};
   }
 
-  // The world rank of one whose input needs a gradient, and of one with grad mode off, or -1.
+  // The world rank of a process whose input needs a gradient, and of one with grad mode off; or -1.
   [[nodiscard]] std::int64_t needing_rank() const { return entries[0]; }
   [[nodiscard]] std::int64_t rank_without_grad_mode() const { return entries[1]; }
 
-  // In a verdict, it tells this call from all others among the same ranks.
+  // In a merged vote, this number distinguishes the call from all others among the same ranks.
   [[nodiscard]] std::int64_t number() const { return entries[2]; }
 
   std::array<std::int64_t, size> entries;
@@ -46,7 +46,8 @@ struct GradientVote {
 // A collective as a linear map from all ranks' inputs to all ranks' results. Its backward pass is
 // its adjoint, whose own backward pass is the map again.
 struct LinearCollective : torch::CustomClassHolder {
-  using Map = std::function<at::Tensor(const FlatCollectives& calls, const at::Tensor& flat)>;
+  using Map =
+      std::function<at::Tensor(const TensorCollectives& calls, const at::Tensor& contiguous)>;
 
   LinearCollective(std::string what, Map map, Map its_adjoint, Communicator among,
                    const CallOptions& call)
@@ -58,32 +59,34 @@ struct LinearCollective : torch::CustomClassHolder {
 
   // Collective.
   [[nodiscard]] at::Tensor run(const at::Tensor& input) const {
-    return apply({comm, options, name}, flat_form(input));
+    return apply({comm, options, name}, contiguous_form(input));
   }
 
   // Collective.
   [[nodiscard]] GradientVote vote(const at::Tensor& input) const {
-    GradientVote verdict = GradientVote::on(input, comm);
+    GradientVote merged = GradientVote::on(input, comm);
     const std::string description = "on whether to record " + name;
-    call_on_tensors({Operation::all_reduce, verdict.entries, verdict.entries, description, Op::max},
+    call_on_tensors({Operation::all_reduce, merged.entries, merged.entries, description, Op::max},
                     comm, options);
-    return verdict;
+    return merged;
   }
 
-  std::string name;  // The ranks compare it, so the backward passes of different calls never meet.
+  // The ranks compare it, so that backward passes of different calls never match.
+  std::string name;
   Map apply;
   Map adjoint;
   Communicator comm;
   CallOptions options;
 };
 
-// The node in autograd's graph. It is given a result that has been computed already.
+// The node in autograd's graph. Its `forward` is given a result that has been computed already.
 //
 // Whether a rank has this node, and whether a backward pass reaches it, must not depend on that
-// rank's data. So the node has a second input and a second result, both empty, called anchors. The
-// input always needs a gradient. The node of the backward pass is tied to this one through them:
-// whatever differentiates that node passes through this one too, even on a rank whose loss is
-// linear in the result, and so on for higher orders.
+// rank's data. So the node has a second input and a second output, called anchors: empty tensors
+// that exist only to add edges to the graph. The input anchor always needs a gradient, so every
+// rank gets the node. The node that the backward pass records takes this one's output anchor as its
+// input. So differentiating that node reaches this one too, even on a rank whose loss is linear in
+// the result, and likewise for higher orders.
 struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
   using Tensors = torch::autograd::variable_list;
 
@@ -109,18 +112,18 @@ struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
     const at::Tensor anchor = context->get_saved_variables()[0] + gradients[1];
     const Tensors recorded =
         record(collective, collective.vote(gradients[0]), gradients[0], result, anchor);
-    // A leaf would keep its gradient, and with it this graph, for ever.
+    // A first-order anchor is a leaf, which would keep a gradient, and so this graph, for ever.
     const bool is_first_order = context->saved_data["is_first_order"].toBool();
     return {recorded[0], is_first_order ? at::Tensor() : recorded[1], {}};
   }
 
-  // Makes autograd see `result` as the collective's of `input`, if any rank needs that. Returns the
-  // result and its anchor.
-  static Tensors record(const LinearCollective& collective, const GradientVote& verdict,
+  // If any rank needs a gradient, records in autograd's graph that `collective` has turned `input`
+  // into `result`. Returns the result and its anchor.
+  static Tensors record(const LinearCollective& collective, const GradientVote& merged,
                         const at::Tensor& input, at::Tensor result, at::Tensor anchor = {}) {
-    if (verdict.needing_rank() < 0) return {result, {}};
-    if (const std::int64_t rank = verdict.rank_without_grad_mode(); rank >= 0) {
-      throw Error(c10::str(collective.name, ": rank ", verdict.needing_rank(),
+    if (merged.needing_rank() < 0) return {result, {}};
+    if (const std::int64_t rank = merged.rank_without_grad_mode(); rank >= 0) {
+      throw Error(c10::str(collective.name, ": rank ", merged.needing_rank(),
                            " needs a gradient, but rank ", rank,
                            " has grad mode off, and so would not take part in the backward pass"),
                   static_cast<int>(rank));
@@ -132,7 +135,7 @@ struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
     CallOptions options = collective.options;
     options.stream = nullptr;
     auto backward = c10::make_intrusive<LinearCollective>(
-        c10::str("the backward pass of ", collective.name, " (node ", verdict.number(), ")"),
+        c10::str("the backward pass of ", collective.name, " (node ", merged.number(), ")"),
         collective.adjoint, collective.apply, collective.comm, options);
     if (!anchor.defined()) anchor = at::empty({0}, result.options()).requires_grad_();
     const Outcome outcome{std::move(result), std::move(backward)};
@@ -140,31 +143,32 @@ struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
   }
 };
 
-// Collective. The vote comes first, since it makes the host wait.
+// Collective. The vote makes the host wait, so it comes before the collective is put on a stream.
 inline at::Tensor run_and_record(const LinearCollective& collective, const at::Tensor& input) {
-  const GradientVote verdict = collective.vote(input);
-  return CollectiveNode::record(collective, verdict, input, collective.run(input))[0];
+  const GradientVote merged = collective.vote(input);
+  return CollectiveNode::record(collective, merged, input, collective.run(input))[0];
 }
 
 inline bool is_linear(Reduction reduction) {
   return reduction.op == Op::sum || reduction.op == Op::avg;
 }
 
-// The tensor itself, or a scalar as one row, with its history.
+// The tensor itself, or a scalar as one row. Unlike `contiguous_rows`, it stays in autograd's
+// graph.
 inline at::Tensor as_rows(const at::Tensor& tensor) {
-  require_plain(tensor);
+  require_dense(tensor);
   return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor;
 }
 
-// all_gather, where the ranks know each other's number of rows.
-inline LinearCollective gathering(std::string name, const Rows& rows, const Communicator& comm,
-                                  const CallOptions& options) {
+// An all_gather as a `LinearCollective`. `rows` is the number of rows of each rank.
+inline LinearCollective all_gather_map(std::string name, const Rows& rows, const Communicator& comm,
+                                       const CallOptions& options) {
   return {std::move(name),
-          [rows](const FlatCollectives& calls, const at::Tensor& flat) {
-            return calls.all_gather(flat, rows);
+          [rows](const TensorCollectives& calls, const at::Tensor& contiguous) {
+            return calls.all_gather(contiguous, rows);
           },
-          [rows](const FlatCollectives& calls, const at::Tensor& flat) {
-            return calls.reduce_scatter(flat, rows, Op::sum);
+          [rows](const TensorCollectives& calls, const at::Tensor& contiguous) {
+            return calls.reduce_scatter(contiguous, rows, Op::sum);
           },
           comm, options};
 }
@@ -173,16 +177,17 @@ inline LinearCollective gathering(std::string name, const Rows& rows, const Comm
 
 namespace autograd {
 
-/// Collective. The reduction over all ranks; so is its backward pass. If a gradient is needed,
-/// every rank throws `Error` for operators other than `Op::sum` and `Op::avg`, which may be scaled.
+/// Collective. The reduction over all ranks. Its backward pass is the same reduction. If a gradient
+/// is needed, every rank throws `Error` for operators other than `Op::sum` and `Op::avg`, which may
+/// be scaled.
 [[nodiscard]] inline at::Tensor all_reduce(const at::Tensor& tensor, Reduction op = Op::sum,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  detail::require_plain(tensor);
-  const detail::LinearCollective::Map reduce = [op](const detail::FlatCollectives& calls,
-                                                    const at::Tensor& flat) {
-    at::Tensor out = at::empty(flat.sizes(), flat.options());
-    calls.all_reduce(flat, out, op);
+  detail::require_dense(tensor);
+  const detail::LinearCollective::Map reduce = [op](const detail::TensorCollectives& calls,
+                                                    const at::Tensor& contiguous) {
+    at::Tensor out = at::empty(contiguous.sizes(), contiguous.options());
+    calls.all_reduce(contiguous, out, op);
     return out;
   };
   return detail::run_and_record(
@@ -195,15 +200,15 @@ namespace autograd {
 [[nodiscard]] inline at::Tensor broadcast(const at::Tensor& tensor, int root = 0,
                                           const Communicator& comm = world(),
                                           const CallOptions& options = {}) {
-  detail::require_plain(tensor);
-  const auto copy = [root](const detail::FlatCollectives& calls, const at::Tensor& flat) {
-    at::Tensor out = at::empty(flat.sizes(), flat.options());
-    calls.broadcast(flat, out, root);
+  detail::require_dense(tensor);
+  const auto copy = [root](const detail::TensorCollectives& calls, const at::Tensor& contiguous) {
+    at::Tensor out = at::empty(contiguous.sizes(), contiguous.options());
+    calls.broadcast(contiguous, out, root);
     return out;
   };
-  const auto sum = [root](const detail::FlatCollectives& calls, const at::Tensor& flat) {
-    at::Tensor out = at::zeros(flat.sizes(), flat.options());
-    calls.reduce(flat, out, root);
+  const auto sum = [root](const detail::TensorCollectives& calls, const at::Tensor& contiguous) {
+    at::Tensor out = at::zeros(contiguous.sizes(), contiguous.options());
+    calls.reduce(contiguous, out, root);
     return out;
   };
   return detail::run_and_record({"autograd::broadcast", copy, sum, comm, options}, tensor);
@@ -216,24 +221,25 @@ namespace autograd {
                                            const CallOptions& options = {}) {
   const at::Tensor input = detail::as_rows(tensor);
   const char* name = "autograd::all_gather";
-  const detail::Rows rows = detail::FlatCollectives{comm, options}.rows_of_ranks(input, name);
-  return detail::run_and_record(detail::gathering(name, rows, comm, options), input);
+  const detail::Rows rows = detail::TensorCollectives{comm, options}.rows_of_ranks(input, name);
+  return detail::run_and_record(detail::all_gather_map(name, rows, comm, options), input);
 }
 
-/// Collective. This rank's rows of the reduction; the first ranks get the spare rows. Its backward
+/// Collective. This rank's rows of the reduction; the first ranks get the remainder. Its backward
 /// pass is an `all_gather`. Operators are limited as for `all_reduce`.
 [[nodiscard]] inline at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::sum,
                                                const Communicator& comm = world(),
                                                const CallOptions& options = {}) {
   const at::Tensor input = detail::as_rows(tensor);
   const detail::Rows rows = detail::even_rows(input.size(0), comm.get_world_size());
-  const auto scatter = [rows, op](const detail::FlatCollectives& calls, const at::Tensor& flat) {
-    return calls.reduce_scatter(flat, rows, op);
+  const auto scatter = [rows, op](const detail::TensorCollectives& calls,
+                                  const at::Tensor& contiguous) {
+    return calls.reduce_scatter(contiguous, rows, op);
   };
   const double scale = op.prescale * op.postscale / (op.op == Op::avg ? comm.get_world_size() : 1);
-  const detail::LinearCollective::Map gather = [rows, scale](const detail::FlatCollectives& calls,
-                                                             const at::Tensor& flat) {
-    return calls.all_gather(scale == 1 ? flat : flat * scale, rows);
+  const detail::LinearCollective::Map gather = [rows, scale](const detail::TensorCollectives& calls,
+                                                             const at::Tensor& contiguous) {
+    return calls.all_gather(scale == 1 ? contiguous : contiguous * scale, rows);
   };
   return detail::run_and_record({"autograd::reduce_scatter", scatter,
                                  detail::is_linear(op) ? gather : nullptr, comm, options},
@@ -247,19 +253,20 @@ namespace autograd {
                                            const CallOptions& options = {}) {
   const at::Tensor input = detail::as_rows(tensor);
   const auto exchange = [](const detail::Rows& from, const detail::Rows& to) {
-    return [from, to](const detail::FlatCollectives& calls, const at::Tensor& flat) {
-      return calls.all_to_all(flat, from, to);
+    return [from, to](const detail::TensorCollectives& calls, const at::Tensor& contiguous) {
+      return calls.all_to_all(contiguous, from, to);
     };
   };
   const detail::Rows sent = rows.vec();
-  const detail::Rows received = detail::FlatCollectives{comm, options}.rows_to_receive(input, sent);
+  const detail::Rows received =
+      detail::TensorCollectives{comm, options}.rows_to_receive(input, sent);
   return detail::run_and_record(
       {"autograd::all_to_all", exchange(sent, received), exchange(received, sent), comm, options},
       input);
 }
 
-/// Collective. The same with blocks that are as even as can be; the first ranks get the spare rows.
-/// The ranks' first dimensions may differ.
+/// Collective. The same with blocks that are as even as possible; the first ranks get the
+/// remainder. The ranks' first dimensions may differ.
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {

@@ -1,9 +1,9 @@
-// Tells the reducers where a backward pass begins, nests, ends and fails. None of it is public.
+// Tells the reducers when a backward pass begins, nests, ends and fails. Not public.
 //
-// A pass is one outermost call of `backward`, with all the calls nested in it. Autograd's hooks
-// cannot delimit one: they see neither the call around a nested one nor an exception that comes
-// before the first gradient. So cohort becomes libtorch's default engine, and forwards each call to
-// the engine that was there.
+// A "pass" is one outermost call of `backward`, with all the calls nested in it, such as those of
+// activation checkpointing. Autograd's hooks cannot delimit a pass: they see neither the call
+// around a nested one nor an exception that comes before the first gradient. So cohort installs
+// itself as libtorch's default autograd engine, and forwards each call to the previous engine.
 #pragma once
 
 #include <c10/util/ThreadLocalDebugInfo.h>
@@ -26,7 +26,8 @@
 
 namespace cohort::detail {
 
-// The first line of an exception's message, which is never empty.
+// The first line of an exception's message, without cohort's prefix, for showing on other ranks. It
+// is never empty.
 inline std::string cause_of(const std::exception_ptr& error) {
   std::string_view text;
   try {
@@ -43,60 +44,64 @@ inline std::string cause_of(const std::exception_ptr& error) {
   return std::string(text.empty() ? "an exception without a message" : text);
 }
 
-// Something that exchanges gradients with other ranks, and so follows the passes of its thread.
-class PassMember {
+// An object that exchanges gradients with other ranks, and is told of the passes that its thread
+// runs. `Reducer` is the only implementation.
+class PassObserver {
  public:
-  using List = std::vector<std::shared_ptr<PassMember>>;
+  using List = std::vector<std::shared_ptr<PassObserver>>;
 
-  explicit PassMember(const Communicator& comm) : ranks_(world_ranks_of(comm)) {}
-  PassMember(const PassMember&) = delete;
-  PassMember& operator=(const PassMember&) = delete;
-  virtual ~PassMember() = default;
+  explicit PassObserver(const Communicator& comm) : ranks_(world_ranks_of(comm)) {}
+  PassObserver(const PassObserver&) = delete;
+  PassObserver& operator=(const PassObserver&) = delete;
+  virtual ~PassObserver() = default;
 
-  // Whether the optimiser has stepped with gradients that are not zeroed yet, so that no pass of a
-  // training loop can be meant for this member.
+  // Whether the optimiser has stepped and the gradients are not yet zeroed. A training loop runs no
+  // pass for this observer at that point, so a pass that fails then was another model's.
   virtual bool is_between_steps() = 0;
-  // A pass begins, which may or may not reach this member's parameters.
-  virtual void pass_begins() = 0;
-  // The pass that this member has entered starts a nested backward.
-  virtual void pass_nests() = 0;
-  // The pass is over. This also follows `give_up`.
-  virtual void pass_ends() = 0;
-  // Spends one exchange on telling the other ranks of a failure, without waiting for them. `cause`
-  // is empty if the failure was another rank's. A member that is not `involved` keeps its step.
-  virtual void give_up(const std::string& cause, bool involved) noexcept = 0;
+  // A pass begins, which may or may not reach this observer's parameters.
+  virtual void on_pass_begin() = 0;
+  // A pass that has reached this observer's parameters starts a nested backward.
+  virtual void on_nested_backward() = 0;
+  // The pass is over. This is also called after `abort_exchange`.
+  virtual void on_pass_end() = 0;
+  // Uses one exchange to tell the other ranks of a failure, without waiting for them. `cause` is
+  // empty if the failure was another rank's. An observer that is not `involved` in the failure
+  // keeps the gradients and the count of passes of its current step.
+  virtual void abort_exchange(const std::string& cause, bool involved) noexcept = 0;
+  // Whether this observer has a hook on the parameter.
   [[nodiscard]] virtual bool trains(const at::Tensor& parameter) const = 0;
 
-  // The live members in the order of their creation, which is the same on all ranks.
+  // The live observers in the order of their creation, which is the same on all ranks.
   static List all() {
     const std::lock_guard lock(registry().mutex);
-    List members;
-    for (const auto& member : registry().members) {
-      if (auto live = member.lock()) members.push_back(std::move(live));
+    List observers;
+    for (const auto& observer : registry().observers) {
+      if (auto live = observer.lock()) observers.push_back(std::move(live));
     }
-    return members;
+    return observers;
   }
 
  protected:
-  static void add(const std::shared_ptr<PassMember>& member) {
+  static void register_observer(const std::shared_ptr<PassObserver>& observer) {
     const std::lock_guard lock(registry().mutex);
-    std::erase_if(registry().members, [](const auto& other) { return other.expired(); });
-    registry().members.push_back(member);
+    std::erase_if(registry().observers, [](const auto& other) { return other.expired(); });
+    registry().observers.push_back(observer);
   }
 
   [[nodiscard]] bool has_ranks_of(const Communicator& comm) const {
     return ranks_ == world_ranks_of(comm);
   }
 
-  // Which members a failed pass would have reached can look different from rank to rank. So each
-  // failure costs one exchange of every member that has the same ranks and the same thread.
-  [[nodiscard]] bool fails_with(const PassMember& other) const {
+  // The ranks may disagree on which observers a failed pass would have reached. To keep their calls
+  // matched, a failure aborts one exchange of every related observer, which means every one with
+  // the same ranks and the same thread.
+  [[nodiscard]] bool is_related_to(const PassObserver& other) const {
     return ranks_ == other.ranks_ && thread_.load() == other.thread_.load();
   }
 
-  void give_up_others(const std::string& cause) const {
+  void abort_related_exchanges(const std::string& cause) const {
     for (const auto& other : all()) {
-      if (other.get() != this && other->fails_with(*this)) other->give_up(cause, false);
+      if (other.get() != this && other->is_related_to(*this)) other->abort_exchange(cause, false);
     }
   }
 
@@ -111,7 +116,7 @@ class PassMember {
 
   struct Registry {
     std::mutex mutex;
-    std::vector<std::weak_ptr<PassMember>> members;
+    std::vector<std::weak_ptr<PassObserver>> observers;
   };
   static Registry& registry() {
     static auto* const instance = new Registry;  // A backward may run while the process exits.
@@ -120,10 +125,12 @@ class PassMember {
 
   std::vector<int> ranks_;
   std::atomic<bool> was_in_nested_pass_ = false;
-  std::atomic<std::thread::id> thread_ = std::this_thread::get_id();  // It ran the latest pass.
+  // The thread that ran this observer's latest pass.
+  std::atomic<std::thread::id> thread_ = std::this_thread::get_id();
 };
 
-// Autograd carries a `DebugInfoBase` to every thread that works for the pass.
+// The state of one pass. It derives from `DebugInfoBase` because autograd hands such an object to
+// every thread that works on the pass, where `current` finds it.
 class BackwardPass final : public c10::DebugInfoBase {
  public:
   BackwardPass() = default;
@@ -133,8 +140,9 @@ class BackwardPass final : public c10::DebugInfoBase {
     if (!is_over_) fail("an exception in backward", {});
   }
 
-  // Puts cohort's engine in front of libtorch's own. Another one, such as Python's, stays.
-  static void watch_engine() {
+  // Puts cohort's engine in front of libtorch's own, once. If the default engine is another one,
+  // such as Python's, it is left in place.
+  static void install_engine() {
     static const Engine* const engine = Engine::install();
     static_cast<void>(engine);
   }
@@ -144,8 +152,9 @@ class BackwardPass final : public c10::DebugInfoBase {
     return static_cast<BackwardPass*>(c10::ThreadLocalDebugInfo::get(info_kind()));
   }
 
-  // Makes a pass of a backward that did not come through cohort's engine. Autograd owns the result,
-  // and drops it without running the callback if that backward throws.
+  // Makes a `BackwardPass` for a running backward that did not come through cohort's engine.
+  // Autograd owns it through a callback. If that backward throws, autograd drops the callback
+  // without running it, and the destructor reports the failure.
   static std::shared_ptr<BackwardPass> adopt_running_backward() {
     auto pass = std::make_shared<BackwardPass>();
     torch::autograd::Engine::get_default_engine().queue_callback([pass] {
@@ -157,21 +166,21 @@ class BackwardPass final : public c10::DebugInfoBase {
     return pass;
   }
 
-  // For a member that has got its first gradient of this pass.
-  void enter(std::shared_ptr<PassMember> member) {
+  // An observer calls this when it gets its first gradient of this pass.
+  void enter(std::shared_ptr<PassObserver> observer) {
     const std::lock_guard lock(mutex_);
-    member->thread_ = thread_;
-    entered_.push_back(std::move(member));
+    observer->thread_ = thread_;
+    entered_.push_back(std::move(observer));
   }
 
   // Whether a nested backward has begun, so that any parameter may get several gradients.
   [[nodiscard]] bool has_nested() const { return has_nested_; }
 
  private:
-  // The members that a pass has reached, or would have.
-  struct Reach {
-    PassMember::List involved;
-    PassMember::List possible;  // These too, and those that a checkpointed segment may hide.
+  // The observers that a failed pass affects.
+  struct Affected {
+    PassObserver::List involved;  // The pass has reached their parameters, or would have.
+    PassObserver::List possible;  // Those, and the ones that a checkpointed segment may hide.
   };
 
   class Engine final : public torch::autograd::Engine {
@@ -222,48 +231,52 @@ class BackwardPass final : public c10::DebugInfoBase {
   template <class Kind = c10::DebugInfoKind>
   static Kind info_kind() {
     if constexpr (std::is_enum_v<Kind>) {
-      return static_cast<Kind>(0xC0);  // Older versions number the kinds, from 0 up.
+      // Older versions of libtorch have an enum that counts from 0.
+      return static_cast<Kind>(0xC0);
     } else {
       static constexpr std::string_view name = "cohort";
       return Kind(&name);
     }
   }
 
-  [[nodiscard]] PassMember::List entered() {
+  [[nodiscard]] PassObserver::List entered() {
     const std::lock_guard lock(mutex_);
     return entered_;
   }
 
-  // Entering moves a member to this thread, so these include all that have entered.
-  [[nodiscard]] PassMember::List members_of_thread() const {
-    PassMember::List members = PassMember::all();
-    std::erase_if(members, [&](const auto& member) { return member->thread_.load() != thread_; });
-    return members;
+  // `enter` assigns an observer to this pass's thread, so these include all that have entered.
+  [[nodiscard]] PassObserver::List observers_of_thread() const {
+    PassObserver::List observers = PassObserver::all();
+    std::erase_if(observers,
+                  [&](const auto& observer) { return observer->thread_.load() != thread_; });
+    return observers;
   }
 
   void begin() {
-    begun_ = members_of_thread();
-    for (const auto& member : begun_) member->pass_begins();
+    begun_ = observers_of_thread();
+    for (const auto& observer : begun_) observer->on_pass_begin();
   }
 
   void nest() {
     if (has_nested_.exchange(true)) return;
-    for (const auto& member : entered()) member->pass_nests();
+    for (const auto& observer : entered()) observer->on_nested_backward();
   }
 
-  // Every member gets its turn even if one throws, since other ranks wait for each.
+  // Every observer is called even if one throws, since the other ranks wait for each one's
+  // exchange.
   void end() {
     is_over_ = true;
-    const PassMember::List entered = std::exchange(entered_, {});
-    const PassMember::List begun = std::exchange(begun_, {});
-    for (const auto& member : entered) {
-      if (has_nested_) member->was_in_nested_pass_ = true;
+    const PassObserver::List entered = std::exchange(entered_, {});
+    const PassObserver::List begun = std::exchange(begun_, {});
+    for (const auto& observer : entered) {
+      if (has_nested_) observer->was_in_nested_pass_ = true;
     }
     std::exception_ptr first_error;
-    for (const auto& member : PassMember::all()) {
-      if (std::ranges::count(entered, member) + std::ranges::count(begun, member) == 0) continue;
+    for (const auto& observer : PassObserver::all()) {
+      if (std::ranges::count(entered, observer) + std::ranges::count(begun, observer) == 0)
+        continue;
       try {
-        member->pass_ends();
+        observer->on_pass_end();
       } catch (...) {
         if (!first_error) first_error = std::current_exception();
       }
@@ -272,19 +285,20 @@ class BackwardPass final : public c10::DebugInfoBase {
   }
 
   void fail(const std::string& cause, const torch::autograd::edge_list& roots) noexcept {
-    const Reach reached = reach(roots);
-    for (const auto& member : PassMember::all()) {
-      const auto is_linked = [&](const auto& other) { return member->fails_with(*other); };
-      if (std::ranges::any_of(reached.possible, is_linked)) {
-        member->give_up(cause, std::ranges::count(reached.involved, member) != 0);
+    const Affected affected = find_affected(roots);
+    for (const auto& observer : PassObserver::all()) {
+      const auto is_linked = [&](const auto& other) { return observer->is_related_to(*other); };
+      if (std::ranges::any_of(affected.possible, is_linked)) {
+        observer->abort_exchange(cause, std::ranges::count(affected.involved, observer) != 0);
       }
     }
-    end();  // No member has an exchange left to make, so nothing is thrown.
+    end();  // No observer has an exchange left to make, so this does not throw.
   }
 
-  Reach reach(const torch::autograd::edge_list& roots) {
-    const PassMember::List members = PassMember::all();
-    PassMember::List involved = entered();
+  // Walks the graph from `roots` to find the observers whose parameters it contains.
+  Affected find_affected(const torch::autograd::edge_list& roots) {
+    const PassObserver::List observers = PassObserver::all();
+    PassObserver::List involved = entered();
     bool may_hide_parameters = false;
     std::unordered_set<const torch::autograd::Node*> seen{nullptr};
     for (torch::autograd::edge_list edges = roots; !edges.empty();) {
@@ -292,30 +306,32 @@ class BackwardPass final : public c10::DebugInfoBase {
       edges.pop_back();
       if (!seen.insert(node).second) continue;
       edges.insert(edges.end(), node->next_edges().begin(), node->next_edges().end());
-      // A custom function may be a checkpointed segment, whose parameters are not in the graph.
+      // A custom function may be a checkpointed segment, whose parameters are not in the graph. Its
+      // node is a CppNode<T>. Those have no base class of their own, so only the name identifies
+      // one.
       may_hide_parameters |= node->name().find("CppNode") != std::string::npos;
       const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
-      for (const auto& member : members) {
-        if (leaf == nullptr || !member->trains(leaf->variable)) continue;
-        member->thread_ = thread_;
-        if (std::ranges::count(involved, member) == 0) involved.push_back(member);
+      for (const auto& observer : observers) {
+        if (leaf == nullptr || !observer->trains(leaf->variable)) continue;
+        observer->thread_ = thread_;
+        if (std::ranges::count(involved, observer) == 0) involved.push_back(observer);
       }
     }
-    Reach reached{involved, involved};
-    if (!may_hide_parameters) return reached;
-    for (const auto& member : members_of_thread()) {
-      if (member->was_in_nested_pass_ || (involved.empty() && !member->is_between_steps())) {
-        reached.possible.push_back(member);
+    Affected affected{involved, involved};
+    if (!may_hide_parameters) return affected;
+    for (const auto& observer : observers_of_thread()) {
+      if (observer->was_in_nested_pass_ || (involved.empty() && !observer->is_between_steps())) {
+        affected.possible.push_back(observer);
       }
     }
-    if (involved.empty()) reached.involved = reached.possible;
-    return reached;
+    if (involved.empty()) affected.involved = affected.possible;
+    return affected;
   }
 
   std::thread::id thread_ = std::this_thread::get_id();
-  PassMember::List begun_;
+  PassObserver::List begun_;
   std::mutex mutex_;  // Hooks run on autograd's threads.
-  PassMember::List entered_;
+  PassObserver::List entered_;
   std::atomic<bool> has_nested_ = false;
   bool is_over_ = false;
 };

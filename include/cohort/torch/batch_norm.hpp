@@ -30,19 +30,20 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     if (!is_training()) return BatchNormImplBase::forward(input);
     _check_input_dim(input);
     const Communicator comm = comm_ ? *comm_ : world();
-    std::vector<std::int64_t> others{0};
+    std::vector<std::int64_t> reduced_dims{0};
     std::vector<std::int64_t> per_channel(input.dim(), 1);
-    for (std::int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
+    for (std::int64_t dim = 2; dim < input.dim(); ++dim) reduced_dims.push_back(dim);
     per_channel[1] = input.size(1);
 
     // Each rank sums its values' distances from a pivot near their mean, so a large mean costs no
-    // digits. The result does not depend on the pivots, so autograd treats them as constants.
+    // precision. The result does not depend on the pivots, so autograd treats them as constants.
     const at::Tensor x = input.to(at::promote_types(input.scalar_type(), at::kFloat));
     const std::int64_t values = input.numel() / input.size(1);
-    const at::Tensor pivot = x.detach().sum(others) / std::max<std::int64_t>(values, 1);
+    const at::Tensor pivot = x.detach().sum(reduced_dims) / std::max<std::int64_t>(values, 1);
     const at::Tensor distance = x - pivot.view(per_channel);
-    const Moments moments = merge(
-        at::stack({pivot, distance.sum(others), distance.square().sum(others)}), values, comm);
+    const Moments moments =
+        merge(at::stack({pivot, distance.sum(reduced_dims), distance.square().sum(reduced_dims)}),
+              values, comm);
     if (moments.count == 1) {
       throw Error("SyncBatchNorm needs more than one value per channel in the global batch");
     }
@@ -52,10 +53,10 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     if (options.affine()) scale = scale * weight;
     at::Tensor shift = moments.pivot_above_mean * scale;
     if (options.affine()) shift = shift + bias;
-    const auto spread = [&](const at::Tensor& each) {
+    const auto broadcastable = [&](const at::Tensor& each) {
       return each.to(x.scalar_type()).view(per_channel);
     };
-    return (distance * spread(scale)).add_(spread(shift)).to(input.scalar_type());
+    return (distance * broadcastable(scale)).add_(broadcastable(shift)).to(input.scalar_type());
   }
 
   /// Names the module and its number of channels.
@@ -64,12 +65,13 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
   }
 
  private:
-  // Of the global batch, for each channel, in double precision.
+  // The statistics of the global batch, for each channel and in double precision.
   struct Moments {
     double count;
     at::Tensor mean;
     at::Tensor variance;
-    at::Tensor pivot_above_mean;  // For this rank's pivot, without the rounding of a large `mean`.
+    // This rank's pivot minus the mean, free of the rounding error of a large `mean`.
+    at::Tensor pivot_above_mean;
   };
 
   void _check_input_dim(const at::Tensor& input) override {
@@ -83,8 +85,9 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     }
   }
 
-  // Collective. The rows of `sums` are this rank's pivots, and the sums of the distances from them
-  // and of their squares. This is `autograd::all_gather`, with its vote in the same message.
+  // Collective. The three rows of `sums` are this rank's pivots, the sums of its values' distances
+  // from them, and the sums of the squared distances. This does what `autograd::all_gather` does,
+  // but sends the `GradientVote` in the same message to save a call.
   static Moments merge(const at::Tensor& sums, std::int64_t values, const Communicator& comm) {
     constexpr std::int64_t votes = detail::GradientVote::size;
     detail::GradientVote vote = detail::GradientVote::on(sums, comm);
@@ -94,7 +97,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     const at::Tensor row = at::cat({at::tensor(head, wide.options()), wide}).unsqueeze(0);
 
     const int ranks = comm.get_world_size();
-    const auto gather = detail::gathering("SyncBatchNorm", detail::Rows(ranks, 1), comm, {});
+    const auto gather = detail::all_gather_map("SyncBatchNorm", detail::Rows(ranks, 1), comm, {});
     const at::Tensor rows = gather.run(row);
     const at::Tensor counts = rows.narrow(1, votes, 1).clone();
     const at::Tensor heads = rows.narrow(1, 0, votes + 1).cpu();
@@ -124,11 +127,11 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
   void track(const Moments& moments) {
     const at::NoGradGuard no_grad;
     num_batches_tracked += 1;
-    const double share =
+    const double momentum =
         options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
     const at::Tensor unbiased = moments.variance * (moments.count / (moments.count - 1));
-    running_mean.lerp_(moments.mean.to(running_mean.scalar_type()), share);
-    running_var.lerp_(unbiased.to(running_var.scalar_type()), share);
+    running_mean.lerp_(moments.mean.to(running_mean.scalar_type()), momentum);
+    running_var.lerp_(unbiased.to(running_var.scalar_type()), momentum);
   }
 
   std::optional<Communicator> comm_;

@@ -1,5 +1,5 @@
-// Lets tensors travel in values: `broadcast_value`, `all_gather_value`, and a spawn's arguments and
-// results.
+// A `Codec` for tensors, so that `broadcast_value` and `all_gather_value` can send them, and
+// spawned workers can take and return them.
 #pragma once
 
 #include <c10/util/safe_numerics.h>
@@ -18,7 +18,7 @@
 namespace cohort {
 namespace detail {
 
-// A tensor is its `Form`, and then the dense tensors and numbers that make up that form.
+// A tensor is encoded as its `Form`, followed by the dense tensors and numbers of that form.
 class TensorCodec {
  public:
   static void encode(Encoder& out, const at::Tensor& given) {
@@ -86,9 +86,9 @@ class TensorCodec {
       std::ranges::sort(order, std::greater(),
                         [&](std::int64_t dim) { return tensor.stride(dim); });
     }
-    const at::Tensor flat = flat_form(tensor.permute(order));
-    out.put(tensor.scalar_type(), tensor.sizes().vec(), order, std::uint64_t{flat.nbytes()});
-    out.write(flat.data_ptr(), flat.nbytes());
+    const at::Tensor contiguous = contiguous_form(tensor.permute(order));
+    out.put(tensor.scalar_type(), tensor.sizes().vec(), order, std::uint64_t{contiguous.nbytes()});
+    out.write(contiguous.data_ptr(), contiguous.nbytes());
   }
 
   // Nothing is allocated until the bytes for it are known to follow.

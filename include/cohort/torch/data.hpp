@@ -17,8 +17,9 @@ namespace cohort {
 namespace detail {
 
 // Collective. All ranks' rows, sorted by the sample that each belongs to. A sample of -1 marks a
-// row to leave out. The checks follow the exchange, so that all ranks throw or none.
-// It is a template so that an application can still declare a `Codec<at::Tensor>` of its own.
+// row to leave out. The rows are checked after they are gathered, so that all ranks throw or none
+// does. This is a template so that an application can still declare a `Codec<at::Tensor>` of its
+// own.
 template <class Tensor>
 Tensor gather_by_sample(const std::vector<Tensor>& results,
                         const std::vector<std::int64_t>& samples, const Communicator& comm,
@@ -69,7 +70,7 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
   // The base class's copy of the sampler is private, so it is left unused.
   ShardLoaderImpl(Dataset dataset, const ShardSampler& sampler,
                   torch::data::DataLoaderOptions loader)
-      : Stateless(std::move(dataset), sampler, loader), shards_(sampler, ShardSampler::InTouch()) {
+      : Stateless(std::move(dataset), sampler, loader), shards_(sampler, ShardSampler::Linked()) {
     shards_.reset();
     shards_.move_to(shards_.own_position());
   }
@@ -99,7 +100,8 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
     shards_.own_position().save(archive);
   }
 
-  /// Goes on from where a loader or a `ShardSampler` was saved. Throws `Error` for another archive.
+  /// Resumes from where a loader or a `ShardSampler` was saved. Throws `Error` if the archive holds
+  /// something else.
   void load(torch::serialize::InputArchive& archive) {
     shards_.assign(DataPosition::load(archive));
   }
@@ -143,9 +145,10 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
   using Result = typename Base::Result;
   using Sequencer = torch::data::detail::sequencers::Sequencer<Result>;
 
-  // Workers' batches reach the training loop through a sequencer. This one tells the sampler.
-  struct Announcer final : Sequencer {
-    Announcer(std::unique_ptr<Sequencer> wrapped, ShardLoaderImpl& owner)
+  // libtorch hands its workers' batches to the training loop through a sequencer. This wrapper
+  // tells the sampler of each batch that passes through.
+  struct ReportingSequencer final : Sequencer {
+    ReportingSequencer(std::unique_ptr<Sequencer> wrapped, ShardLoaderImpl& owner)
         : inner(std::move(wrapped)), loader(owner) {}
 
     std::optional<Result> next(typename Sequencer::ResultProducer produce) override {
@@ -161,7 +164,7 @@ class ShardLoaderImpl : public torch::data::StatelessDataLoader<Dataset, ShardSa
   void reset() override {
     shards_.reset();
     Base::reset();  // NOLINT(bugprone-parent-virtual-call): the parent would reset its own copy.
-    this->sequencer_ = std::make_unique<Announcer>(std::move(this->sequencer_), *this);
+    this->sequencer_ = std::make_unique<ReportingSequencer>(std::move(this->sequencer_), *this);
   }
 
   std::optional<std::vector<std::size_t>> get_batch_request() override {
@@ -183,7 +186,7 @@ class ShardLoader
   using Impl = detail::ShardLoaderImpl<Dataset>;
 
  public:
-  /// No loader.
+  /// A null pointer.
   ShardLoader(std::nullptr_t = nullptr) {}
 
   /// Throws `Error` for `drop_last`, with which libtorch would drop every share.

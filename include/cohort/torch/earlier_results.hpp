@@ -1,7 +1,11 @@
-// What a backward pass does with gradients that still hold an exchange's result. Not public.
+// Makes a backward pass add correctly to gradients that were not zeroed after their last exchange.
+// Not public.
 //
-// All ranks hold that result, and the next exchange combines it again with what the pass adds. For
-// it to count once, each rank first reduces it to its own share.
+// Such a gradient holds the exchange's "result" on every rank, and the next exchange combines it
+// again, along with what the pass adds. If the ranks' gradients are summed, the result would then
+// count once for each rank. So each rank first divides it down to its "share", the part that it
+// must contribute for the result to count once. An average needs that only if some ranks have run
+// out of data and are in `join`.
 #pragma once
 
 #include <algorithm>
@@ -22,36 +26,40 @@ class EarlierResults {
   EarlierResults(std::vector<Gradient>& gradients, Combine combine, Communicator comm)
       : gradients_(gradients), combine_(combine), comm_(std::move(comm)) {}
 
-  // After an exchange. `holders` counts the ranks that keep its result; those in `join` do not.
+  // Call it after an exchange. `holders` is the number of ranks that keep its result, which are
+  // those that are not in `join`.
   void note_exchange(int holders) {
     holders_ = holders;
     are_fresh_ = true;
-    take_probe();
+    choose_probe();
   }
   void note_failed_exchange() { are_fresh_ = false; }
 
   // Whether no pass has added to the gradients since their exchange.
   [[nodiscard]] bool are_fresh() const { return are_fresh_; }
 
-  // Before a pass: hides the results from autograd. Returns false if they need no sharing out.
-  bool set_aside() {
+  // Call it before a pass. It stashes the results, because it is not yet known whether the pass
+  // will reach these gradients. Returns false, and stashes nothing, if each rank's share is the
+  // whole result.
+  bool stash_results() {
     note_carried();
     if (!needs_sharing()) return false;
     were_divided_ = are_divided();
     for (Gradient& gradient : gradients_) {
-      if (gradient.is_result()) {
-        gradient.set_aside();
+      if (gradient.is_unchanged_result()) {
+        gradient.stash();
       } else if (!were_divided_ && is_altered_sum(gradient)) {
-        gradient.set_aside_altered();
+        gradient.stash_altered();
       }
     }
     return true;
   }
 
-  // Once the pass has reached these gradients: adds this rank's share of what was set aside.
-  void keep_shares() {
+  // Call it once the pass has reached these gradients. It puts back this rank's share of each
+  // stashed result.
+  void unstash_shares() {
     are_fresh_ = false;
-    for (Gradient& gradient : gradients_) gradient.keep_share(divisor());
+    for (Gradient& gradient : gradients_) gradient.unstash_share(divisor());
     if (!std::exchange(were_divided_, false) || std::exchange(has_warned_, true)) return;
     warn_on_first_rank(
         "summed gradients were divided by the number of ranks, so backward() takes them for each "
@@ -60,7 +68,8 @@ class EarlierResults {
         comm_);
   }
 
-  // For a rank that comes to an exchange without a pass, and so sends its changed sums whole.
+  // Call it on a rank that enters an exchange without a backward pass. That rank sends its changed
+  // results undivided, and `check_altered_sum` needs copies of them to correct for that.
   void note_unshared_sums() {
     note_carried();
     for (Gradient& gradient : gradients_) {
@@ -68,7 +77,7 @@ class EarlierResults {
     }
   }
 
-  // Between passes: a result that the application has zeroed since counts no longer.
+  // Call it between passes. It stops tracking the results that the application has zeroed.
   void forget_zeroed() {
     if (are_fresh_) return;
     for (Gradient& gradient : gradients_) {
@@ -80,44 +89,48 @@ class EarlierResults {
     }
   }
 
-  // On a rank that begins to join: saves its shares, in case that the others go on adding.
+  // Call it as this rank enters `join`. It saves this rank's shares, which are needed if the other
+  // ranks keep adding to the same results.
   void save_shares() {
-    const bool takes_changed = were_clipped();
+    const bool counts_changed = were_clipped();
     for (Gradient& gradient : gradients_) {
-      if (combine_ != Combine::adasum && holds_result(gradient, takes_changed)) {
-        gradient.left_share = gradient.value() / divisor();
+      if (combine_ != Combine::adasum && holds_result(gradient, counts_changed)) {
+        gradient.share_at_join = gradient.value() / divisor();
       }
     }
   }
 
-  // For a pass that came without `set_aside`, on another thread than the last or from another
-  // engine. It shows only once autograd has added to the gradient `first`.
-  void keep_shares_unannounced(const Gradient& first) const {
+  // Replaces `stash_results` and `unstash_shares` for a pass whose start was not seen, because it
+  // ran on a new thread or in another autograd engine. Such a pass is noticed only after autograd
+  // has added to the gradient `first`. Throws `Error` if that was a summed result, which can no
+  // longer be divided.
+  void reduce_to_shares_late(const Gradient& first) const {
     if (combine_ != Combine::sum) return;
-    if (first.is_marked_tensor(1)) {
+    if (first.is_result_tensor(1)) {
       throw Error("the gradient of " + first.name +
                   " still holds the last sum, to which only a backward from C++ on the same "
                   "thread can add; zero the gradients, or accumulate under no_sync()");
     }
-    for (const Gradient& gradient : gradients_) keep_share_of(gradient);
+    for (const Gradient& gradient : gradients_) reduce_to_share(gradient);
   }
 
-  // Does nothing unless the gradient is an unchanged result.
-  void keep_share_of(const Gradient& gradient) const {
-    if (divisor() != 1 && gradient.value().defined() && gradient.is_result()) {
+  // Divides an unchanged result down to this rank's share, and leaves any other value alone.
+  void reduce_to_share(const Gradient& gradient) const {
+    if (divisor() != 1 && gradient.value().defined() && gradient.is_unchanged_result()) {
       gradient.value().div_(divisor());
     }
   }
 
-  // Collective. After an exchange: sees to it that the last result counts once in this gradient,
-  // even if the ranks have changed it, or some that held it have joined since.
-  void make_good(Gradient& gradient, std::size_t index, const Status& status, Exchange& exchange,
-                 const CallOptions& call) const {
+  // Collective. Call it after an exchange. It corrects the gradient so that the previous result
+  // counts exactly once, even if the ranks have changed that result or some that held it have
+  // entered `join` since.
+  void correct_carried_result(Gradient& gradient, std::size_t index, const Status& status,
+                              Exchange& exchange, const CallOptions& call) const {
     if (status.has(Status::altered, index)) {
       check_altered_sum(gradient, status, exchange, call);
     } else if (status.has(Status::carried, index) && combine_ != Combine::adasum &&
                status.count_without(Status::joined) < holders_) {
-      add_part(gradient, gradient.left_share, exchange);
+      add_part(gradient, gradient.share_at_join, exchange);
     }
   }
 
@@ -126,29 +139,31 @@ class EarlierResults {
 
   void note_carried() {
     if (!are_fresh_) return;
-    const bool takes_changed = were_clipped();
+    const bool counts_changed = were_clipped();
     for (Gradient& gradient : gradients_)
-      gradient.is_carried = holds_result(gradient, takes_changed);
+      gradient.is_carried = holds_result(gradient, counts_changed);
   }
 
-  static bool holds_result(const Gradient& gradient, bool takes_changed) {
+  static bool holds_result(const Gradient& gradient, bool counts_changed) {
     return gradient.value().defined() &&
-           (gradient.is_result() || (takes_changed && gradient.is_marked_tensor()));
+           (gradient.is_unchanged_result() || (counts_changed && gradient.is_result_tensor()));
   }
 
-  // Whether the results were changed in place within a step, but not zeroed. This is asked in each
-  // step, so it goes by a few elements, and never waits for a GPU.
+  // Whether the results were changed in place within a step, as by clipping, but not zeroed. This
+  // runs in every step, so it looks at only a few elements, and never waits for a GPU.
   [[nodiscard]] bool were_clipped() const {
     if (probed_ == nullptr || !probed_->parameter.is_cpu() || !holds_result(*probed_, true) ||
-        probed_->is_result() || std::ranges::any_of(gradients_, &Gradient::has_stepped)) {
+        probed_->is_unchanged_result() ||
+        std::ranges::any_of(gradients_, &Gradient::parameter_was_written)) {
       return false;
     }
-    const at::Tensor start = start_of(*probed_);
-    return start.defined() && start.any().item<bool>();
+    const at::Tensor elements = first_elements_of(*probed_);
+    return elements.defined() && elements.any().item<bool>();
   }
 
   // Collective. A result that was changed in place counts once if all ranks made the same change.
-  // After an optimiser's step they may have filled in their own instead, which counts for each.
+  // After an optimiser's step each rank may have written its own gradient into it instead, and then
+  // each rank's value counts in full.
   void check_altered_sum(const Gradient& gradient, const Status& status, Exchange& exchange,
                          const CallOptions& call) const {
     const int rank = exchange.group().get_rank();
@@ -169,7 +184,8 @@ class EarlierResults {
     add_part(gradient, rest, exchange);
   }
 
-  // Collective. A sparse gradient has not been combined yet.
+  // Collective. Adds the ranks' combination of `part` to the gradient. A sparse gradient has not
+  // been combined yet, so there `part` is added to the local value.
   static void add_part(const Gradient& gradient, const at::Tensor& part, Exchange& exchange) {
     at::Tensor& value = gradient.value();
     if (gradient.view.defined()) {
@@ -180,40 +196,42 @@ class EarlierResults {
   }
 
   [[nodiscard]] bool is_altered_sum(const Gradient& gradient) const {
-    return needs_sharing() && are_fresh_ && !gradient.is_cleared && gradient.is_marked_tensor() &&
-           !gradient.is_result() && !gradient.is_zero();
+    return needs_sharing() && are_fresh_ && !gradient.is_cleared && gradient.is_result_tensor() &&
+           !gradient.is_unchanged_result() && !gradient.is_zero();
   }
 
-  static bool has_start(const Gradient& gradient) {
+  static bool has_dense_elements(const Gradient& gradient) {
     const at::Tensor& value = gradient.value();
     return value.defined() && value.layout() == at::kStrided && value.numel() != 0 &&
            value.is_non_overlapping_and_dense();
   }
 
   // The first few elements of a gradient, in the order of its memory. Undefined if it has none.
-  static at::Tensor start_of(const Gradient& gradient) {
-    if (!has_start(gradient)) return {};
+  static at::Tensor first_elements_of(const Gradient& gradient) {
+    if (!has_dense_elements(gradient)) return {};
     return gradient.value().as_strided({std::min<std::int64_t>(gradient.value().numel(), 64)}, {1});
   }
 
-  // Chooses one gradient to stand for all.
-  void take_probe() {
-    const auto last = std::find_if(gradients_.rbegin(), gradients_.rend(), has_start);
+  // Chooses the one gradient that `were_clipped` and `are_divided` look at.
+  void choose_probe() {
+    const auto last = std::find_if(gradients_.rbegin(), gradients_.rend(), has_dense_elements);
     probed_ = last != gradients_.rend() ? &*last : nullptr;
-    if (probed_ != nullptr && combine_ == Combine::sum) probe_ = start_of(*probed_).clone();
+    if (probed_ != nullptr && combine_ == Combine::sum)
+      probe_ = first_elements_of(*probed_).clone();
   }
 
-  // Whether the application has itself reduced the sums to shares, by dividing them all.
+  // Whether the application has divided all summed results by the number of ranks, so that they are
+  // shares already.
   [[nodiscard]] bool are_divided() const {
     if (ranks_ == 1 || !probe_.defined() || probed_ == nullptr || !is_altered_sum(*probed_))
       return false;
-    const at::Tensor start = start_of(*probed_);
-    if (!start.defined() || !probe_.any().item<bool>() ||
-        !(start.equal(probe_ / ranks_) || start.equal(probe_ * (1.0 / ranks_)))) {
+    const at::Tensor elements = first_elements_of(*probed_);
+    if (!elements.defined() || !probe_.any().item<bool>() ||
+        !(elements.equal(probe_ / ranks_) || elements.equal(probe_ * (1.0 / ranks_)))) {
       return false;
     }
     return std::ranges::none_of(gradients_, [](const Gradient& gradient) {
-      return gradient.is_result() && !gradient.is_zero();
+      return gradient.is_unchanged_result() && !gradient.is_zero();
     });
   }
 
@@ -231,7 +249,7 @@ class EarlierResults {
   int holders_ = ranks_;
   bool are_fresh_ = false;
   const Gradient* probed_ = nullptr;
-  at::Tensor probe_;  // A copy of that gradient's start, as the exchange left it.
+  at::Tensor probe_;  // A copy of the first elements of `probed_`, as the exchange left them.
   bool were_divided_ = false;
   bool has_warned_ = false;
 };

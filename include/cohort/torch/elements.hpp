@@ -1,4 +1,4 @@
-// How a tensor's elements become a flat `Buffer`, and how results get back into the tensor.
+// Turns a tensor's elements into a `Buffer`, and writes a call's result back into the tensor.
 #pragma once
 
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -15,7 +15,7 @@
 #include "cohort/error.hpp"
 #include "cohort/torch/version.hpp"
 
-// Older versions can only give a stream's handle through CUDA's own headers.
+// Older versions of libtorch give a stream's handle only through headers that include CUDA's.
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
 #include <c10/cuda/CUDAStream.h>
 #define COHORT_TORCH_CUDA_HEADERS
@@ -24,7 +24,7 @@
 namespace cohort {
 namespace detail {
 
-// A complex number counts as two real ones.
+// The `DataType` of a tensor's elements, if there is one. A complex number counts as two real ones.
 inline std::optional<DataType> find_data_type(at::ScalarType type) {
   switch (c10::toRealValueType(type)) {
     case at::kBool:
@@ -63,7 +63,8 @@ inline DataType data_type_of_scalar(at::ScalarType type) {
   throw Error(c10::str("tensors of type ", type, " have no DataType; convert or view them"));
 }
 
-inline void require_plain(const at::Tensor& tensor, std::string_view name = "the tensor") {
+// Throws `Error` unless this is an ordinary strided tensor on the CPU or a CUDA device.
+inline void require_dense(const at::Tensor& tensor, std::string_view name = "the tensor") {
   if (!tensor.defined()) throw Error(c10::str(name, " is undefined"));
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized() ||
       !(tensor.is_cpu() || tensor.is_cuda())) {
@@ -72,6 +73,7 @@ inline void require_plain(const at::Tensor& tensor, std::string_view name = "the
   }
 }
 
+// The `cudaStream_t` of a libtorch stream.
 template <class Stream>
 void* handle_of(const Stream& stream) {
   if constexpr (requires { stream.native_handle(); }) {
@@ -85,6 +87,7 @@ void* handle_of(const Stream& stream) {
   }
 }
 
+// `options` with libtorch's current stream on a CUDA device, unless they name a stream already.
 inline CallOptions on_current_stream(at::Device device, CallOptions options) {
   if (device.is_cuda() && options.stream == nullptr) {
     options.stream = handle_of(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
@@ -98,27 +101,28 @@ inline bool is_materialized(const at::Tensor& tensor) {
   return !tensor.is_neg() && !tensor.is_conj() && !tensor._is_zerotensor();
 }
 
-// A tensor's values in their logical order, so that ranks may differ in memory format. The result
-// shares the tensor's memory where it can.
-inline at::Tensor flat_form(const at::Tensor& tensor, std::string_view name = "the tensor") {
-  require_plain(tensor, name);
-  at::Tensor plain = tensor.requires_grad() ? tensor.detach() : tensor;
-  if (plain.is_contiguous() && is_materialized(plain)) return plain;
-  if (plain._is_zerotensor()) return at::zeros(plain.sizes(), plain.options());
-  return at::empty(plain.sizes(), plain.options()).copy_(plain);
+// The "contiguous form" of a tensor: its values in row-major order, detached from autograd. Calls
+// work on this form, so the ranks may differ in memory format. It shares the tensor's memory if it
+// can, and is otherwise a copy.
+inline at::Tensor contiguous_form(const at::Tensor& tensor, std::string_view name = "the tensor") {
+  require_dense(tensor, name);
+  at::Tensor detached = tensor.requires_grad() ? tensor.detach() : tensor;
+  if (detached.is_contiguous() && is_materialized(detached)) return detached;
+  if (detached._is_zerotensor()) return at::zeros(detached.sizes(), detached.options());
+  return at::empty(detached.sizes(), detached.options()).copy_(detached);
 }
 
-// The memory of a flat form. Types without a `DataType`, such as 8-bit floats, become bytes, which
-// can be moved but not reduced.
-inline Buffer memory_of(const at::Tensor& flat) {
-  const DataType type = find_data_type(flat.scalar_type()).value_or(DataType::byte);
-  return {flat.data_ptr(), flat.nbytes() / size_of(type), type,
-          flat.is_cuda() ? Device::cuda(flat.get_device()) : Device{}};
+// The memory of a contiguous form. Types without a `DataType`, such as 8-bit floats, become bytes,
+// which can be moved but not reduced.
+inline Buffer memory_of(const at::Tensor& contiguous) {
+  const DataType type = find_data_type(contiguous.scalar_type()).value_or(DataType::byte);
+  return {contiguous.data_ptr(), contiguous.nbytes() / size_of(type), type,
+          contiguous.is_cuda() ? Device::cuda(contiguous.get_device()) : Device{}};
 }
 
-// What ranks must agree on beyond the count and type of `memory_of(flat)`. Dimensions of length 1
-// do not change which elements meet and are left out.
-inline std::string describe_elements(const at::Tensor& flat, at::IntArrayRef shape) {
+// Describes what the ranks must agree on beyond the count and type of `memory_of(contiguous)`.
+// Dimensions of length 1 do not change which elements are combined, and are left out.
+inline std::string describe_elements(const at::Tensor& contiguous, at::IntArrayRef shape) {
   std::string text;
   if (std::ranges::count(shape, 0) == 0 && std::ssize(shape) - std::ranges::count(shape, 1) > 1) {
     for (const std::int64_t length : shape) {
@@ -126,13 +130,13 @@ inline std::string describe_elements(const at::Tensor& flat, at::IntArrayRef sha
     }
     text += ']';
   }
-  if (flat.is_complex() || !find_data_type(flat.scalar_type())) {
-    text.append(text.empty() ? "as " : " as ").append(c10::toString(flat.scalar_type()));
+  if (contiguous.is_complex() || !find_data_type(contiguous.scalar_type())) {
+    text.append(text.empty() ? "as " : " as ").append(c10::toString(contiguous.scalar_type()));
   }
   return text;
 }
 
-// False only if each element is certain to have memory of its own.
+// Whether two elements may share memory. False is certain, and true is not.
 inline bool may_overlap(const at::Tensor& tensor) {
   if (tensor.is_non_overlapping_and_dense()) return false;
   std::vector<std::pair<std::int64_t, std::int64_t>> steps;
@@ -148,31 +152,35 @@ inline bool may_overlap(const at::Tensor& tensor) {
   return false;
 }
 
-// Whether two flat forms are equal bit for bit, so that NaN equals NaN.
-inline bool same_bits(const at::Tensor& a, const at::Tensor& b) {
-  const auto bytes = [](const at::Tensor& flat) {
-    return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
-  };
-  return bytes(a).equal(bytes(b));
+// A one-dimensional view of the bytes of a contiguous form.
+inline at::Tensor byte_view_of(const at::Tensor& contiguous) {
+  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
 }
 
-// Ends an in-place call. Either way the version moves, so autograd notices a stale saved value.
-inline void write_back(const at::Tensor& tensor, const at::Tensor& flat,
+// Whether two contiguous forms are equal bit for bit, so that NaN equals NaN.
+inline bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  return byte_view_of(a).equal(byte_view_of(b));
+}
+
+// Ends an in-place call by copying the result from the contiguous form into the tensor, unless the
+// two share their memory. Either way the tensor's version counter grows, so that autograd notices
+// if it has saved the old values.
+inline void write_back(const at::Tensor& tensor, const at::Tensor& contiguous,
                        std::string_view name = "the tensor") {
-  if (flat.data_ptr() == tensor.data_ptr()) {
+  if (contiguous.data_ptr() == tensor.data_ptr()) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
     return;
   }
   // libtorch refuses to write through an expanded dimension, so only its first slice is written.
   at::Tensor target = tensor.detach();
-  at::Tensor source = flat;
+  at::Tensor source = contiguous;
   for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.stride(dim) != 0 || tensor.size(dim) < 2) continue;
     target = target.narrow(dim, 0, 1);
     source = source.narrow(dim, 0, 1);
   }
   target.copy_(source);
-  if (may_overlap(tensor) && !same_bits(flat_form(tensor), flat)) {
+  if (may_overlap(tensor) && !same_bits(contiguous_form(tensor), contiguous)) {
     throw Error(c10::str(name,
                          " cannot hold the result, because elements that share memory here have "
                          "different values on another rank; pass a contiguous copy"));
@@ -184,9 +192,9 @@ inline void write_back(const at::Tensor& tensor, const at::Tensor& flat,
 /// A contiguous tensor's memory, for any call that takes a `Buffer`. The tensor must outlive the
 /// call. A complex number is two real elements, so reduce those only by sum or average. Throws
 /// `Error` for a tensor whose memory does not hold its values in order, such as a lazily negated or
-/// conjugated one.
+/// conjugated one. Not collective.
 [[nodiscard]] inline Buffer as_buffer(const at::Tensor& tensor) {
-  detail::require_plain(tensor);
+  detail::require_dense(tensor);
   if (!detail::is_materialized(tensor)) {
     throw Error(
         "as_buffer needs a tensor whose memory holds its values, but this one is lazily negated, "
@@ -198,7 +206,8 @@ inline void write_back(const at::Tensor& tensor, const at::Tensor& flat,
           memory.device()};
 }
 
-/// Options that order a call on `as_buffer(tensor)` on the current stream of its device.
+/// Returns `options` with the current stream of the tensor's device, for a call on
+/// `as_buffer(tensor)`. A stream that `options` already names is kept. Not collective.
 [[nodiscard]] inline CallOptions on_stream_of(const at::Tensor& tensor,
                                               const CallOptions& options = {}) {
   return detail::on_current_stream(tensor.device(), options);

@@ -1,8 +1,9 @@
-// The traffic of one step between the ranks' reducers. None of it is public.
+// The collective calls with which the ranks combine the gradients of one step. Not public.
 //
-// Every exchange reduces all buckets, whatever has happened on a rank, so the ranks' calls always
-// match. Three extra elements in the last bucket say whether any rank has something unusual to
-// report. Only then do the ranks also share a `Status`, and after a failure its cause.
+// Every exchange reduces all buckets, even on a rank whose backward pass has failed, so the ranks'
+// calls always match. Three extra elements in the last bucket, the summary, say whether any rank
+// has something unusual to report. Only then do the ranks also merge their `Status`, and after a
+// failure gather its cause.
 #pragma once
 
 #include <algorithm>
@@ -20,24 +21,24 @@
 
 namespace cohort::detail {
 
-// Flags for each rank and for each gradient, which an exchange merges over the ranks.
+// Flags for each rank and for each gradient. An exchange merges them over the ranks by bitwise OR.
 class Status {
  public:
   enum RankFlag : std::uint16_t {
-    gave_up = 1,      // The exchange is void.
-    involved = 2,     // If it is void, so is this rank's step.
-    joined = 4,       // The rank has run out of data.
-    idle = 8,         // It has run no backward pass in this step.
-    stepped = 16,     // It has data, and has changed its parameters since the last exchange.
-    stood = 32,       // It has data, and has not.
-    doubts = 64,      // It has reason to think that the ranks' parameters differ.
-    recounts = 128,   // Its gradients were zeroed within a step, so it keeps two counts of passes.
-    uncounted = 256,  // No count has brought it to this exchange.
+    aborted = 1,             // The rank's pass or exchange has failed, so all discard the buckets.
+    involved = 2,            // If the exchange is aborted, the failure affects this rank's step.
+    joined = 4,              // The rank has run out of data, and is in `join`.
+    idle = 8,                // The rank has run no backward pass in this step.
+    stepped = 16,            // The rank has data, and wrote its parameters since the last exchange.
+    not_stepped = 32,        // The rank has data, and did not write them.
+    wants_drift_check = 64,  // The rank asks for a comparison of the parameters.
+    has_two_counts = 128,    // The rank's two counts of passes differ; see `PassCount`.
+    not_due = 256,           // The rank is here although neither count has reached a full step.
   };
   enum GradientFlag : std::uint8_t {
-    used = 1,      // It is defined.
+    used = 1,      // The gradient is defined.
     late = 2,      // Autograd added to it after it was sent.
-    dense = 4,     // It travels as a sparse tensor, but is not one.
+    dense = 4,     // It is sent as a sparse tensor, but is a dense one.
     altered = 8,   // It includes an earlier sum that the application has changed in place.
     carried = 16,  // It includes the last exchange's result.
   };
@@ -56,12 +57,12 @@ class Status {
                        [&](std::uint16_t flags) { return (flags & flag) != 0; });
   }
 
-  // Whether, apart from the ranks with `excused`, some have `flag` and some do not. Before merging,
-  // only this rank has any flags, and the answer is no.
-  [[nodiscard]] bool splits(RankFlag flag, RankFlag excused) const {
+  // Whether some ranks have `flag` and some do not, leaving out those that have `exempt`. In a
+  // status that was not merged, only this rank has any flags, so the answer is false.
+  [[nodiscard]] bool differs_among_ranks(RankFlag flag, RankFlag exempt) const {
     std::array<bool, 2> seen{};
     for (int rank = 0; rank < ranks_; ++rank) {
-      if (flags_[rank] != 0 && !has(excused, rank)) seen[has(flag, rank) ? 1 : 0] = true;
+      if (flags_[rank] != 0 && !has(exempt, rank)) seen[has(flag, rank) ? 1 : 0] = true;
     }
     return seen[0] && seen[1];
   }
@@ -79,9 +80,11 @@ class Status {
                       [&](std::uint16_t flags) { return (flags & flag) == 0; }));
   }
 
-  // If this holds on all ranks, and all or none have stepped, merging tells them nothing new.
+  // Whether this rank has nothing to report. If that is so on all ranks, and all or none have
+  // stepped, the status need not be merged.
   [[nodiscard]] bool is_usual() const {
-    return !any(gave_up) && !any(joined) && !any(idle) && !any(doubts) && !any(recounts) &&
+    return !any(aborted) && !any(joined) && !any(idle) && !any(wants_drift_check) &&
+           !any(has_two_counts) &&
            std::all_of(flags_.begin() + ranks_, flags_.end(),
                        [](std::uint16_t flags) { return (flags & ~carried) == used; });
   }
@@ -93,21 +96,21 @@ class Status {
   std::vector<std::uint16_t> flags_;
 };
 
-// Call its methods without recording a graph, and from one thread at a time.
+// Owns the buckets and their group. Call its methods with grad mode off, from one thread at a time.
 class Exchange {
  public:
-  // Collective. Gives each gradient its `view` and `slot`, except those of the set `sparse`.
-  Exchange(std::vector<Gradient>& gradients, const NamedSet& sparse, const ReducerOptions& options,
-           const Communicator& comm, const CallOptions& call)
+  // Collective. Gives each gradient its `view` and `slot`, except those that `sparse` selects.
+  Exchange(std::vector<Gradient>& gradients, const TensorSelection& sparse,
+           const ReducerOptions& options, const Communicator& comm, const CallOptions& call)
       : combine_(options.combine), call_(call), group_(comm) {
     if (!gradients.empty()) device_ = gradients.front().parameter.device();
-    std::vector<Gradient*> members;
+    std::vector<Gradient*> bucketed;
     std::vector<Parameter> slots{{"status", 3}};
     std::vector<std::vector<std::int64_t>> strides;
     for (Gradient& gradient : gradients) {
       const at::Tensor& parameter = gradient.parameter;
       if (sparse.contains(parameter)) continue;
-      members.push_back(&gradient);
+      bucketed.push_back(&gradient);
       gradient.slot = slots.size();
       slots.push_back(
           {gradient.name,
@@ -118,47 +121,50 @@ class Exchange {
                             ? parameter.strides().vec()
                             : at::empty(parameter.sizes(), at::device(at::kMeta)).strides().vec());
     }
-    if (!members.empty()) slots[0].type = slots[1].type;
+    if (!bucketed.empty()) slots[0].type = slots[1].type;
     slot_count_ = slots.size();
     make_buckets(std::move(slots), options, comm);
 
-    // Elements meet by their place in the bucket, so all ranks lay them out as rank 0 does.
+    // The reduction combines elements by their offset in the bucket, so all ranks must use the same
+    // strides. They take rank 0's.
     strides = group_.broadcast_value(strides, 0, call);
-    for (Gradient* gradient : members) {
+    for (Gradient* gradient : bucketed) {
       const at::Tensor& parameter = gradient->parameter;
       gradient->view = view_of(gradient->slot, parameter.sizes(), strides[gradient->slot - 1],
                                type_in_bucket(parameter, options));
     }
-    alert_ = view_of(
+    summary_ = view_of(
         0, {3}, {1},
-        members.empty() ? at::kFloat : c10::toRealValueType(members[0]->view.scalar_type()));
+        bucketed.empty() ? at::kFloat : c10::toRealValueType(bucketed[0]->view.scalar_type()));
   }
 
-  // The same ranks, with a sequence of calls that is this object's own.
+  // A private group of the same ranks, whose calls cannot interleave with the application's.
   [[nodiscard]] const Communicator& group() const { return group_; }
 
-  // Says that a slot is filled. Its bucket may start at once.
+  // Marks a slot as filled. The reduction of its bucket starts once all of the bucket's slots are.
   void send(std::size_t slot) {
     if (combine_ != Combine::adasum) sync_->ready(slot, on_current_stream(device_, call_));
   }
 
-  // Collective. Completes an exchange whose slots have all been sent, and merges `status`. If a
-  // rank has given up, it returns the error that says so, and the buckets hold rubbish.
+  // Collective. Completes an exchange whose slots have all been sent, and merges `status` if any
+  // rank has something to report. If a rank has aborted, it returns the error to throw, and the
+  // buckets hold garbage.
   [[nodiscard]] std::optional<Error> finish(Status& status) {
     const CallOptions call = on_current_stream(device_, call_);
-    // Adasum cannot run in the background for a rank that gives up, so there the status goes first.
+    // A rank that aborts cannot run Adasum in the background. So with Adasum the status is merged
+    // first, and the buckets are reduced only if no rank has aborted.
     if (combine_ != Combine::adasum) {
       std::array<bool, 3> own{!status.is_usual(), status.any(Status::stepped),
-                              status.any(Status::stood)};
-      alert_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
+                              status.any(Status::not_stepped)};
+      summary_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
       sync_->ready(0, call);
       sync_->finish(call);
-      const at::Tensor merged = alert_.to(at::Device(at::kCPU), at::kBool);
+      const at::Tensor merged = summary_.to(at::Device(at::kCPU), at::kBool);
       const bool* const any = merged.const_data_ptr<bool>();
       if (!any[0] && !(any[1] && any[2])) return std::nullopt;
     }
     group_.all_reduce(status.buffer(), Op::bit_or, call_);
-    if (status.any(Status::gave_up)) return failure_of_peers();
+    if (status.any(Status::aborted)) return failure_of_peers();
     if (combine_ == Combine::adasum) {
       for (std::size_t slot = 0; slot < slot_count_; ++slot) sync_->ready(slot, call);
       sync_->finish(call);
@@ -166,34 +172,37 @@ class Exchange {
     return std::nullopt;
   }
 
-  // The counterpart of the other ranks' `finish` on a rank that gives up. It does not wait for
-  // them, since they may first need this rank for another call. `settle` must come next.
-  void abandon(Status status, const std::string& cause) {
+  // On a rank that has failed, starts the calls that match the other ranks' `finish`. It does not
+  // wait for those ranks, since they may first need this one in another collective. The next call
+  // on this object must be `wait_for_aborted`.
+  void abort(Status status, const std::string& cause) {
     if (combine_ != Combine::adasum) {
       const CallOptions call = on_current_stream(device_, call_);
-      alert_.fill_(1);
+      summary_.fill_(1);
       sync_->ready(0, call);
       start_remaining_buckets(*sync_, call);
     }
-    Abandoned& left = abandoned_.emplace(std::move(status), blank_causes());
+    AbortedExchange& pending = aborted_.emplace(std::move(status), blank_causes());
     std::copy_n(cause.begin(), std::min(cause.size(), cause_bytes - 1),
-                own_part(left.causes).begin());
-    left.merging = group_.all_reduce_async(left.status.buffer(), Op::bit_or, call_);
-    left.gathering = group_.all_gather_async(own_part(left.causes), left.causes, call_);
+                own_part(pending.causes).begin());
+    pending.merging = group_.all_reduce_async(pending.status.buffer(), Op::bit_or, call_);
+    pending.gathering = group_.all_gather_async(own_part(pending.causes), pending.causes, call_);
   }
 
-  // Waits for the exchange that was abandoned, if one was, and returns its merged status.
-  std::optional<Status> settle() {
-    if (!abandoned_) return std::nullopt;
+  // Waits for the calls that `abort` has started, and returns their merged status. Returns nothing
+  // if there are none.
+  std::optional<Status> wait_for_aborted() {
+    if (!aborted_) return std::nullopt;
     if (combine_ != Combine::adasum) sync_->finish(on_current_stream(device_, call_));
-    abandoned_->merging.wait();
-    abandoned_->gathering.wait();
-    Status status = std::move(abandoned_->status);
-    abandoned_.reset();
+    aborted_->merging.wait();
+    aborted_->gathering.wait();
+    Status status = std::move(aborted_->status);
+    aborted_.reset();
     return status;
   }
 
-  // Collective. Adds the ranks' combination of `part` to a bucket's result. Undefined is zero.
+  // Collective. Adds the ranks' combination of `part` to a result in a bucket. An undefined `part`
+  // counts as zero.
   void add_late_parts(const at::Tensor& view, const at::Tensor& part) const {
     const at::Tensor total = at::zeros(view.sizes(), view.options());
     if (part.defined()) total.add_(part);
@@ -202,7 +211,7 @@ class Exchange {
     view.add_(total);
   }
 
-  // Collective. The ranks' combination of a gradient, of which only the non-zero rows travel.
+  // Collective. Combines a sparse gradient by gathering each rank's non-zero rows.
   [[nodiscard]] at::Tensor combine_rows(const Gradient& gradient) const {
     const at::Tensor& parameter = gradient.parameter;
     at::Tensor local = gradient.value();
@@ -227,8 +236,8 @@ class Exchange {
  private:
   static constexpr std::size_t cause_bytes = 512;
 
-  struct Abandoned {
-    Abandoned(Status mine, std::vector<std::uint8_t> texts)
+  struct AbortedExchange {
+    AbortedExchange(Status mine, std::vector<std::uint8_t> texts)
         : status(std::move(mine)), causes(std::move(texts)) {}
     Status status;
     std::vector<std::uint8_t> causes;
@@ -236,7 +245,8 @@ class Exchange {
     Work gathering;
   };
 
-  // libcohort converts only host memory, so on a GPU the buckets themselves are narrow.
+  // libcohort can compress only host memory, so on a GPU the buckets themselves have the 16-bit
+  // type.
   static at::ScalarType type_in_bucket(const at::Tensor& parameter, const ReducerOptions& options) {
     if (!parameter.is_cuda() || options.compression == Compression::none ||
         parameter.is_complex() || parameter.element_size() <= 2) {
@@ -245,7 +255,8 @@ class Exchange {
     return options.compression == Compression::float16 ? at::kHalf : at::kBFloat16;
   }
 
-  // The buckets are cut from one block of memory, which the first of them obtains.
+  // All buckets lie in one block of memory, which is allocated when `GradientSync` asks for the
+  // first of them. That callback is also how this object learns its private group.
   void make_buckets(std::vector<Parameter> slots, const ReducerOptions& options,
                     const Communicator& comm) {
     const auto padded = [](std::size_t count, DataType type) {
@@ -287,21 +298,22 @@ class Exchange {
   // The tensor shares ownership of the memory, since a gradient may outlive this object.
   [[nodiscard]] at::Tensor view_of(std::size_t slot, at::IntArrayRef sizes, at::IntArrayRef strides,
                                    at::ScalarType type) const {
-    const Buffer place = sync_->buffer(slot);
+    const Buffer memory = sync_->buffer(slot);
     const at::TensorOptions options = at::dtype(type).device(device_);
-    if (place.count() == 0) return at::empty_strided(sizes, strides, options);
-    return at::from_blob(place.data(), sizes, strides, [memory = memory_](void*) {}, options);
+    if (memory.count() == 0) return at::empty_strided(sizes, strides, options);
+    return at::from_blob(memory.data(), sizes, strides, [owner = memory_](void*) {}, options);
   }
 
   [[nodiscard]] std::vector<std::uint8_t> blank_causes() const {
     return std::vector<std::uint8_t>(cause_bytes * group_.get_world_size());
   }
 
-  // This rank's part of the ranks' causes.
+  // The bytes of `causes` that hold this rank's cause of failure.
   [[nodiscard]] std::span<std::uint8_t> own_part(std::vector<std::uint8_t>& causes) const {
     return std::span(causes).subspan(cause_bytes * group_.get_rank(), cause_bytes);
   }
 
+  // Collective. Gathers the causes from the ranks that have aborted, and makes an error of them.
   Error failure_of_peers() {
     std::vector<std::uint8_t> causes = blank_causes();
     group_.all_gather(own_part(causes), causes, call_);
@@ -329,8 +341,8 @@ class Exchange {
   std::shared_ptr<void> memory_;
   std::optional<GradientSync> sync_;
   std::size_t slot_count_ = 0;
-  at::Tensor alert_;  // Slot 0. Whether some rank is unusual, has stepped, and has stood.
-  std::optional<Abandoned> abandoned_;
+  at::Tensor summary_;  // Slot 0: whether any rank is unusual, has stepped, and has not stepped.
+  std::optional<AbortedExchange> aborted_;
 };
 
 }  // namespace cohort::detail

@@ -1,4 +1,8 @@
-// One parameter's gradient on its way into a bucket and back. None of it is public.
+// Moves one parameter's gradient into its bucket and back, and tracks what the application does to
+// it in between. Not public.
+//
+// The "value" is the tensor in the parameter's `grad()`. An "exchange" combines all ranks' buckets,
+// and the "result" is the value that it leaves, which is the same on all ranks.
 #pragma once
 
 #include <torch/types.h>
@@ -14,7 +18,7 @@
 
 namespace cohort::detail {
 
-// Call its methods without recording a graph.
+// Call its methods with grad mode off.
 class Gradient {
  public:
   Gradient(std::string parameter_name, at::Tensor tensor)
@@ -22,17 +26,17 @@ class Gradient {
 
   std::string name;
   at::Tensor parameter;
-  at::Tensor view;       // Its place in a bucket. Undefined if it travels as a sparse tensor.
-  std::size_t slot = 0;  // The number of that place.
+  at::Tensor view;       // Its memory in a bucket. Undefined if it is sent as a sparse tensor.
+  std::size_t slot = 0;  // Its index in the `GradientSync` that owns the buckets.
 
-  int arrivals = 0;          // How often autograd has added to it in this pass.
-  int most_arrivals = 0;     // The most in any earlier pass.
-  bool is_sent = false;      // The bucket holds it, and may be on its way.
-  bool awaits_step = false;  // It has been exchanged since the optimiser's last step.
-  bool is_cleared = false;   // The optimiser has zeroed it since the exchange.
-  bool is_carried = false;   // This step began with the last exchange's result.
-  at::Tensor altered_sum;    // That result, if this step began with it changed in place.
-  at::Tensor left_share;     // On a rank that has just joined: its share of that result.
+  int accumulations = 0;       // How often autograd has added to it in this backward pass.
+  int most_accumulations = 0;  // The highest such count in any earlier pass.
+  bool is_sent = false;        // It is in its bucket, which may be in flight.
+  bool awaits_step = false;    // It has been exchanged since the optimiser's last step.
+  bool is_cleared = false;     // The optimiser has zeroed it since the exchange.
+  bool is_carried = false;     // This step adds to the last exchange's result.
+  at::Tensor altered_sum;      // A copy of that result, if the application had changed it in place.
+  at::Tensor share_at_join;    // This rank's share of that result, saved as it enters `join`.
 
   [[nodiscard]] at::Tensor& value() const { return parameter.mutable_grad(); }
 
@@ -45,14 +49,14 @@ class Gradient {
     }
   }
 
-  // Throws unless the value, which is defined, can be combined.
+  // Throws `Error` unless the value can be combined. The value must be defined.
   void require_usable() {
     require_same_parameter();
     if (value().sizes() != sizes_) {
       throw Error(c10::str("the gradient of ", name, " is ", value().sizes(),
                            ", but the parameter is ", parameter.sizes()));
     }
-    if (arrivals != 0 && value().requires_grad()) {
+    if (accumulations != 0 && value().requires_grad()) {
       throw Error("a backward pass with create_graph cannot be combined; use autograd::grad");
     }
     if (is_lost_ && !value().is_sparse() && value().isnan().all().item<bool>()) {
@@ -78,12 +82,13 @@ class Gradient {
     note_local_value();
   }
 
-  // Throws if the application has changed the value since `pack`, since the bucket lacks that.
+  // Throws `Error` if the application has changed the value since `pack`, because the bucket lacks
+  // that change.
   void require_as_sent() const {
-    const at::Tensor& now = aside_.defined() ? aside_ : value();
+    const at::Tensor& now = stashed_.defined() ? stashed_ : value();
     if (now.unsafeGetTensorImpl() == local_._unsafe_get_target() &&
-        (is_part_ ? sample_of(now) == local_stamp_.sample
-                  : version_of(now) == local_stamp_.version)) {
+        (shares_storage_ ? sampled_hash_of(now) == local_stamp_.sampled_hash
+                         : version_of(now) == local_stamp_.version)) {
       return;
     }
     throw Error("the gradient of " + name +
@@ -91,34 +96,40 @@ class Gradient {
                 "run that pass under no_sync() and then call synchronize()");
   }
 
-  // Remembers this rank's own value and the parameter's stamp, to see what becomes of them.
+  // Records the value before it is combined, and the state of the parameter, to detect later
+  // changes.
   void note_local_value() {
     const at::Tensor& now = value();
     local_ = Weak(now.getIntrusivePtr());
     has_local_ = now.defined();
     local_stamp_ = stamp_of(now);
-    // Parts of one tensor share a version, which then says nothing about any one of them.
-    is_part_ =
+    // Views of one tensor share a version counter, which then says nothing about any one of them.
+    shares_storage_ =
         now.defined() && now.has_storage() && now.storage().use_count() > 1 && !is_in_bucket(now);
     parameter_stamp_at_local_ = stamp_of(parameter);
   }
 
-  // What has happened since `note_local_value`.
+  // Whether the application has zeroed or reset the value since `note_local_value`.
   [[nodiscard]] bool has_dropped_local_value() const {
     const bool is_untouched = value().unsafeGetTensorImpl() == local_._unsafe_get_target() &&
                               stamp_of(value()) == local_stamp_;
     return has_local_ && !is_untouched && is_zero();
   }
-  [[nodiscard]] bool has_stepped_since_local_value() const {
+  [[nodiscard]] bool parameter_changed_since_local_value() const {
     const Stamp now = stamp_of(parameter);
-    return parameter.is_cpu() ? now.sample != parameter_stamp_at_local_.sample
+    return parameter.is_cpu() ? now.sampled_hash != parameter_stamp_at_local_.sampled_hash
                               : now != parameter_stamp_at_local_;
   }
 
-  // Since `note_parameter`: whether the parameter has been written, as an optimiser does, and
-  // whether it is seen to hold other values, which a clamp or a swap and its undoing leave alone.
-  [[nodiscard]] bool has_stepped() const { return stamp_of(parameter) != parameter_stamp_; }
-  [[nodiscard]] bool has_moved() const { return sample_of(parameter) != parameter_stamp_.sample; }
+  // Whether the parameter has been written since `note_parameter`, as an optimiser's step does.
+  [[nodiscard]] bool parameter_was_written() const {
+    return stamp_of(parameter) != parameter_stamp_;
+  }
+  // Whether a sample of its elements has changed since then. A write need not change them: a clamp
+  // may have no effect, and a swap may have been undone.
+  [[nodiscard]] bool parameter_values_changed() const {
+    return sampled_hash_of(parameter) != parameter_stamp_.sampled_hash;
+  }
   void note_parameter() { parameter_stamp_ = stamp_of(parameter); }
 
   [[nodiscard]] bool is_zero() const {
@@ -126,59 +137,61 @@ class Gradient {
     return !now.defined() || !(now.is_sparse() ? now._values() : now).any().item<bool>();
   }
 
-  // Hides the value from autograd, so that what arrives next makes a tensor of its own.
-  void set_aside() {
-    if (!aside_.defined()) aside_ = std::exchange(value(), {});
+  // Takes the value out of `grad()`, so that autograd puts later gradients in a new tensor.
+  void stash() {
+    if (!stashed_.defined()) stashed_ = std::exchange(value(), {});
   }
-  // The same for a sum that was changed in place. `keep_share` then fills `altered_sum`.
-  void set_aside_altered() {
-    set_aside();
+  // `stash` for a summed result that was changed in place. `unstash_share` then fills
+  // `altered_sum`.
+  void stash_altered() {
+    stash();
     is_altered_ = true;
   }
-  [[nodiscard]] bool is_set_aside() const { return aside_.defined(); }
+  [[nodiscard]] bool is_stashed() const { return stashed_.defined(); }
 
-  // What has arrived since `set_aside`, if anything has.
-  [[nodiscard]] at::Tensor late_part() const { return aside_.defined() ? value() : at::Tensor(); }
+  // What autograd has accumulated since `stash`; undefined if nothing.
+  [[nodiscard]] at::Tensor late_part() const { return stashed_.defined() ? value() : at::Tensor(); }
 
-  // `put_back`, with the hidden value divided.
-  void keep_share(double divisor) {
-    if (!aside_.defined()) return;
-    if (is_altered_) altered_sum = aside_.clone();
-    if (divisor != 1) aside_.div_(divisor);
-    put_back();
+  // Divides the stashed value by `divisor`, and then calls `unstash`.
+  void unstash_share(double divisor) {
+    if (!stashed_.defined()) return;
+    if (is_altered_) altered_sum = stashed_.clone();
+    if (divisor != 1) stashed_.div_(divisor);
+    unstash();
   }
 
-  // Undoes `set_aside`: the value is the hidden one plus what came later.
-  void put_back() {
+  // Undoes `stash`: the value becomes the stashed one plus what autograd has accumulated since.
+  void unstash() {
     is_altered_ = false;
-    if (!aside_.defined()) return;
-    const at::Tensor hidden = std::exchange(aside_, {});
+    if (!stashed_.defined()) return;
+    const at::Tensor stashed = std::exchange(stashed_, {});
     if (!value().defined()) {
-      value() = hidden;
+      value() = stashed;
     } else {
-      value() = hidden.is_sparse() ? value() + hidden : hidden.add_(value());
+      value() = stashed.is_sparse() ? value() + stashed : stashed.add_(value());
     }
   }
 
-  // For a failed exchange, which leaves rubbish in the buckets. A value that was sent from within
-  // its bucket is gone, and becomes NaN until the application zeroes it.
-  void leave_bucket() {
-    const at::Tensor held = aside_.defined() ? aside_ : value();
+  // Gives the value memory of its own, because a failed exchange leaves garbage in the buckets. A
+  // value that was sent from within its bucket is lost, and is NaN until the application zeroes it.
+  void move_out_of_bucket() {
+    const at::Tensor held = stashed_.defined() ? stashed_ : value();
     if (is_sent && is_in_bucket(held)) {
-      aside_.reset();
+      stashed_.reset();
       value() = at::full_like(held, std::numeric_limits<double>::quiet_NaN());
       is_lost_ = true;
     }
-    put_back();
+    unstash();
     if (is_in_bucket(value())) {
-      const bool was_result = is_result();
-      const bool was_marked = is_marked_tensor();
+      const bool was_unchanged = is_unchanged_result();
+      const bool was_result_tensor = is_result_tensor();
       value() = value().clone();
-      if (was_result) {
+      if (was_unchanged) {
         mark_as_result();
-      } else if (was_marked) {
+      } else if (was_result_tensor) {
         result_ = Weak(value().getIntrusivePtr());
-        result_stamp_.version = version() - 2;  // More than autograd's one addition.
+        // The clone must look changed by more than the one addition that autograd makes.
+        result_stamp_.version = version() - 2;
       }
     }
     is_sent = false;
@@ -188,13 +201,13 @@ class Gradient {
   // parameter has another type or memory format than the bucket.
   void unpack(bool may_view) {
     require_same_parameter();
-    const at::Tensor local = aside_.defined() ? std::exchange(aside_, {}) : value();
+    const at::Tensor local = stashed_.defined() ? std::exchange(stashed_, {}) : value();
     const bool has_own_format =
         parameter.is_non_overlapping_and_dense() && parameter.strides() != view.strides();
     if (may_view && !has_own_format && view.scalar_type() == type_) {
       // The application never gets `view` itself, which it could point at other memory.
       value() = is_in_bucket(local) && is_view(local) ? local : view.variable_data();
-    } else if (arrivals != 0 && local.defined() && local.layout() == at::kStrided &&
+    } else if (accumulations != 0 && local.defined() && local.layout() == at::kStrided &&
                !is_in_bucket(local)) {
       // Autograd has made this tensor, or has just added to it in place.
       value() = local.copy_(view);
@@ -203,22 +216,23 @@ class Gradient {
     }
   }
 
-  // Notes that the value is the same on all ranks.
+  // Records that the value is a result, which means that it is the same on all ranks.
   void mark_as_result() {
     result_ = Weak(value().getIntrusivePtr());
     result_stamp_ = stamp_of(value());
     is_cleared = false;
   }
 
-  // Whether the value is the tensor that was marked, with at most so many changes in place since.
-  [[nodiscard]] bool is_marked_tensor(std::int64_t changes = INT64_MAX) const {
+  // Whether the value is still the tensor of `mark_as_result`, changed in place at most `changes`
+  // times since.
+  [[nodiscard]] bool is_result_tensor(std::int64_t changes = INT64_MAX) const {
     return value().unsafeGetTensorImpl() == result_._unsafe_get_target() &&
            version() - result_stamp_.version <= changes;
   }
 
-  // Whether the value is as it was marked.
-  [[nodiscard]] bool is_result() const {
-    return is_marked_tensor(0) && sample_of(value()) == result_stamp_.sample;
+  // Whether the value is still that tensor, and unchanged.
+  [[nodiscard]] bool is_unchanged_result() const {
+    return is_result_tensor(0) && sampled_hash_of(value()) == result_stamp_.sampled_hash;
   }
 
  private:
@@ -229,19 +243,20 @@ class Gradient {
   }
   [[nodiscard]] std::int64_t version() const { return version_of(value()); }
 
-  // The version alone would miss libtorch's SGD, which writes through `data()`.
+  // Detects writes to a tensor. The version counter alone would miss libtorch's SGD, which writes
+  // through `data()`.
   struct Stamp {
     std::int64_t version = 0;
-    std::uint64_t sample = 0;
+    std::uint64_t sampled_hash = 0;
     bool operator==(const Stamp&) const = default;
   };
   static Stamp stamp_of(const at::Tensor& tensor) {
-    return {version_of(tensor), sample_of(tensor)};
+    return {version_of(tensor), sampled_hash_of(tensor)};
   }
 
-  // Writes through `data()` or a pointer do not move the version. The address and a few elements
-  // give most of them away.
-  static std::uint64_t sample_of(const at::Tensor& now) {
+  // A hash of the tensor's address and, on the CPU, of up to eight elements. It reveals most of the
+  // writes that bypass the version counter.
+  static std::uint64_t sampled_hash_of(const at::Tensor& now) {
     if (!now.defined() || now.layout() != at::kStrided) return 0;
     const auto* const bytes = static_cast<const char*>(now.const_data_ptr());
     std::uint64_t hash = reinterpret_cast<std::uintptr_t>(bytes);
@@ -264,20 +279,21 @@ class Gradient {
            !tensor.is_conj() && !tensor.is_neg() && !tensor.requires_grad();
   }
 
+  // The parameter's type, device and shape when the bucket was laid out.
   at::ScalarType type_ = parameter.scalar_type();
   at::Device device_ = parameter.device();
   std::vector<std::int64_t> sizes_ = parameter.sizes().vec();
-  at::Tensor aside_;
-  Weak result_{at::Tensor().getIntrusivePtr()};
+  at::Tensor stashed_;
+  Weak result_{at::Tensor().getIntrusivePtr()};  // The value at `mark_as_result`.
   Stamp result_stamp_;
-  Weak local_{at::Tensor().getIntrusivePtr()};
+  Weak local_{at::Tensor().getIntrusivePtr()};  // The value at `note_local_value`.
   Stamp local_stamp_;
   Stamp parameter_stamp_at_local_;
   Stamp parameter_stamp_;
-  bool is_part_ = false;
+  bool shares_storage_ = false;
   bool has_local_ = false;
   bool is_altered_ = false;
-  bool is_lost_ = false;
+  bool is_lost_ = false;  // `move_out_of_bucket` has replaced the value by NaN.
 };
 
 }  // namespace cohort::detail

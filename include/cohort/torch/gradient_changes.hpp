@@ -1,4 +1,8 @@
-// Finds the gradients that an application has changed since their exchange. None of it is public.
+// Compares tensors between the ranks by their hashes, to find the gradients that an application has
+// changed since they were exchanged. Not public.
+//
+// One all_reduce with `Op::max` tells whether a hash is the same on all ranks: it is if the maximum
+// of the hashes is the complement of the maximum of their complements.
 #pragma once
 
 #include <array>
@@ -20,10 +24,10 @@ inline std::uint64_t fingerprint(const at::Tensor& tensor) {
     const at::Tensor merged = tensor.coalesce();
     return (fingerprint(merged.indices()) * 31) + fingerprint(merged.values());
   }
-  const at::Tensor flat = flat_form(tensor);
-  at::Tensor bytes = flat.as_strided({flat.numel()}, {1}).view(at::kByte);
-  // A large tensor is first folded, on its own device, into the sums of its rows and columns of
-  // 64-bit words. Their width is a prime, so that it is unlike any dimension of a model.
+  at::Tensor bytes = byte_view_of(contiguous_form(tensor));
+  // To copy less to the host, a large tensor is viewed as a matrix of 64-bit words and reduced on
+  // its own device to the sums of its rows and columns. The matrix's width is a prime, so that it
+  // is unlikely to line up with a dimension of the tensor.
   if (constexpr std::int64_t width = 1021, row_bytes = width * 8; bytes.numel() > 16 * row_bytes) {
     if (bytes.storage_offset() % 8 != 0) bytes = bytes.clone();
     const std::int64_t whole = bytes.numel() / row_bytes * row_bytes;
@@ -35,13 +39,13 @@ inline std::uint64_t fingerprint(const at::Tensor& tensor) {
   return std::hash<std::string_view>()({static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
 }
 
-// Collective. The index of the first tensor that is not the same on all ranks that have a say.
+// Collective. The index of the first tensor that differs among the ranks that pass true for
+// `takes_part`.
 inline std::optional<std::size_t> first_difference(const std::vector<at::Tensor>& tensors,
-                                                   bool has_say, const Communicator& group,
+                                                   bool takes_part, const Communicator& group,
                                                    const CallOptions& call) {
-  // The maximum of a number and that of its complement tell whether it is the same on all ranks.
   std::vector<std::uint64_t> votes(2 * tensors.size());
-  for (std::size_t index = 0; has_say && index < tensors.size(); ++index) {
+  for (std::size_t index = 0; takes_part && index < tensors.size(); ++index) {
     votes[2 * index] = fingerprint(tensors[index]);
     votes[(2 * index) + 1] = ~votes[2 * index];
   }
@@ -52,11 +56,13 @@ inline std::optional<std::size_t> first_difference(const std::vector<at::Tensor>
   return std::nullopt;
 }
 
-// Collective. Whether the application has given some rank other gradients since the exchange. A
-// change that is the same on all ranks, such as clipping, needs no second one.
+// Collective. Whether the gradients must be exchanged again, because the application has changed
+// them differently on different ranks. A change that is the same on all ranks, such as clipping,
+// needs no second exchange. `sums` says that the ranks' gradients are summed, not averaged. Throws
+// `Error` on every rank if they have changed a sum in place in different ways.
 inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
                                   const Communicator& group, const CallOptions& call) {
-  // The maximum of a number and that of its complement tell whether it is the same on all ranks.
+  // A hash, its complement, and a flag that is merged by OR.
   using Vote = std::array<std::uint64_t, 3>;
   const auto vote = [](std::uint64_t hash, bool flag) { return Vote{hash, ~hash, flag ? 1U : 0U}; };
   const auto differs = [](const Vote& merged) { return merged[0] != ~merged[1]; };
@@ -65,7 +71,7 @@ inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
   bool starts_anew = false;  // After `zero_grad`, even equal gradients are parts of a new sum.
   for (std::size_t index = 0; index < gradients.size(); ++index) {
     const Gradient& gradient = gradients[index];
-    if (!gradient.awaits_step || gradient.is_result()) continue;
+    if (!gradient.awaits_step || gradient.is_unchanged_result()) continue;
     changes = ((changes + index + 1) * 0x9E3779B97F4A7C15U) ^ fingerprint(gradient.value());
     starts_anew |= sums && gradient.is_cleared;
   }
@@ -74,13 +80,14 @@ inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
   const bool is_needed = differs(overall) || overall[2] != 0;
   if (is_needed && !sums) return true;
 
-  // A sum must count once what the ranks have in common, and must know what that is.
+  // A gradient that is the same on all ranks must count only once in the next sum, so each such
+  // gradient is marked as a result.
   for (Gradient& gradient : gradients) {
     if (!gradient.awaits_step) continue;
     Vote one = vote(0, false);
     if (is_needed) {
       const bool holds_sum =
-          gradient.value().defined() && !gradient.is_cleared && gradient.is_marked_tensor();
+          gradient.value().defined() && !gradient.is_cleared && gradient.is_result_tensor();
       one = vote(fingerprint(gradient.value()), holds_sum);
       group.all_reduce(one, Op::max, call);
     }

@@ -18,10 +18,11 @@ namespace cohort {
 
 namespace detail {
 
-// While it lives, an optimiser holds only what can be copied to other ranks.
-class SharedOptimizerState {
+// Temporarily removes from an optimiser what must not be copied between ranks: the parameters that
+// the option `ignore` names, and their state.
+class CopyableStateGuard {
  public:
-  SharedOptimizerState(torch::optim::Optimizer& optimizer, const Communicator& comm)
+  CopyableStateGuard(torch::optim::Optimizer& optimizer, const Communicator& comm)
       : optimizer_(optimizer) {
     const auto is_ignored = [&](const at::Tensor& each) { return Reducer::is_ignored(each, comm); };
     for (auto& group : optimizer.param_groups()) {
@@ -35,15 +36,16 @@ class SharedOptimizerState {
           optimizer.state().erase(state);
         } else if (auto* lbfgs =
                        dynamic_cast<torch::optim::LBFGSParamState*>(state->second.get())) {
-          // This scratch list has undefined tensors, which libtorch cannot save. It makes another.
+          // This scratch list holds undefined tensors, which libtorch cannot save. LBFGS makes a
+          // new one when it needs it.
           lbfgs->al(std::nullopt);
         }
       }
     }
   }
-  SharedOptimizerState(const SharedOptimizerState&) = delete;
-  SharedOptimizerState& operator=(const SharedOptimizerState&) = delete;
-  ~SharedOptimizerState() {
+  CopyableStateGuard(const CopyableStateGuard&) = delete;
+  CopyableStateGuard& operator=(const CopyableStateGuard&) = delete;
+  ~CopyableStateGuard() {
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       optimizer_.param_groups()[i].params() = std::move(parameters_[i]);
     }
@@ -56,24 +58,25 @@ class SharedOptimizerState {
   std::remove_reference_t<decltype(optimizer_.state())> own_state_;
 };
 
-// Lets an optimiser load into a blank state and copies of its groups. Unless `keep` is called, it
-// gets back what it had.
-class TentativeLoad {
+// Gives an optimiser a blank state and copies of its parameter groups to load into. Unless `commit`
+// is called, the destructor restores the originals.
+class LoadTransaction {
  public:
-  explicit TentativeLoad(torch::optim::Optimizer& optimizer)
+  explicit LoadTransaction(torch::optim::Optimizer& optimizer)
       : optimizer_(optimizer), groups_(optimizer.param_groups()) {
     swap();
   }
-  TentativeLoad(const TentativeLoad&) = delete;
-  TentativeLoad& operator=(const TentativeLoad&) = delete;
-  ~TentativeLoad() {
-    if (!is_kept_) swap();
+  LoadTransaction(const LoadTransaction&) = delete;
+  LoadTransaction& operator=(const LoadTransaction&) = delete;
+  ~LoadTransaction() {
+    if (!is_committed_) swap();
   }
 
-  // The options go into the objects that were there, to which the application may have references.
-  // An optimiser that saves nothing has not loaded any.
-  void keep(bool has_loaded) {
-    is_kept_ = true;
+  // Keeps what was loaded. The loaded options are copied into the original option objects, because
+  // the application may hold references to those. `has_loaded` is false for an optimiser whose
+  // `save` writes nothing, and that one keeps its options.
+  void commit(bool has_loaded) {
+    is_committed_ = true;
     if (!has_loaded) return groups_.swap(optimizer_.param_groups());
     try {
       for (std::size_t i = 0; i < groups_.size(); ++i) {
@@ -100,7 +103,7 @@ class TentativeLoad {
   torch::optim::Optimizer& optimizer_;
   std::vector<torch::optim::OptimizerParamGroup> groups_;
   std::remove_reference_t<decltype(optimizer_.state())> state_;
-  bool is_kept_ = false;
+  bool is_committed_ = false;
 };
 
 inline std::size_t count_parameters_with_state(const torch::optim::Optimizer& optimizer) {
@@ -133,11 +136,11 @@ inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
                   comm.to_world_rank(rank));
     }
   };
-  const SharedOptimizerState shared(optimizer, comm);
+  const CopyableStateGuard copyable(optimizer, comm);
   std::stringstream stream;
   run_on(comm.get_rank() == root, "save", [&] { torch::save(optimizer, stream); });
   stream.str(comm.broadcast_value(stream.str(), root, options));
-  std::optional<TentativeLoad> load;
+  std::optional<LoadTransaction> load;
   bool has_loaded = false;
   run_on(comm.get_rank() != root, "load", [&] {
     std::optional<at::Device> device;
@@ -152,7 +155,7 @@ inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
   });
   const auto counts = comm.all_gather_value(count_parameters_with_state(optimizer), options);
   if (std::ranges::min(counts) < counts[root]) return false;
-  if (load) load->keep(has_loaded);
+  if (load) load->commit(has_loaded);
   return true;
 }
 
@@ -171,8 +174,9 @@ inline void broadcast_optimizer_state(torch::optim::Optimizer& optimizer, int ro
                        "them, or call auto_optim before the first step"));
 }
 
-/// Steps an optimiser with the ranks' combined gradients, which travel during `backward()`. It
-/// borrows the optimiser. Parameters that a `Replica` looks after are left to it.
+/// Steps an optimiser with the ranks' combined gradients, which are reduced during `backward()`. It
+/// borrows the optimiser. If a `Replica` already combines a parameter's gradient, it keeps doing
+/// so.
 class [[nodiscard]] DistributedOptimizer {
  public:
   /// Collective. Copies rank 0's parameters and optimiser state to all ranks. Throws `Error` for
@@ -195,10 +199,11 @@ class [[nodiscard]] DistributedOptimizer {
         throw Error("auto_model combines these gradients already; pass the options to it");
       }
     }
-    // With only frozen ones left over, a `Replica` is watching them.
+    // If a `Replica` has all the trainable parameters, it also has hooks on the frozen ones that
+    // remain, so no second reducer is needed.
     const auto is_trained = [](const auto& entry) { return entry.second.requires_grad(); };
     if (own.size() == all.size() || std::ranges::any_of(own, is_trained)) {
-      const detail::Replicated tensors("auto_optim", own, {}, options, comm, call);
+      const detail::ReplicatedTensors tensors("auto_optim", own, {}, options, comm, call);
       reducer_ = detail::Reducer::make(tensors, options, comm, call);
       reducer_->belongs_to_optimizer = true;
     }
@@ -208,7 +213,7 @@ class [[nodiscard]] DistributedOptimizer {
     broadcast_optimizer_state(optimizer, 0, comm, call);
   }
 
-  /// The result takes over. There are no copies.
+  /// It can be moved but not copied.
   DistributedOptimizer(DistributedOptimizer&&) = default;
   DistributedOptimizer& operator=(DistributedOptimizer&&) = default;
 
@@ -245,11 +250,11 @@ class [[nodiscard]] DistributedOptimizer {
       }
       prepare_step();
       bool sums = false;
-      for (const Share& share : shares()) {
-        if (share.reducer->has_joined_ranks()) {
+      for (const ReducerParameters& part : parameters_by_reducer()) {
+        if (part.reducer->has_joined_ranks()) {
           throw Error("join() cannot stand in for step() with a closure");
         }
-        sums |= share.reducer->options().combine == Combine::sum;
+        sums |= part.reducer->options().combine == Combine::sum;
       }
       const double total =
           comm_.all_reduce_value(loss.item<double>(), sums ? Op::sum : Op::avg, call_);
@@ -257,26 +262,27 @@ class [[nodiscard]] DistributedOptimizer {
     });
   }
 
-  /// The optimiser's own. Not collective.
+  /// Not collective. Calls the optimiser's `zero_grad`, and records that the gradients start anew.
   void zero_grad(bool set_to_none = true) {
     optimizer_->zero_grad(set_to_none);
     for (const at::Tensor& parameter : parameters()) detail::Reducer::note_cleared(parameter);
   }
 
-  /// For a rank that has run out of data: it keeps stepping with the other ranks' gradients until
-  /// all have joined. All ranks then get the parameters of one that joined last, and the state and
-  /// options that its optimiser saves. Collective. Throws as `synchronize()` does.
+  /// Collective. Call it when this rank has run out of data. It keeps stepping with the other
+  /// ranks' gradients until all have joined. All ranks then get the parameters of one that joined
+  /// last, and the state and options that its optimiser saves. Throws as `synchronize()` does.
   void join() {
     detail::Reducer& reducer = only_reducer();
     if (const std::optional<int> source = reducer.join([this] { optimizer_->step(); })) {
-      // A state that cannot be copied is mostly equal already. If not, the next step shows it.
+      // The result is ignored: a state that cannot be copied is usually equal already, and if it is
+      // not, the parameters differ after the next step and a warning says so.
       detail::copy_optimizer_state(*optimizer_, *source, reducer.group(), call_);
     }
   }
 
  private:
   // The optimiser's parameters whose gradients one reducer combines.
-  struct Share {
+  struct ReducerParameters {
     detail::Reducer* reducer;
     std::vector<at::Tensor> parameters;
   };
@@ -289,15 +295,16 @@ class [[nodiscard]] DistributedOptimizer {
     return all;
   }
 
-  // For its own reducer and those of replicas, in the same order on all ranks.
-  [[nodiscard]] std::vector<Share> shares() const {
-    std::vector<Share> found;
+  // Groups the parameters by the reducer that combines them, which is this object's own or that of
+  // a `Replica`. The order is the same on all ranks.
+  [[nodiscard]] std::vector<ReducerParameters> parameters_by_reducer() const {
+    std::vector<ReducerParameters> found;
     std::size_t index = 0;
     for (const at::Tensor& parameter : parameters()) {
       if (detail::Reducer* reducer = detail::Reducer::of(parameter)) {
-        auto share = std::ranges::find(found, reducer, &Share::reducer);
-        if (share == found.end()) share = found.insert(share, {reducer, {}});
-        share->parameters.push_back(parameter);
+        auto part = std::ranges::find(found, reducer, &ReducerParameters::reducer);
+        if (part == found.end()) part = found.insert(part, {reducer, {}});
+        part->parameters.push_back(parameter);
       } else if (parameter.requires_grad() && !detail::Reducer::is_ignored(parameter, comm_)) {
         throw Error(c10::str("nothing combines the gradient of this optimiser's parameter #", index,
                              "; keep the Replica alive, and after adding parameters destroy this "
@@ -308,22 +315,24 @@ class [[nodiscard]] DistributedOptimizer {
     return found;
   }
 
-  // With several, it is unknown here which of them the other ranks' backward passes reach.
+  // With several reducers, this rank could not know which of them the other ranks' backward passes
+  // reach, and so which exchanges to match.
   [[nodiscard]] detail::Reducer& only_reducer() const {
-    const std::vector<Share> all = shares();
+    const std::vector<ReducerParameters> all = parameters_by_reducer();
     if (all.size() == 1) return *all.front().reducer;
     throw Error("synchronize() and join() need one auto_model for all parameters, or none");
   }
 
-  // All exchanges come first, as on a rank whose backward pass has made them.
+  // All exchanges come before any comparison, and in the order of the reducers' creation, because
+  // that is the order of the calls on a rank whose backward pass has made the exchanges.
   void prepare_step() const {
-    const std::vector<Share> all = shares();
-    for (const auto& member : detail::PassMember::all()) {
-      for (const Share& share : all) {
-        if (share.reducer == member.get()) share.reducer->catch_up(share.parameters);
+    const std::vector<ReducerParameters> all = parameters_by_reducer();
+    for (const auto& observer : detail::PassObserver::all()) {
+      for (const ReducerParameters& part : all) {
+        if (part.reducer == observer.get()) part.reducer->exchange_if_needed(part.parameters);
       }
     }
-    for (const Share& share : all) share.reducer->confirm_step(share.parameters);
+    for (const ReducerParameters& part : all) part.reducer->reconcile_gradients(part.parameters);
   }
 
   torch::optim::Optimizer* optimizer_;
@@ -332,7 +341,8 @@ class [[nodiscard]] DistributedOptimizer {
   std::shared_ptr<detail::Reducer> reducer_;
 };
 
-/// `DistributedOptimizer(optimizer, ...)`.
+/// Collective. Makes a `DistributedOptimizer`, and throws as its constructor does. The optimiser
+/// must outlive the result.
 inline DistributedOptimizer auto_optim(torch::optim::Optimizer& optimizer,
                                        const ReducerOptions& options = {},
                                        const Communicator& comm = world(),

@@ -1,9 +1,10 @@
-// Decides which backward passes end with an exchange. Not public.
+// Decides which backward passes end with an exchange of gradients. Not public.
 //
-// That is every `passes_per_step`-th. But gradients that are zeroed in between can mean two things:
-// the loop discards a pass that it has counted, or it gives up the step and begins anew. So a
-// second count starts at the zeroing, and both bring an exchange until the optimiser's step shows
-// which is right. The spare exchange is harmless, since a later pass adds to its result.
+// Normally every `passes_per_step`-th does. But if the application zeroes the gradients in between,
+// it can mean one of two things: the loop discards a pass and keeps counting, or it abandons the
+// step and starts again. So a second count starts at the zeroing, and each count causes an exchange
+// until the optimiser's step shows which one is right. The extra exchange is harmless, since a
+// later pass adds to its result.
 #pragma once
 
 #include <algorithm>
@@ -27,19 +28,22 @@ class PassCount {
     ++since_zeroing_;
   }
 
-  // `with_write` says that the parameters were changed along with it.
+  // The gradients were zeroed within a step. `with_write` says that the parameters were changed
+  // too.
   void note_zeroing(bool with_write) {
     since_zeroing_ = 0;
     writes_within_steps_ = with_write;
   }
 
-  // The parameters have changed right after an exchange. In a loop that changes them within a step
-  // that need not be the optimiser's work, so there it never cuts the first count short.
+  // The parameters have changed since an exchange, which normally means that the optimiser has
+  // stepped. But a loop that was seen to change them within a step may have done so again, so in
+  // such a loop the first count is not cut short.
   void note_step() {
     if (passes_ == 0 || !writes_within_steps_) reset();
   }
 
-  // The counts after an exchange that one of them has brought. The other goes on.
+  // The counts after an exchange that one of them has caused. That count restarts, and the other
+  // one continues.
   [[nodiscard]] PassCount wrapped() const {
     PassCount next = *this;
     next.passes_ %= per_step_;
@@ -51,8 +55,8 @@ class PassCount {
 
  private:
   int per_step_;
-  int passes_ = 0;
-  int since_zeroing_ = 0;
+  int passes_ = 0;         // The first count.
+  int since_zeroing_ = 0;  // The second count.
   bool writes_within_steps_ = false;
 };
 

@@ -1,4 +1,4 @@
-// The options of `auto_model` and `auto_optim`, and the choice of tensors that follows from them.
+// The options of `auto_model` and `auto_optim`, and the code that selects tensors by them.
 #pragma once
 
 #include <algorithm>
@@ -15,10 +15,10 @@
 
 namespace cohort {
 
-/// How `auto_model` and `auto_optim` combine gradients. The same on every rank.
+/// How `auto_model` and `auto_optim` combine gradients. Every rank passes the same options.
 ///
-/// A name in `ignore` or `sparse` is that of a tensor, such as "head.weight", or of a module, which
-/// stands for all of its tensors. `auto_optim` knows the optimiser's parameters as "#0", "#1" and
+/// A name in `ignore` or `sparse` is that of a tensor, such as "head.weight", or that of a module,
+/// which selects all of its tensors. `auto_optim` calls the optimiser's parameters "#0", "#1" and
 /// so on. A name that matches nothing on any rank is an `Error`.
 struct ReducerOptions {
   Combine combine = Combine::average;  ///< `adasum` needs CPU tensors.
@@ -27,7 +27,7 @@ struct ReducerOptions {
 
   /// Lets ranks skip parameters. Without it, a parameter that has no gradient is an `Error`.
   bool find_unused = true;
-  std::optional<std::size_t> bucket_bytes{};
+  std::optional<std::size_t> bucket_bytes{};  ///< As in `GradientSyncOptions`.
 
   /// Whether one rank's buffers are copied to the others, at the start and with each exchange.
   bool broadcast_buffers = true;
@@ -39,8 +39,8 @@ struct ReducerOptions {
   /// Parameters and buffers to leave alone: they are never copied, combined or compared.
   std::vector<std::string> ignore{};
 
-  /// Parameters whose gradients travel as their non-zero rows and stay sparse, such as that of an
-  /// `Embedding` with `sparse(true)`. They are not compressed. Not with `adasum`.
+  /// Parameters whose gradients are sent as their non-zero rows and stay sparse, such as that of an
+  /// `Embedding` with `sparse(true)`. They are not compressed, and `adasum` refuses them.
   std::vector<std::string> sparse{};
 
   friend bool operator==(const ReducerOptions&, const ReducerOptions&) = default;
@@ -50,19 +50,20 @@ namespace detail {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-// The tensors that one list of names in the options stands for.
-class NamedSet {
+// The tensors that one list of names, `ignore` or `sparse`, selects.
+class TensorSelection {
  public:
-  // Collective. A tied tensor belongs to the set if any of its names does.
-  NamedSet(std::string_view option, std::vector<std::string> names, const NamedTensors& tensors,
-           const Communicator& comm, const CallOptions& call)
+  // Collective. A tensor with several names, such as a tied weight, is selected if any of them is.
+  // Throws `Error` on every rank for a name that matches nothing on any rank.
+  TensorSelection(std::string_view option, std::vector<std::string> names,
+                  const NamedTensors& tensors, const Communicator& comm, const CallOptions& call)
       : names_(std::move(names)) {
     std::vector<std::string> matched;
     std::vector<std::string> unmatched;
     for (const std::string& name : names_) {
       bool found = false;
       for (const auto& [full_name, tensor] : tensors) {
-        if (!covers(name, full_name)) continue;
+        if (!matches(name, full_name)) continue;
         tensors_.emplace(tensor.unsafeGetTensorImpl(), tensor);
         found = true;
       }
@@ -91,11 +92,11 @@ class NamedSet {
     }
   }
 
-  // The tensors that are outside the set, each once and under its first name.
-  [[nodiscard]] NamedTensors others(NamedTensors tensors) const {
+  // Those of `tensors` that are not selected, each once and under its first name.
+  [[nodiscard]] NamedTensors removed_from(NamedTensors tensors) const {
     std::unordered_set<const void*> seen;
     std::erase_if(tensors, [&](const auto& entry) {
-      const auto is_named = [&](const std::string& name) { return covers(name, entry.first); };
+      const auto is_named = [&](const std::string& name) { return matches(name, entry.first); };
       return contains(entry.second) || std::ranges::any_of(names_, is_named) ||
              !seen.insert(entry.second.unsafeGetTensorImpl()).second;
     });
@@ -103,7 +104,7 @@ class NamedSet {
   }
 
  private:
-  static bool covers(std::string_view name, std::string_view full_name) {
+  static bool matches(std::string_view name, std::string_view full_name) {
     return full_name.starts_with(name) &&
            (full_name.size() == name.size() || full_name[name.size()] == '.');
   }
@@ -112,17 +113,18 @@ class NamedSet {
   std::unordered_map<const void*, at::Tensor> tensors_;
 };
 
-// The tensors that the ranks keep equal.
-struct Replicated {
+// A model's tensors, sorted by the options into those that the ranks keep equal and those that they
+// ignore.
+struct ReplicatedTensors {
   // Collective. Throws `MismatchError` unless the ranks agree on the options and on each tensor,
-  // and `Error` for a tensor that cannot travel. Both name the tensor.
-  Replicated(std::string_view caller, const NamedTensors& all_parameters,
-             const NamedTensors& all_buffers, const ReducerOptions& options,
-             const Communicator& comm, const CallOptions& call)
-      : ignored("ignore", options.ignore, joined(all_parameters, all_buffers), comm, call),
+  // and `Error` for a tensor that cannot be sent. Both name the tensor.
+  ReplicatedTensors(std::string_view caller, const NamedTensors& all_parameters,
+                    const NamedTensors& all_buffers, const ReducerOptions& options,
+                    const Communicator& comm, const CallOptions& call)
+      : ignored("ignore", options.ignore, concatenate(all_parameters, all_buffers), comm, call),
         sparse("sparse", options.sparse, all_parameters, comm, call),
-        parameters(ignored.others(all_parameters)),
-        buffers(options.broadcast_buffers ? ignored.others(all_buffers) : NamedTensors()) {
+        parameters(ignored.removed_from(all_parameters)),
+        buffers(options.broadcast_buffers ? ignored.removed_from(all_buffers) : NamedTensors()) {
     const auto flag = [](const char* name, bool value) {
       return c10::str(name, value ? " = true" : " = false");
     };
@@ -137,22 +139,22 @@ struct Replicated {
     for (const auto& [name, tensor] : buffers) items.push_back("buffer " + describe(name, tensor));
     require_agreement(comm, caller, items, call);
 
-    for (const auto& [name, tensor] : joined(parameters, buffers)) {
+    for (const auto& [name, tensor] : concatenate(parameters, buffers)) {
       if (tensor.layout() != at::kStrided) {
         throw Error(c10::str(caller, " cannot copy ", name, ", which is not dense; to leave it ",
                              "alone, name it in the option ignore"));
       }
-      require_plain(tensor, name);
+      require_dense(tensor, name);
     }
   }
 
-  NamedSet ignored;
-  NamedSet sparse;
+  TensorSelection ignored;
+  TensorSelection sparse;
   NamedTensors parameters;
   NamedTensors buffers;
 
  private:
-  static NamedTensors joined(NamedTensors first, const NamedTensors& second) {
+  static NamedTensors concatenate(NamedTensors first, const NamedTensors& second) {
     first.insert(first.end(), second.begin(), second.end());
     return first;
   }

@@ -1,4 +1,5 @@
-// A libtorch sampler that yields this rank's share of each global batch, and knows where it is.
+// A libtorch sampler that yields this rank's share of each global batch, and tracks its position so
+// that a job can resume.
 #pragma once
 
 #include <torch/data/samplers/base.h>
@@ -51,7 +52,7 @@ struct DataPosition {
 class EpochPass {
  public:
   struct Share {
-    std::size_t number;  // Of its global batch.
+    std::size_t number;  // The number of its global batch within the epoch.
     std::vector<std::size_t> indices;
     std::size_t padding;
     bool is_delivered = false;
@@ -73,7 +74,8 @@ class EpochPass {
     return shares_[fetched_++].indices;
   }
 
-  // The training loop gets the share that was fetched as the `index`-th, or none at the end.
+  // Records that the training loop has got the share that was fetched as number `index`. No index
+  // means that the pass has ended.
   void deliver(std::optional<std::size_t> index) {
     report_once(!index);
     if (!index) {
@@ -82,12 +84,14 @@ class EpochPass {
     }
     shares_[*index].is_delivered = true;
     deliveries_.push_back(*index);
-    while (first_due_ < shares_.size() && shares_[first_due_].is_delivered) ++first_due_;
+    while (first_undelivered_ < shares_.size() && shares_[first_undelivered_].is_delivered)
+      ++first_undelivered_;
   }
 
   [[nodiscard]] DataPosition position() const {
     if (is_over_) return {pass_.epoch + 1, 0};
-    return {pass_.epoch, first_due_ == 0 ? pass_.first_batch : shares_[first_due_ - 1].number + 1};
+    return {pass_.epoch, first_undelivered_ == 0 ? pass_.first_batch
+                                                 : shares_[first_undelivered_ - 1].number + 1};
   }
 
   [[nodiscard]] bool is_under_way() const { return !deliveries_.empty() && !is_over_; }
@@ -96,8 +100,9 @@ class EpochPass {
   [[nodiscard]] const Share& delivery(std::size_t n) const { return shares_[deliveries_[n]]; }
 
  private:
-  // Lets the control plane compare the ranks' epochs, as soon as it is known whether the training
-  // loop makes collectives.
+  // Reports this pass to the control plane, which warns if the ranks are in different epochs. The
+  // pass's `moment` is a digest of the collectives made before it. The report goes out once that
+  // digest changes, which shows that the loop makes collectives, or else at the end of the pass.
   void report_once(bool at_end) {
     if (deliveries_.empty()) {
       pass_.moment = at_end ? 0 : current_moment(*sampler_);
@@ -114,7 +119,7 @@ class EpochPass {
   std::vector<Share> shares_;
   std::vector<std::size_t> deliveries_;
   std::size_t fetched_ = 0;
-  std::size_t first_due_ = 0;
+  std::size_t first_undelivered_ = 0;
   bool is_over_ = false;
 };
 
@@ -124,8 +129,8 @@ class EpochPass {
 /// one. Each pass over the loader is the next epoch, and an empty share is skipped. Pass it to
 /// `auto_dataloader`. Nothing here is collective.
 ///
-/// The loaders that `auto_dataloader` makes from it stay in touch with it: `epoch`, `batch` and
-/// `save` tell where the one that moved last is, and `set_epoch` and `load` move them all.
+/// It stays linked to the loaders that `auto_dataloader` makes from it: `epoch`, `batch` and `save`
+/// report the position of the one that advanced last, and `set_epoch` and `load` set that of all.
 class ShardSampler : public torch::data::samplers::Sampler<> {
  public:
   /// To resume, name the first pass's epoch and the batch at which it starts.
@@ -135,10 +140,10 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     assign_to_copies({epoch, first_batch});
   }
 
-  /// A copy starts where this one is, and is on its own from then on.
-  ShardSampler(const ShardSampler& other) : ShardSampler(other, InTouch()) {
+  /// A copy starts at this sampler's position, and is independent from then on.
+  ShardSampler(const ShardSampler& other) : ShardSampler(other, Linked()) {
     const detail::DataPosition now = latest();
-    catch_up();
+    apply_assignment();
     shared_ = std::make_shared<Shared>();
     assignments_seen_ = 0;
     if (now != position_) pass_.reset();
@@ -162,7 +167,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   /// Moves on to the next epoch, unless this one has not begun. Throws `Error` for a new size.
   void reset(std::optional<std::size_t> new_size = std::nullopt) override {
     if (new_size) throw Error("a ShardSampler cannot change its size");
-    catch_up();
+    apply_assignment();
     if (pass_ && follows_pass_ && pass_->is_under_way()) move_to({position_.epoch + 1, 0});
     pass_.reset();
   }
@@ -177,7 +182,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   /// Writes `epoch()` and `batch()`.
   void save(torch::serialize::OutputArchive& archive) const override { latest().save(archive); }
 
-  /// Goes on from where `save` was called. Throws `Error` for an archive of something else.
+  /// Resumes from where `save` was called. Throws `Error` if the archive holds something else.
   void load(torch::serialize::InputArchive& archive) override {
     assign_to_copies(detail::DataPosition::load(archive));
   }
@@ -186,9 +191,9 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   template <class Dataset>
   friend class detail::ShardLoaderImpl;
 
-  // The copy that a loader holds.
-  struct InTouch {};
-  ShardSampler(const ShardSampler& other, InTouch /*tag*/)
+  // Makes the copy that a loader holds, which shares its `Shared` with the original.
+  struct Linked {};
+  ShardSampler(const ShardSampler& other, Linked /*tag*/)
       : sampler_(other.sampler_),
         shared_(other.shared_),
         assignments_seen_(other.assignments_seen_),
@@ -199,9 +204,9 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   // What a sampler shares with its loaders' copies, which may be on different threads.
   struct Shared {
     std::mutex mutex;
-    detail::DataPosition latest;
-    detail::DataPosition assigned;
-    std::uint64_t assignments = 0;
+    detail::DataPosition latest;    // The position of the copy that advanced last.
+    detail::DataPosition assigned;  // The position that `set_epoch` or `load` last gave all copies.
+    std::uint64_t assignments = 0;  // How often that has happened.
   };
 
   [[nodiscard]] detail::DataPosition latest() const {
@@ -209,13 +214,13 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     return shared_->latest;
   }
 
-  // This copy's position, which another may have been assigned since it last moved.
+  // This copy's position, taking into account an assignment that it has not yet applied.
   [[nodiscard]] detail::DataPosition own_position() const {
     const std::lock_guard lock(shared_->mutex);
     return assignments_seen_ == shared_->assignments ? position_ : shared_->assigned;
   }
 
-  void catch_up() {
+  void apply_assignment() {
     const std::lock_guard lock(shared_->mutex);
     if (std::exchange(assignments_seen_, shared_->assignments) == shared_->assignments) return;
     position_ = shared_->assigned;
@@ -227,9 +232,9 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
     position_ = shared_->latest = position;
   }
 
-  // A pass that is under way goes on, but leaves the position alone.
+  // Sets this copy's position. A pass that is in progress continues, but no longer updates it.
   void assign(detail::DataPosition position) {
-    catch_up();
+    apply_assignment();
     follows_pass_ = false;
     move_to(position);
   }
@@ -243,7 +248,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
 
   std::optional<std::vector<std::size_t>> fetch(std::size_t global_size) {
     if (!pass_) {
-      catch_up();
+      apply_assignment();
       pass_.emplace(sampler_, position_, global_size);
       follows_pass_ = true;
     }
@@ -253,7 +258,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   void deliver(std::optional<std::size_t> index) {
     if (!pass_) return;
     pass_->deliver(index);
-    catch_up();
+    apply_assignment();
     if (follows_pass_) move_to(pass_->position());
   }
 
@@ -262,7 +267,7 @@ class ShardSampler : public torch::data::samplers::Sampler<> {
   std::uint64_t assignments_seen_ = 0;
   detail::DataPosition position_;
   std::optional<detail::EpochPass> pass_;
-  bool follows_pass_ = false;
+  bool follows_pass_ = false;  // Each delivery of `pass_` updates `position_`.
 };
 
 }  // namespace cohort

@@ -1,10 +1,10 @@
-// Collectives on dense tensors of any type and memory layout. Autograd does not record them; those
-// of autograd.hpp are for use inside a loss. A CUDA tensor's call is ordered on the current stream
-// unless `options.stream` names another.
+// Collectives on dense tensors of any type and memory layout. Autograd does not record them; inside
+// a loss, use those of autograd.hpp. A CUDA tensor's call is ordered on the current stream unless
+// `options.stream` names another.
 //
-// They throw as `Communicator`'s methods do, and `MismatchError` also for a complex tensor against
-// a real one. The first one that gets a tensor that needs a gradient, in grad mode, prints a
-// warning.
+// They throw as `Communicator`'s methods do, and also `MismatchError` if one rank's tensor is
+// complex and another's is real. The first call that gets a tensor that needs a gradient, with grad
+// mode on, prints a warning.
 #pragma once
 
 #include <torch/types.h>
@@ -24,17 +24,17 @@ namespace detail {
 // A number of rows for each rank.
 using Rows = std::vector<std::int64_t>;
 
-// As even as can be; the first ranks get the spare rows.
+// Divides rows among the ranks as evenly as possible. The first ranks get the remainder.
 inline Rows even_rows(std::int64_t total, int ranks) {
   Rows rows(ranks, total / ranks);
   for (std::int64_t rank = 0; rank < total % ranks; ++rank) ++rows[rank];
   return rows;
 }
 
-// A flat form in which a scalar is one row.
-inline at::Tensor flat_rows(const at::Tensor& tensor) {
-  const at::Tensor flat = flat_form(tensor);
-  return flat.dim() == 0 ? flat.view({1}) : flat;
+// The contiguous form (see elements.hpp), with a scalar as one row.
+inline at::Tensor contiguous_rows(const at::Tensor& tensor) {
+  const at::Tensor contiguous = contiguous_form(tensor);
+  return contiguous.dim() == 0 ? contiguous.view({1}) : contiguous;
 }
 
 inline void require_reducible(const at::Tensor& tensor, Reduction reduction) {
@@ -44,11 +44,11 @@ inline void require_reducible(const at::Tensor& tensor, Reduction reduction) {
   }
 }
 
-// The collectives on flat forms, which the plain and the differentiable ones share.
-struct FlatCollectives {
+// The collectives on contiguous forms, which this file and autograd.hpp both build on.
+struct TensorCollectives {
   const Communicator& comm;
   const CallOptions& options;
-  std::string_view purpose{};  // Compared between the ranks, and shown when they differ.
+  std::string_view purpose{};  // The ranks compare this name, and a mismatch shows it.
 
   void all_reduce(const at::Tensor& in, const at::Tensor& out, Reduction op) const {
     require_reducible(in, op);
@@ -65,8 +65,8 @@ struct FlatCollectives {
   }
 
   // How many rows each rank has. Throws on every rank if another dimension differs.
-  [[nodiscard]] Rows rows_of_ranks(const at::Tensor& flat, std::string_view caller) const {
-    const auto shapes = comm.all_gather_value(flat.sizes().vec(), options);
+  [[nodiscard]] Rows rows_of_ranks(const at::Tensor& contiguous, std::string_view caller) const {
+    const auto shapes = comm.all_gather_value(contiguous.sizes().vec(), options);
     const at::IntArrayRef first = shapes.front();
     Rows rows;
     for (const at::IntArrayRef shape : shapes) {
@@ -82,58 +82,59 @@ struct FlatCollectives {
     return rows;
   }
 
-  [[nodiscard]] at::Tensor all_gather(const at::Tensor& flat, const Rows& rows) const {
-    at::Tensor out = new_rows(flat, c10::sum_integers(rows));
+  [[nodiscard]] at::Tensor all_gather(const at::Tensor& contiguous, const Rows& rows) const {
+    at::Tensor out = new_rows(contiguous, c10::sum_integers(rows));
     const std::vector<std::size_t> counts = counts_of(out, rows);
-    call({Operation::all_gather_v, memory_of(flat), memory_of(out), {}, {}, -1, {}, counts}, flat,
-         out.sizes());
+    call({Operation::all_gather_v, memory_of(contiguous), memory_of(out), {}, {}, -1, {}, counts},
+         contiguous, out.sizes());
     return out;
   }
 
-  [[nodiscard]] at::Tensor reduce_scatter(const at::Tensor& flat, const Rows& rows,
+  [[nodiscard]] at::Tensor reduce_scatter(const at::Tensor& contiguous, const Rows& rows,
                                           Reduction op) const {
-    require_reducible(flat, op);
-    at::Tensor out = new_rows(flat, rows[comm.get_rank()]);
-    const std::vector<std::size_t> counts = counts_of(flat, rows);
-    call({Operation::reduce_scatter_v, memory_of(flat), memory_of(out), {}, op, -1, counts}, flat,
-         flat.sizes());
+    require_reducible(contiguous, op);
+    at::Tensor out = new_rows(contiguous, rows[comm.get_rank()]);
+    const std::vector<std::size_t> counts = counts_of(contiguous, rows);
+    call({Operation::reduce_scatter_v, memory_of(contiguous), memory_of(out), {}, op, -1, counts},
+         contiguous, contiguous.sizes());
     return out;
   }
 
-  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& flat) const {
-    at::Tensor out = new_rows(flat, flat.size(0));
-    call({Operation::all_to_all, memory_of(flat), memory_of(out), {}}, flat, flat.sizes());
+  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& contiguous) const {
+    at::Tensor out = new_rows(contiguous, contiguous.size(0));
+    call({Operation::all_to_all, memory_of(contiguous), memory_of(out), {}}, contiguous,
+         contiguous.sizes());
     return out;
   }
 
   // How many rows each rank sends to this one, given how many this one sends to each.
-  [[nodiscard]] Rows rows_to_receive(const at::Tensor& flat, const Rows& sent) const {
-    const auto fits = [&](std::int64_t rows) { return rows >= 0 && rows <= flat.size(0); };
+  [[nodiscard]] Rows rows_to_receive(const at::Tensor& contiguous, const Rows& sent) const {
+    const auto fits = [&](std::int64_t rows) { return rows >= 0 && rows <= contiguous.size(0); };
     if (std::ssize(sent) != comm.get_world_size() || !std::ranges::all_of(sent, fits) ||
-        c10::sum_integers(sent) != flat.size(0)) {
+        c10::sum_integers(sent) != contiguous.size(0)) {
       throw Error(c10::str("all_to_all: ", at::IntArrayRef(sent), " is no way to split ",
-                           flat.size(0), " rows among ", comm.get_world_size(), " ranks"));
+                           contiguous.size(0), " rows among ", comm.get_world_size(), " ranks"));
     }
     Rows received(sent.size());
-    const std::string row = c10::str("the number of rows of shape ", flat.sizes().slice(1));
+    const std::string row = c10::str("the number of rows of shape ", contiguous.sizes().slice(1));
     call_on_tensors({Operation::all_to_all, sent, received, row}, comm, options);
     return received;
   }
 
-  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& flat, const Rows& sent,
+  [[nodiscard]] at::Tensor all_to_all(const at::Tensor& contiguous, const Rows& sent,
                                       const Rows& received) const {
-    at::Tensor out = new_rows(flat, c10::sum_integers(received));
-    const std::vector<std::size_t> in_counts = counts_of(flat, sent);
+    at::Tensor out = new_rows(contiguous, c10::sum_integers(received));
+    const std::vector<std::size_t> in_counts = counts_of(contiguous, sent);
     const std::vector<std::size_t> out_counts = counts_of(out, received);
     call({Operation::all_to_all_v,
-          memory_of(flat),
+          memory_of(contiguous),
           memory_of(out),
           {},
           {},
           -1,
           in_counts,
           out_counts},
-         flat, flat.sizes().slice(1));
+         contiguous, contiguous.sizes().slice(1));
     return out;
   }
 
@@ -144,21 +145,23 @@ struct FlatCollectives {
     return at::empty(shape, like.options());
   }
 
-  // The elements of `memory_of(flat)` in each block of rows.
-  static std::vector<std::size_t> counts_of(const at::Tensor& flat, const Rows& rows) {
-    const std::size_t per_row = flat.size(0) == 0 ? 0 : memory_of(flat).count() / flat.size(0);
+  // The number of elements of `memory_of(contiguous)` in each rank's block of rows.
+  static std::vector<std::size_t> counts_of(const at::Tensor& contiguous, const Rows& rows) {
+    const std::size_t per_row =
+        contiguous.size(0) == 0 ? 0 : memory_of(contiguous).count() / contiguous.size(0);
     std::vector<std::size_t> counts(rows.begin(), rows.end());
     for (std::size_t& count : counts) count *= per_row;
     return counts;
   }
 
-  // `shape` is one that all ranks have in common. Only a call with a purpose compares it: a plain
-  // one also matches a flattened tensor or a buffer on another rank.
-  void call(TensorCall request, const at::Tensor& flat, at::IntArrayRef shape) const {
-    std::string description = describe_elements(flat, purpose.empty() ? at::IntArrayRef() : shape);
+  // `shape` must be the same on all ranks. It is compared only if `purpose` is set, so that a call
+  // without one also matches a flattened tensor or a buffer on another rank.
+  void call(TensorCall request, const at::Tensor& contiguous, at::IntArrayRef shape) const {
+    std::string description =
+        describe_elements(contiguous, purpose.empty() ? at::IntArrayRef() : shape);
     if (!purpose.empty()) description.append(description.empty() ? "" : ", ").append(purpose);
     request.description = description;
-    call_on_tensors(request, comm, on_stream_of(flat, options));
+    call_on_tensors(request, comm, on_stream_of(contiguous, options));
   }
 };
 
@@ -173,46 +176,47 @@ inline void warn_if_recording(const at::Tensor& tensor, std::string_view operati
 // compare the names too, and errors show them.
 inline void broadcast_named(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
                             int root, const Communicator& comm, const CallOptions& options) {
-  std::vector<at::Tensor> flats;
+  std::vector<at::Tensor> forms;
   std::vector<Buffer> buffers;
   std::vector<std::string> descriptions;
   CallOptions call = options;
   for (const auto& [name, tensor] : tensors) {
-    const at::Tensor& flat = flats.emplace_back(flat_form(tensor, name));
-    const Buffer memory = buffers.emplace_back(memory_of(flat));
+    const at::Tensor& contiguous = forms.emplace_back(contiguous_form(tensor, name));
+    const Buffer memory = buffers.emplace_back(memory_of(contiguous));
     std::string& text = descriptions.emplace_back(name);
     text.append(" of ").append(std::to_string(memory.count())).append(" ");
-    text.append(name_of(memory.type())).append(flat.is_cuda() ? " on a GPU" : "");
-    const std::string elements = describe_elements(flat, {});
+    text.append(name_of(memory.type())).append(contiguous.is_cuda() ? " on a GPU" : "");
+    const std::string elements = describe_elements(contiguous, {});
     if (!elements.empty()) text.append(" (").append(elements).append(")");
-    call = on_stream_of(flat, call);
+    call = on_stream_of(contiguous, call);
   }
   broadcast_described(buffers, descriptions, "broadcast_tensors", root, comm, call);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    write_back(tensors[i].second, flats[i], tensors[i].first);
+    write_back(tensors[i].second, forms[i], tensors[i].first);
   }
 }
 
 }  // namespace detail
 
 /// Collective. Reduces a tensor in place. Complex tensors take only `Op::sum` and `Op::avg`. An
-/// expanded tensor stays so, and its rank throws `Error` if it cannot hold the result.
+/// expanded tensor stays expanded, and its rank throws `Error` if elements that share memory would
+/// need different values.
 inline void all_reduce(const at::Tensor& tensor, Reduction op = Op::sum,
                        const Communicator& comm = world(), const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_form(tensor);
+  const at::Tensor contiguous = detail::contiguous_form(tensor);
   detail::warn_if_recording(tensor, "all_reduce", comm, options);
-  detail::FlatCollectives{comm, options}.all_reduce(flat, flat, op);
-  detail::write_back(tensor, flat);
+  detail::TensorCollectives{comm, options}.all_reduce(contiguous, contiguous, op);
+  detail::write_back(tensor, contiguous);
 }
 
-/// Collective. Replaces a tensor's values by the root's. A parameter gets no warning. An expanded
-/// tensor is treated as by `all_reduce`.
+/// Collective. Replaces a tensor's values by the root's. A leaf, such as a parameter, causes no
+/// warning about its gradient. An expanded tensor is treated as by `all_reduce`.
 inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator& comm = world(),
                       const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_form(tensor);
+  const at::Tensor contiguous = detail::contiguous_form(tensor);
   if (!tensor.is_leaf()) detail::warn_if_recording(tensor, "broadcast", comm, options);
-  detail::FlatCollectives{comm, options}.broadcast(flat, flat, root);
-  detail::write_back(tensor, flat);
+  detail::TensorCollectives{comm, options}.broadcast(contiguous, contiguous, root);
+  detail::write_back(tensor, contiguous);
 }
 
 /// Collective. The ranks' tensors joined along the first dimension, whose length may differ; a
@@ -220,21 +224,21 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_gather(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_rows(tensor);
+  const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "all_gather", comm, options);
-  const detail::FlatCollectives calls{comm, options};
-  return calls.all_gather(flat, calls.rows_of_ranks(flat, "all_gather"));
+  const detail::TensorCollectives calls{comm, options};
+  return calls.all_gather(contiguous, calls.rows_of_ranks(contiguous, "all_gather"));
 }
 
-/// Collective. Reduces, and returns this rank's rows of the result. Where the ranks do not divide
-/// the rows, the first ranks get one more.
+/// Collective. Reduces, and returns this rank's rows of the result. If the number of ranks does not
+/// divide the number of rows, the first ranks get one row more.
 [[nodiscard]] inline at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::sum,
                                                const Communicator& comm = world(),
                                                const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_rows(tensor);
+  const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "reduce_scatter", comm, options);
-  const detail::Rows rows = detail::even_rows(flat.size(0), comm.get_world_size());
-  return detail::FlatCollectives{comm, options}.reduce_scatter(flat, rows, op);
+  const detail::Rows rows = detail::even_rows(contiguous.size(0), comm.get_world_size());
+  return detail::TensorCollectives{comm, options}.reduce_scatter(contiguous, rows, op);
 }
 
 /// Collective. Sends the r-th of equal blocks of rows to rank r, and returns the blocks received.
@@ -242,13 +246,13 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_rows(tensor);
-  if (flat.size(0) % comm.get_world_size() != 0) {
+  const at::Tensor contiguous = detail::contiguous_rows(tensor);
+  if (contiguous.size(0) % comm.get_world_size() != 0) {
     throw Error(c10::str("all_to_all: ", comm.get_world_size(), " ranks do not divide ",
-                         flat.size(0), " rows"));
+                         contiguous.size(0), " rows"));
   }
   detail::warn_if_recording(tensor, "all_to_all", comm, options);
-  return detail::FlatCollectives{comm, options}.all_to_all(flat);
+  return detail::TensorCollectives{comm, options}.all_to_all(contiguous);
 }
 
 /// Collective. Sends the next `rows[r]` rows to rank r, and returns the rows received, in rank
@@ -256,15 +260,15 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor, at::IntArrayRef rows,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
-  const at::Tensor flat = detail::flat_rows(tensor);
+  const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "all_to_all", comm, options);
-  const detail::FlatCollectives calls{comm, options};
+  const detail::TensorCollectives calls{comm, options};
   const detail::Rows sent = rows.vec();
-  return calls.all_to_all(flat, sent, calls.rows_to_receive(flat, sent));
+  return calls.all_to_all(contiguous, sent, calls.rows_to_receive(contiguous, sent));
 }
 
 /// Collective. Overwrites each tensor with the root's. CUDA tensors are on one device. Errors name
-/// a tensor by its place in the list. It is meant for parameters and state, and never warns.
+/// a tensor by its index in the list. It is meant for parameters and state, and never warns.
 inline void broadcast_tensors(const std::vector<at::Tensor>& tensors, int root = 0,
                               const Communicator& comm = world(), const CallOptions& options = {}) {
   std::vector<std::pair<std::string, at::Tensor>> named;
