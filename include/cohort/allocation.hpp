@@ -11,14 +11,15 @@ namespace cohort {
 
 class Communicator;
 
-/// Zeroed host memory, aligned to 64 bytes, that its communicator's backend moves fastest. Freeing
-/// it is not collective, and it stays valid after the scope has ended.
+/// Owns zeroed host memory that is aligned to 64 bytes, and that its communicator's backend moves
+/// faster than other memory, if it can. Freeing it is not collective, and it stays valid after the
+/// scope has ended. No method throws.
 template <Element T>
 class Allocation {
  public:
   using value_type = T;
 
-  /// No elements.
+  /// An empty range.
   Allocation() = default;
 
   /// Moving leaves `other` empty, and keeps the elements where they are.
@@ -33,7 +34,7 @@ class Allocation {
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() = default;
 
-  // As in std::vector.
+  // These mean the same as in std::vector.
 
   [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.get()); }
   [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.get()); }

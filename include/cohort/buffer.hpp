@@ -22,7 +22,7 @@ concept ReadableRange = requires(Range& range) {
   std::data(range);
 } && Element<std::remove_const_t<Pointee<Range>>>;
 
-// An lvalue or a view: its elements outlive the expression that names it.
+// A range whose elements outlive the expression that names it: an lvalue, or a view such as a span.
 template <class Range>
 concept LastingRange =
     ReadableRange<Range> && (std::is_lvalue_reference_v<Range> ||
@@ -33,7 +33,9 @@ concept WritableRange = LastingRange<Range> && !std::is_const_v<Pointee<Range>>;
 
 }  // namespace detail
 
-/// Memory that a call reads. Any contiguous range of elements converts to it. It owns nothing.
+/// Memory that a call reads. Any contiguous range of elements converts to it. It owns nothing, so
+/// the memory must live until the call has ended. Nothing here is checked; the call that takes the
+/// buffer validates it.
 class ConstBuffer {
  public:
   /// No elements, for an argument that only the root uses.
@@ -44,8 +46,9 @@ class ConstBuffer {
                         Device device = {}) noexcept
       : data_(data),
         count_(count),
-        kinds_(static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(device.kind) << 8U |
-               static_cast<std::uint64_t>(device.index) << 32U) {}
+        type_and_device_(static_cast<std::uint64_t>(type) |
+                         static_cast<std::uint64_t>(device.kind) << 8U |
+                         static_cast<std::uint64_t>(device.index) << 32U) {}
 
   /// `count` elements at `data`, which may be device memory.
   template <Element T>
@@ -61,17 +64,18 @@ class ConstBuffer {
   [[nodiscard]] constexpr const void* data() const noexcept { return data_; }
   /// The number of elements.
   [[nodiscard]] constexpr std::size_t count() const noexcept { return count_; }
-  /// The number of bytes that they take.
+  /// The size of the elements in bytes.
   [[nodiscard]] constexpr std::size_t size_bytes() const noexcept {
     return count_ * size_of(type());
   }
-  /// Their type.
+  /// The type of the elements.
   [[nodiscard]] constexpr DataType type() const noexcept {
-    return static_cast<DataType>(kinds_ & 0xFFU);
+    return static_cast<DataType>(type_and_device_ & 0xFFU);
   }
-  /// Where they live.
+  /// The device whose memory holds the elements.
   [[nodiscard]] constexpr Device device() const noexcept {
-    return {static_cast<Device::Kind>((kinds_ >> 8U) & 0xFFU), static_cast<int>(kinds_ >> 32U)};
+    return {static_cast<Device::Kind>((type_and_device_ >> 8U) & 0xFFU),
+            static_cast<int>(type_and_device_ >> 32U)};
   }
 
   /// `count` elements from element `first` on. The caller keeps them within this buffer.
@@ -83,12 +87,13 @@ class ConstBuffer {
  private:
   const void* data_ = nullptr;
   std::size_t count_ = 0;
-  // The type and the device in one word: a CPU stalls when it copies fields that were just written
-  // one by one, and a small call copies its buffers several times.
-  std::uint64_t kinds_ = 0;
+  // The type and the device are packed into one word. A small call copies its buffers several
+  // times, and a CPU stalls when one wide load reads fields that were just stored separately.
+  std::uint64_t type_and_device_ = 0;
 };
 
-/// Memory that a call writes. A const range or a temporary container does not convert to it.
+/// Memory that a call writes. It owns nothing. A const range or a temporary container does not
+/// convert to it.
 class Buffer : public ConstBuffer {
  public:
   /// No elements, for an argument that only the root uses.
@@ -119,13 +124,15 @@ class Buffer : public ConstBuffer {
   }
 };
 
-/// Memory that an async call reads after it has returned, so a temporary container is refused.
+/// Memory that an async call reads after it has returned. It owns nothing, so a temporary container
+/// does not convert to it.
 class AsyncInput : public ConstBuffer {
  public:
   /// No elements, for an argument that only the root uses.
   constexpr AsyncInput() = default;
 
-  /// A view whose lifetime the caller vouches for.
+  /// A `ConstBuffer` or a `Buffer`. The caller keeps its memory alive until the operation has
+  /// ended.
   template <std::derived_from<ConstBuffer> View>
   constexpr AsyncInput(const View& view) noexcept : ConstBuffer(view) {}
 
@@ -134,18 +141,19 @@ class AsyncInput : public ConstBuffer {
   constexpr AsyncInput(Range&& range) noexcept : ConstBuffer(std::data(range), std::size(range)) {}
 };
 
-/// One element count per rank, for the uneven operations. Blocks are packed in rank order.
+/// One element count per rank, for the uneven operations, whose blocks lie in rank order without
+/// gaps. It borrows the counts.
 struct Counts : std::span<const std::size_t> {
   using span::span;
 
-  /// None.
+  /// No counts.
   constexpr Counts() noexcept = default;
 
-  /// A span of them.
+  /// The counts in a span.
   constexpr Counts(std::span<const std::size_t> counts) noexcept : span(counts) {}
 
-  /// A list in the call itself, as in `all_gather_v(in, out, {1, 2})`. It is only borrowed, so
-  /// a variable of this type must not be made from one.
+  /// A list that is written in the call itself, as in `all_gather_v(in, out, {1, 2})`. The list
+  /// dies at the end of that statement, so do not initialise a variable of this type from one.
   constexpr Counts(std::initializer_list<std::size_t> counts) noexcept
       : span(counts.begin(), counts.size()) {}
 };

@@ -1,4 +1,5 @@
-// How the _value operations, and the arguments and results of spawned workers, become bytes.
+// Serialisation for `broadcast_value` and `all_gather_value`, and for the arguments and results of
+// spawned workers. Nothing here communicates.
 #pragma once
 
 #include <array>
@@ -35,7 +36,7 @@ namespace cohort {
 ///       }
 ///     };
 ///
-/// Trivially copyable types travel as their bytes, so one that holds a pointer needs a codec too.
+/// A trivially copyable type is sent as its bytes, so one that holds a pointer needs a codec too.
 template <class T>
 struct Codec;
 
@@ -57,7 +58,7 @@ class Encoder {
     (Codec<T>::encode(*this, values), ...);
   }
 
-  /// Hands over all that was appended.
+  /// Moves out the bytes that were appended.
   [[nodiscard]] std::string take() noexcept { return std::move(bytes_); }
 
  private:
@@ -83,7 +84,8 @@ class Decoder {
     return Codec<T>::decode(*this);
   }
 
-  /// Reads a `std::uint64_t` number of items, and checks that so many of `item_size` can follow.
+  /// Reads a number of items, stored as a `std::uint64_t`. Throws `Error` if fewer bytes remain
+  /// than so many items of `item_size` bytes need. An `item_size` of 0 skips that check.
   [[nodiscard]] std::size_t get_count(std::size_t item_size) {
     std::uint64_t count = 0;
     read(&count, sizeof count);
@@ -91,7 +93,7 @@ class Decoder {
     return count;
   }
 
-  /// Throws unless every byte has been read.
+  /// Throws `Error` unless every byte has been read.
   void finish() const { require(rest_.empty()); }
 
  private:
@@ -106,26 +108,29 @@ namespace detail {
 
 // Whether T is known to hold an address, which means nothing in another process.
 template <class T>
-inline constexpr bool borrows = std::is_pointer_v<T> || std::ranges::enable_borrowed_range<T> ||
-                                std::is_base_of_v<ConstBuffer, T> || std::is_same_v<T, Counts>;
+inline constexpr bool holds_address =
+    std::is_pointer_v<T> || std::ranges::enable_borrowed_range<T> ||
+    std::is_base_of_v<ConstBuffer, T> || std::is_same_v<T, Counts>;
 template <class T>
-inline constexpr bool borrows<std::initializer_list<T>> = true;
+inline constexpr bool holds_address<std::initializer_list<T>> = true;
 template <class T>
-inline constexpr bool borrows<std::reference_wrapper<T>> = true;
+inline constexpr bool holds_address<std::reference_wrapper<T>> = true;
 template <class T>
-inline constexpr bool borrows<std::optional<T>> = borrows<std::remove_const_t<T>>;
+inline constexpr bool holds_address<std::optional<T>> = holds_address<std::remove_const_t<T>>;
 template <class T, std::size_t N>
-inline constexpr bool borrows<std::array<T, N>> = borrows<std::remove_const_t<T>>;
+inline constexpr bool holds_address<std::array<T, N>> = holds_address<std::remove_const_t<T>>;
 template <class A, class B>
-inline constexpr bool borrows<std::pair<A, B>> =
-    borrows<std::remove_const_t<A>> || borrows<std::remove_const_t<B>>;
+inline constexpr bool holds_address<std::pair<A, B>> =
+    holds_address<std::remove_const_t<A>> || holds_address<std::remove_const_t<B>>;
 template <class... T>
-inline constexpr bool borrows<std::variant<T...>> = (borrows<std::remove_const_t<T>> || ...);
+inline constexpr bool holds_address<std::variant<T...>> =
+    (holds_address<std::remove_const_t<T>> || ...);
 
 template <class T>
-concept Plain = std::is_trivially_copyable_v<T> && !std::is_array_v<T> && !borrows<T>;
+concept SentAsBytes = std::is_trivially_copyable_v<T> && !std::is_array_v<T> && !holds_address<T>;
 
-// What the ranks compare a value's type by: its mangled name, which all compilers spell alike.
+// The name by which the ranks compare a value's type. It is the mangled name, which all compilers
+// spell alike.
 template <class T>
 const char* type_name() noexcept {
 #ifdef __cpp_rtti
@@ -135,7 +140,7 @@ const char* type_name() noexcept {
 #endif
 }
 
-// What a value arrives as: borrowed text becomes a string.
+// The type in which a value is received: T itself, except that borrowed text becomes a string.
 template <class T>
 using Owned =
     std::conditional_t<std::is_same_v<std::decay_t<const T>, const char*> ||
@@ -195,10 +200,10 @@ struct SequenceCodec {
 
 }  // namespace detail
 
-// The codecs that come with cohort. A container uses its items' codecs even if it is trivially
-// copyable, since they may be the application's.
+// These are the built-in codecs. A container uses its items' codecs even if it is trivially
+// copyable, since the application may have specialised them.
 
-template <detail::Plain T>
+template <detail::SentAsBytes T>
 struct Codec<T> {
   static void encode(Encoder& out, const T& value) { out.write(&value, sizeof value); }
   static T decode(Decoder& in) {

@@ -25,15 +25,15 @@ enum cohort_status {
 
 /* The message of this thread's last error, or "". It is valid until this thread's next error. */
 COHORT_API const char* cohort_last_error(void);
-/* The world rank at fault in that error, or -1. */
+/* The world rank that caused this thread's last error, or -1. */
 COHORT_API int cohort_last_error_rank(void);
 
-/* Starting and ending. `backend` is a name, "auto" or a plugin's path. `settings` is NULL, or a
- * list of "name=value" that ends in NULL. */
+/* These functions start and end a job. `backend` is a name, "auto" or a plugin's path. `settings`
+ * is NULL, or a list of "name=value" that ends in NULL. The strings are only borrowed. */
 
-/* Collective. Joins the launcher's job, or a world of one. */
+/* Collective. Joins the launcher's job. Without a launcher, this process is the only rank. */
 COHORT_API int cohort_initialize(const char* backend, const char* const* settings);
-/* Collective. Leaves that job. Does nothing outside one. */
+/* Collective. Leaves the job that cohort_initialize has joined. Does nothing outside a job. */
 COHORT_API int cohort_finalize(void);
 /* Returns 1 if this process is a rank of an open job, and otherwise 0. */
 COHORT_API int cohort_is_initialized(void);
@@ -49,7 +49,7 @@ typedef struct cohort_group cohort_group;
 /* Collective. Sets *made to a group of the ranks with this colour, ordered by key and then by rank.
  * The colour must not be negative. The caller frees the group. */
 COHORT_API int cohort_split(const cohort_group* group, int color, int key, cohort_group** made);
-/* Frees a group from cohort_split. Does nothing for NULL. */
+/* Not collective. Frees a group from cohort_split. Does nothing for NULL. */
 COHORT_API void cohort_group_free(cohort_group* group);
 
 /* These never communicate. They return the number, or -1 on an error. */

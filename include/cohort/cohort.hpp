@@ -1,4 +1,5 @@
-// Everything that an application or a backend needs.
+// Includes everything that an application or a backend needs, except the optional headers
+// torch.hpp, mpi.hpp and dlpack.hpp.
 #pragma once
 
 #include "cohort/communicator.hpp"

@@ -20,19 +20,21 @@ class Group;
 struct Access;
 }  // namespace detail
 
-/// A cheap, copyable handle to the world or to a group. Roots and peers are its own ranks.
+/// A cheap, copyable handle to the world, which is all ranks of the job, or to a group of them.
+/// Ranks are numbered from 0 within each communicator, and roots and peers are given in those
+/// numbers.
 ///
 /// Operations are collective unless they say otherwise: every rank makes the same calls in the same
 /// order. They borrow the caller's memory. They throw `Error` for bad arguments or once the scope
-/// has ended, and `MismatchError`, `PeerError` or `TimeoutError` once the job has failed.
-/// Any thread may call; calls on one communicator run in the order in which they were made.
+/// (see `Parallel`) has ended, and `MismatchError`, `PeerError` or `TimeoutError` once the job has
+/// failed. Any thread may call; calls on one communicator run in the order in which they were made.
 class COHORT_API Communicator {
  public:
-  // Queries. None of them communicates.
+  // The queries are not collective, and do not communicate.
 
-  /// This process's rank here.
+  /// This process's rank in this communicator.
   [[nodiscard]] int get_rank() const;
-  /// The number of ranks here.
+  /// The number of ranks in this communicator.
   [[nodiscard]] int get_world_size() const;
   /// This rank's index among this communicator's ranks on its node.
   [[nodiscard]] int get_local_rank() const;
@@ -46,9 +48,9 @@ class COHORT_API Communicator {
   [[nodiscard]] bool is_main_process() const;
   /// This communicator's ranks on this node, ascending.
   [[nodiscard]] std::vector<int> ranks_on_node() const;
-  /// The world rank of one of this communicator's ranks.
+  /// The world rank of one of this communicator's ranks. Throws `Error` if there is no such rank.
   [[nodiscard]] int to_world_rank(int rank) const;
-  /// The rank here of a world rank, if it is a member.
+  /// The rank that a world rank has in this communicator, if it is a member.
   [[nodiscard]] std::optional<int> from_world_rank(int world_rank) const;
   /// The backend's name. Never "auto".
   [[nodiscard]] std::string backend() const;
@@ -60,16 +62,18 @@ class COHORT_API Communicator {
     return cohort::available_backends();
   }
   static void show_config() { cohort::show_config(); }
-  /// Who carries out an operation on this backend.
+  /// Whether the backend implements an operation, core derives it from others, or it is
+  /// unsupported.
   [[nodiscard]] Support support(Operation operation) const;
-  /// Who carries out a reduction on this backend.
+  /// The same for reducing a type with an operator.
   [[nodiscard]] Support support(DataType type, Op op) const;
 
   /// Names this group in warnings and errors about this rank's calls, through any of its handles.
   /// Not collective. Throws `Error` for a name of more than 200 bytes.
   void set_name(const std::string& name) const;
 
-  // Blocking operations. On `nccl`, a call on device buffers only enqueues on `options.stream`.
+  // These operations block until this rank's result is complete. On `nccl`, a call on device
+  // buffers returns once it is enqueued on `options.stream`.
 
   /// Returns once every rank has entered it.
   void barrier(const CallOptions& options = {}) const;
@@ -125,7 +129,8 @@ class COHORT_API Communicator {
   void send_recv(ConstBuffer in, int destination, Buffer out, int source,
                  const CallOptions& options = {}) const;
 
-  // The same operations, returning at once. Counts and lists are copied; buffers are borrowed.
+  // These are the same operations, but they return at once. Counts and lists are copied. Buffers
+  // are borrowed until the `Work` is done. Bad arguments throw here, and failures in `Work::wait`.
 
   Work barrier_async(const CallOptions& options = {}) const;
   Work all_reduce_async(Buffer data, Reduction op = Op::sum, const CallOptions& options = {}) const;
@@ -162,7 +167,7 @@ class COHORT_API Communicator {
   Work send_recv_async(AsyncInput in, int destination, Buffer out, int source,
                        const CallOptions& options = {}) const;
 
-  // Single values.
+  // These collectives take and return single values.
 
   /// The reduction of one number over all ranks, in the number's own type.
   template <Element T>
@@ -172,7 +177,7 @@ class COHORT_API Communicator {
     return value;
   }
 
-  /// The root's value, of any size. Other ranks' values give only the type.
+  /// The root's value, which may have any size. The other ranks' `value` only determines the type.
   template <class T>
     requires Encodable<detail::Owned<T>>
   [[nodiscard]] detail::Owned<T> broadcast_value(const T& value, int root = 0,
@@ -205,14 +210,14 @@ class COHORT_API Communicator {
     }
   }
 
-  // Groups and memory. Every rank of this communicator makes these calls, members or not.
+  // These calls are collective on this communicator: every rank makes them, whether or not it
+  // becomes a member of the new group. A group ends when its last handle is dropped.
 
-  /// A group of the listed ranks, in the list's order. Empty on the other ranks. The group ends
-  /// when its last handle is dropped.
+  /// A group of the listed ranks, in the list's order. The result is empty on the other ranks.
   [[nodiscard]] std::optional<Communicator> new_group(const std::vector<int>& ranks,
                                                       const CallOptions& options = {}) const;
-  /// A group of the ranks with the same colour, ordered by key and then by rank. Empty where the
-  /// colour is negative.
+  /// A group of the ranks with the same colour, ordered by key and then by rank. The result is
+  /// empty on a rank whose colour is negative.
   [[nodiscard]] std::optional<Communicator> split(int color, int key = 0,
                                                   const CallOptions& options = {}) const;
   /// A group of the ranks on this node.
@@ -220,8 +225,9 @@ class COHORT_API Communicator {
   /// A group of the ranks with this local rank: one from each node that has so many.
   [[nodiscard]] Communicator cross_node_group(const CallOptions& options = {}) const;
 
-  /// `count` zeroed elements that this communicator moves fastest. Counts may differ by rank.
-  /// If a machine or a cgroup cannot hold them, every rank throws `Error`, and the job can go on.
+  /// Allocates `count` zeroed elements in the memory that this communicator moves fastest. The
+  /// result owns them. Counts may differ by rank. If a node or a cgroup cannot hold them, every
+  /// rank throws `Error`, and the job can go on.
   template <Element T>
   [[nodiscard]] Allocation<T> allocate(std::size_t count, const CallOptions& options = {}) const {
     return {allocate_elements(count, data_type_of<T>, options), count};

@@ -1,4 +1,5 @@
-/* Numbers that the C API, the C++ API and the plugin table share. An enumerator never changes. */
+/* The constants that the C API, the C++ API and the plugin table share. An enumerator's value never
+ * changes. */
 #ifndef COHORT_CONSTANTS_H
 #define COHORT_CONSTANTS_H
 
@@ -40,7 +41,7 @@ enum cohort_op {
   COHORT_BIT_XOR = 7
 };
 
-/* Where a buffer lives. */
+/* The kind of memory that holds a buffer. */
 enum cohort_memory { COHORT_MEMORY_HOST = 0, COHORT_MEMORY_CUDA = 1 };
 
 /* Operations. A name that ends in _V is the uneven form, with one count per rank. */

@@ -15,10 +15,11 @@ namespace detail {
 class Scheduler;
 }
 
-/// What `Op::avg` divides by while some ranks have joined.
+/// What `Op::avg` divides by while some ranks are in `Coordinator::join`: the number of all ranks,
+/// or of those that are not in it.
 enum class AverageOver : std::uint8_t { all_ranks, active_ranks };
 
-/// How a `Coordinator` fuses and averages. The same on every rank.
+/// How a `Coordinator` fuses and averages. Every rank passes the same options.
 struct CoordinatorOptions {
   /// The most bytes that are fused into one call; 0 fuses nothing. If unset: 128 MiB, or on
   /// `horovod` the variable HOROVOD_FUSION_THRESHOLD.
@@ -26,20 +27,21 @@ struct CoordinatorOptions {
   AverageOver average_over = AverageOver::all_ranks;
 };
 
-/// Matches operations by name. Each runs once all ranks have submitted it, whatever the order and
-/// the thread, and beside any calls on the communicator that the coordinator was made from.
+/// Matches operations by name. Each runs once all ranks have submitted it, in whatever order and
+/// from whatever thread. They run in a private group, so they are not ordered with other calls on
+/// the communicator that the coordinator was made from.
 ///
-/// Buffers are borrowed until the `Work` is done. Submitting throws `Error` for bad arguments or a
-/// name that is still in flight on this rank. `Work::wait` throws `MismatchError`, `PeerError` or
-/// `TimeoutError`, naming the tensor and the ranks. The end of the scope waits for what is pending,
-/// and fails if that cannot finish.
+/// Submitting does not wait for other ranks. Buffers are borrowed until the `Work` is done.
+/// Submitting throws `Error` for bad arguments or a name that is still in flight on this rank.
+/// `Work::wait` throws `MismatchError`, `PeerError` or `TimeoutError`, naming the tensor and the
+/// ranks. The end of the scope waits for the pending operations, and fails if they cannot finish.
 class COHORT_API Coordinator {
  public:
   /// Collective. Throws `MismatchError` if the ranks differ in an option.
   explicit Coordinator(const Communicator& comm = world(), const CoordinatorOptions& options = {},
                        const CallOptions& call = {});
 
-  /// One that has been moved from throws `Error` on use.
+  /// A coordinator that has been moved from throws `Error` on use.
   Coordinator(Coordinator&&) noexcept = default;
   Coordinator& operator=(Coordinator&& other) noexcept;
 
@@ -68,11 +70,12 @@ class COHORT_API Coordinator {
     return gather_resized(name, in, out, resize, options);
   }
 
-  /// Says that this rank has run out of data. Blocks until all ranks have joined, and returns the
-  /// last to do so; the coordinator can then be used again.
+  /// Collective. Call it when this rank has run out of data. It blocks until all ranks have joined,
+  /// and returns the last rank to do so; the coordinator can then be used again.
   ///
   /// Meanwhile this rank adds nothing to the others' `all_reduce` and `all_gather_v`, and ignores
-  /// their `broadcast`. An `all_gather`, or a `broadcast` from it, is a `MismatchError`.
+  /// their `broadcast`. An `all_gather`, or a `broadcast` with this rank as its root, is a
+  /// `MismatchError`.
   int join(const CallOptions& options = {});
 
  private:

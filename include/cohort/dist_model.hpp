@@ -1,5 +1,5 @@
-// What a backend author subclasses. docs/writing-a-backend.md is the guide; plugin.h is the
-// contract.
+// The class that a backend author derives from. docs/writing-a-backend.md is the guide, and
+// plugin.h is the contract. "Core" is libcohort, which loads the backend.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +12,14 @@
 
 namespace cohort {
 
-/// What holds for a backend before any instance exists; see `cohort_facts`.
+/// What core needs to know about a backend before it makes an instance; see `cohort_facts`.
 struct BackendFacts {
-  std::string version{};           ///< Of the library behind it.
-  std::uint32_t flags = 0;         ///< `cohort_backend_flag` bits.
-  int priority = 0;                ///< "auto" takes the highest, and never 0.
-  const char* settings = nullptr;  ///< Its own settings' names, in one literal with spaces.
-  int local_rank_limit = 0;        ///< "auto" passes it over on a node with more ranks; 0 for none.
+  std::string version{};    ///< The version of the library that the backend uses.
+  std::uint32_t flags = 0;  ///< `cohort_backend_flag` bits.
+  int priority = 0;         ///< "auto" chooses the highest priority, and never 0.
+  /// The names of its own settings, separated by spaces. It must be a string literal.
+  const char* settings = nullptr;
+  int local_rank_limit = 0;  ///< "auto" skips it on a node with more ranks; 0 for no limit.
 };
 
 /// Thrown by a backend that declares `COHORT_CHECKS_SIGNATURES` when the ranks' signatures differ.
@@ -36,43 +37,46 @@ class DistModel {
 
   // The seven mandatory methods.
 
-  /// This process's rank. It must be the host's, unless the backend has `COHORT_OWN_WORLD`.
+  /// This process's rank. It must equal `Host::rank()`, unless the backend has `COHORT_OWN_WORLD`.
   [[nodiscard]] virtual int get_rank() const = 0;
   /// Its index among the ranks on its node.
   [[nodiscard]] virtual int get_local_rank() const = 0;
   /// The number of ranks.
   [[nodiscard]] virtual int get_world_size() const = 0;
-  /// Collective. Gets only the types and operators that `reduces` admits.
+  /// Collective. Gets only the types and operators for which `reduces` is true.
   virtual void all_reduce(const Call& call) = 0;
   /// Collective. Gets bytes, and puts the ranks' blocks in rank order.
   virtual void all_gather(const Call& call) = 0;
   /// Collective. Returns once every rank has entered it.
   virtual void barrier(const Call& call) = 0;
-  /// The clean end. It is skipped once the job has failed.
+  /// Ends the communicator in an orderly way, before the destructor. It is skipped once the job has
+  /// failed.
   virtual void finalize() = 0;
 
-  // Operations to override, publicly, where the transport has them. Core derives the other
-  // collectives; without `send` and `recv`, point-to-point calls are refused.
+  // Override these operations if the transport has them, and make the overrides public. Core
+  // derives the collectives that are missing. Without `send` and `recv`, it refuses point-to-point
+  // calls.
 
-  virtual void broadcast(const Call& /*call*/) { missing(); }
-  virtual void reduce(const Call& /*call*/) { missing(); }
-  virtual void gather(const Call& /*call*/) { missing(); }
-  virtual void scatter(const Call& /*call*/) { missing(); }
-  virtual void reduce_scatter(const Call& /*call*/) { missing(); }
-  virtual void all_to_all(const Call& /*call*/) { missing(); }
-  virtual void all_gather_v(const Call& /*call*/) { missing(); }
-  virtual void gather_v(const Call& /*call*/) { missing(); }
-  virtual void scatter_v(const Call& /*call*/) { missing(); }
-  virtual void reduce_scatter_v(const Call& /*call*/) { missing(); }
-  virtual void all_to_all_v(const Call& /*call*/) { missing(); }
-  virtual void send(const Call& /*call*/) { missing(); }
-  virtual void recv(const Call& /*call*/) { missing(); }
+  virtual void broadcast(const Call& /*call*/) { throw_unsupported(); }
+  virtual void reduce(const Call& /*call*/) { throw_unsupported(); }
+  virtual void gather(const Call& /*call*/) { throw_unsupported(); }
+  virtual void scatter(const Call& /*call*/) { throw_unsupported(); }
+  virtual void reduce_scatter(const Call& /*call*/) { throw_unsupported(); }
+  virtual void all_to_all(const Call& /*call*/) { throw_unsupported(); }
+  virtual void all_gather_v(const Call& /*call*/) { throw_unsupported(); }
+  virtual void gather_v(const Call& /*call*/) { throw_unsupported(); }
+  virtual void scatter_v(const Call& /*call*/) { throw_unsupported(); }
+  virtual void reduce_scatter_v(const Call& /*call*/) { throw_unsupported(); }
+  virtual void all_to_all_v(const Call& /*call*/) { throw_unsupported(); }
+  virtual void send(const Call& /*call*/) { throw_unsupported(); }
+  virtual void recv(const Call& /*call*/) { throw_unsupported(); }
   /// See `COHORT_EXCHANGE` in plugin.h.
-  virtual void exchange(const Call& /*call*/) { missing(); }
+  virtual void exchange(const Call& /*call*/) { throw_unsupported(); }
 
-  // Further hooks. Each stands for the entry of the same name in `cohort_plugin`.
+  // These hooks are optional. plugin.h specifies them, mostly under the same names in
+  // `cohort_plugin`.
 
-  /// Whether the reductions take this pair. Core derives the others.
+  /// Whether the backend can reduce this type with this operator. Core derives the other pairs.
   [[nodiscard]] virtual bool reduces(DataType type, Op op) const {
     return type == DataType::float32 && op == Op::sum;
   }
@@ -80,35 +84,41 @@ class DistModel {
   virtual void capabilities(cohort_capabilities& /*capabilities*/) const {}
   /// Called from another thread to make the calls in progress fail.
   virtual void abort() noexcept {}
-  /// Memory for `cohort::allocate`. The deleter may run after this instance is gone.
-  virtual std::shared_ptr<void> allocate(std::size_t /*bytes*/) { missing(); }
+  /// Collective. Returns zeroed memory for `cohort::allocate`, aligned to 64 bytes. The deleter may
+  /// run after this instance is gone.
+  virtual std::shared_ptr<void> allocate(std::size_t /*bytes*/) { throw_unsupported(); }
 
   /// Throws if a stream-ordered operation has failed in the background.
   virtual void poll() {}
-  /// A request for the stream-ordered call that was just enqueued.
+  /// Returns a handle, called a request, for the stream-ordered call that was just enqueued. Core
+  /// passes it to the three methods below.
   virtual void* request_for(const Call& /*call*/) { return nullptr; }
   /// Whether the request has finished.
   virtual bool request_test(void* /*request*/) { return true; }
   /// Makes later work on `stream` run after the request.
   virtual void request_order(void* /*request*/, void* /*stream*/) {}
-  /// Core is done with the request.
+  /// Frees the request, which core no longer uses.
   virtual void request_free(void* /*request*/) noexcept {}
 
-  // Static hooks: declare one of the same name in the subclass.
+  // To replace one of these static hooks, declare a function of the same name in the subclass.
 
-  /// Throws if the backend cannot run on this machine.
+  /// Describes the backend, or throws if it cannot run on this node. It must not start anything
+  /// that a fork would break.
   static BackendFacts probe() { return {}; }
-  /// With `COHORT_OWN_WORLD`: what starts `nproc` copies of a program, up to the program's name.
+  /// With `COHORT_OWN_WORLD`: the command that starts `nproc` copies of a program. Core appends the
+  /// program.
   static std::vector<std::string> launch_command(int /*nproc*/) { return {}; }
   /// Called once as the process exits with status 0.
   static void at_exit() noexcept {}
-  /// Where `at_exit` waits for all ranks: those that have not come, for the warning and the error
-  /// at the timeout. Another thread calls it. One waiting rank answers, and the others return none.
-  /// Where none can know, each returns `{-1}`.
+  /// If `at_exit` waits for all ranks, another thread calls this to name the ranks that have not
+  /// arrived, in a warning and in the error at the timeout. One waiting rank returns them, and the
+  /// others return none. If no rank can know them, each returns `{-1}`.
   static std::vector<int> missing_at_exit() { return {}; }
 
  private:
-  [[noreturn]] static void missing() { throw std::logic_error("the backend lacks this operation"); }
+  [[noreturn]] static void throw_unsupported() {
+    throw std::logic_error("the backend lacks this operation");
+  }
 };
 
 }  // namespace cohort

@@ -59,7 +59,7 @@ inline std::size_t dlpack_count(const DLTensor& tensor) {
   std::int64_t count = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
     const std::int64_t extent = tensor.shape[axis];
-    // The stride of an axis with one element means nothing, and frameworks put anything there.
+    // The stride of an axis with one element is never used, and frameworks store any value there.
     if (tensor.strides != nullptr && extent > 1 && tensor.strides[axis] != count) {
       throw Error("a DLPack tensor is not contiguous: axis " + std::to_string(axis) +
                   " has stride " + std::to_string(tensor.strides[axis]) + ", not " +
@@ -110,7 +110,7 @@ class DLPackView : public ConstBuffer {
 };
 
 /// The same for a versioned tensor, whose read-only flag it honours. It does not call the deleter.
-/// Also throws `Error` if the tensor is of another major version than DLPack's header.
+/// Also throws `Error` if the tensor is of a major version other than that of DLPack's header.
 [[nodiscard]] inline DLPackView from_dlpack(const DLManagedTensorVersioned& tensor) {
   if (tensor.version.major != DLPACK_MAJOR_VERSION) {
     throw Error("a DLPack tensor has the major version " + std::to_string(tensor.version.major) +

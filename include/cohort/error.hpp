@@ -1,4 +1,4 @@
-// What cohort throws. docs/troubleshooting.md goes from each message to its remedy.
+// The exceptions that cohort throws. docs/troubleshooting.md gives the remedy for each message.
 #pragma once
 
 #include <stdexcept>
@@ -8,34 +8,34 @@
 
 namespace cohort {
 
-/// The base of all of cohort's errors. A call refused for its arguments throws this type itself,
-/// before any traffic, and leaves the scope usable.
+/// The base of all of cohort's errors. A call with bad arguments throws this type itself, before it
+/// communicates, and the job can go on.
 class COHORT_API Error : public std::runtime_error {
  public:
   /// `what()` is "cohort: " and then `message`.
   explicit Error(const std::string& message, int rank = -1)
       : std::runtime_error("cohort: " + message), rank_(rank) {}
 
-  /// The world rank at fault, or -1 where there is none.
+  /// The world rank that caused the error, or -1 if there is none.
   [[nodiscard]] int rank() const noexcept { return rank_; }
 
  private:
   int rank_;
 };
 
-/// Ranks made different calls, or disagree on a setting. It ends the scope on every rank.
+/// Ranks made different calls, or disagree on a setting. The job has failed on every rank.
 class COHORT_API MismatchError : public Error {
  public:
   using Error::Error;
 };
 
-/// A rank died, threw or left while it was needed. It ends the scope on every rank.
+/// A rank died, threw or left while it was needed. The job has failed on every rank.
 class COHORT_API PeerError : public Error {
  public:
   using Error::Error;
 };
 
-/// A call or the start-up passed its deadline. It ends the scope on every rank.
+/// A call or the start-up passed its deadline. The job has failed on every rank.
 class COHORT_API TimeoutError : public Error {
  public:
   using Error::Error;

@@ -1,4 +1,5 @@
-// The two 16-bit floating-point element types. They store and convert; compute in float.
+// The two 16-bit floating-point element types. They only store and convert, so do arithmetic in
+// float.
 #pragma once
 
 #include <bit>
@@ -17,12 +18,13 @@ struct float16 {
     const auto raw = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = raw & 0x7FFFFFFFU;
     std::uint32_t result = 0;
-    if (magnitude > 0x7F800000U) {
+    if (magnitude > 0x7F800000U) {  // NaN.
       result = 0x7E00U | ((magnitude >> 13U) & 0x3FFU);
-    } else if (magnitude >= 0x47800000U) {
+    } else if (magnitude >= 0x47800000U) {  // 65536 or more.
       result = 0x7C00U;
-    } else if (magnitude < 0x38800000U) {
-      // One unit in the last place of 0.5F is the smallest float16, so the addition rounds for us.
+    } else if (magnitude < 0x38800000U) {  // The result is subnormal.
+      // One unit in the last place of 0.5F is the smallest float16, so adding 0.5F does the
+      // rounding.
       result = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000U;
     } else {
       result = (magnitude - 0x38000000U + 0xFFFU + ((magnitude >> 13U) & 1U)) >> 13U;
@@ -30,7 +32,7 @@ struct float16 {
     bits = static_cast<std::uint16_t>(result | ((raw >> 16U) & 0x8000U));
   }
 
-  /// Exact.
+  /// The conversion is exact.
   constexpr operator float() const noexcept {
     const std::uint32_t magnitude = bits & 0x7FFFU;
     std::uint32_t result = 0;
@@ -59,7 +61,7 @@ struct bfloat16 {
     bits = static_cast<std::uint16_t>(rounded >> 16U);
   }
 
-  /// Exact.
+  /// The conversion is exact.
   constexpr operator float() const noexcept {
     return std::bit_cast<float>(std::uint32_t{bits} << 16U);
   }

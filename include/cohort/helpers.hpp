@@ -1,4 +1,5 @@
-// The chores of a training program that involve one special rank, or all of them at once.
+// Helpers for training programs: running code on one rank, saving a file, printing, averaging a
+// metric, and keeping the ranks' models equal.
 #pragma once
 
 #include <filesystem>
@@ -13,10 +14,10 @@
 
 namespace cohort {
 
-/// The rank that `one_rank_only` and `one_rank_first` single out.
+/// The rank that `one_rank_only` and `one_rank_first` choose.
 struct OneRank {
   int rank = 0;
-  bool per_node = false;  ///< `rank` is a local rank, so each node has one.
+  bool per_node = false;  ///< `rank` is a local rank, so one rank is chosen on each node.
 };
 
 namespace detail {
@@ -61,7 +62,7 @@ COHORT_API void save_on_master(const std::filesystem::path& path,
                                const std::function<void(std::ostream&)>& write,
                                const Communicator& comm = world(), const CallOptions& options = {});
 
-/// The same for bytes that are at hand. Only rank 0's are read.
+/// Collective. The same for contents that are in memory already. Only rank 0's `bytes` are read.
 COHORT_API void save_on_master(const std::filesystem::path& path, std::string_view bytes,
                                const Communicator& comm = world(), const CallOptions& options = {});
 
@@ -69,20 +70,20 @@ COHORT_API void save_on_master(const std::filesystem::path& path, std::string_vi
 /// it. Standard error is left alone. Not collective. Throws `Error` if no descriptor is free.
 class COHORT_API SilenceOtherRanks {
  public:
-  /// Rank 0 of `comm` keeps its output. Scopes may nest.
+  /// Rank 0 of `comm` keeps its output. These objects may nest.
   explicit SilenceOtherRanks(const Communicator& comm = world());
   SilenceOtherRanks(const SilenceOtherRanks&) = delete;
   SilenceOtherRanks& operator=(const SilenceOtherRanks&) = delete;
 
-  /// The outermost one brings the output back.
+  /// Destroying the outermost object restores the output.
   ~SilenceOtherRanks();
 
  private:
   bool silenced_;
 };
 
-/// Writes `line` and a newline to standard output in one piece, on a silenced rank too. Not
-/// collective.
+/// Not collective. Writes `line` and a newline to standard output in a single write, even on a rank
+/// that `SilenceOtherRanks` has silenced.
 COHORT_API void force_print(std::string_view line);
 
 /// A metric's mean over the samples of all ranks, however unevenly the ranks share them. Sums are
@@ -99,6 +100,7 @@ class COHORT_API WeightedMean {
                                const CallOptions& options = {}) const;
 
  private:
+  // A compensated sum: `low` holds the rounding error of `high`.
   struct Sum {
     double high = 0;
     double low = 0;
@@ -110,7 +112,7 @@ class COHORT_API WeightedMean {
 };
 
 /// Collective. Overwrites each buffer with the root's: parameters, optimiser state and the like.
-/// Types may differ from buffer to buffer, and small buffers travel together. Throws
+/// Types may differ from buffer to buffer, and small buffers share a call. Throws
 /// `MismatchError`, before anything is written, if the ranks' lists differ in a count or a type.
 COHORT_API void broadcast_parameters(const std::vector<Buffer>& buffers, int root = 0,
                                      const Communicator& comm = world(),

@@ -1,4 +1,6 @@
-// For backend authors: C++ views of the call and the host that plugin.h specifies.
+// For backend authors: C++ views of `cohort_call` and `cohort_host`, which plugin.h specifies.
+// "Core" is libcohort, which loads the backend. An "instance" is the backend's object for one
+// communicator.
 #pragma once
 
 #include <chrono>
@@ -15,7 +17,8 @@ namespace cohort {
 
 class DistModel;
 
-/// One validated operation. `cohort_call` in plugin.h lists what core promises about it.
+/// One validated operation. It borrows its buffers from the caller, and none of its methods throws.
+/// `cohort_call` in plugin.h lists what core promises about it.
 class Call {
  public:
   /// Borrows the descriptor, which is valid until the backend's method returns.
@@ -36,13 +39,15 @@ class Call {
   /// The `cudaStream_t` of a call on device memory.
   [[nodiscard]] void* stream() const noexcept { return call_->stream; }
 
-  /// The elements in the largest block between any two ranks; the same on all ranks.
+  /// The number of elements in the largest block between any two ranks. It is the same on all
+  /// ranks.
   [[nodiscard]] std::size_t block_count() const noexcept { return call_->block_count; }
-  /// Where the input is split, evenly or not: the elements that go to `rank`.
+  /// For an operation that splits its input, evenly or not: the number of elements that go to
+  /// `rank`.
   [[nodiscard]] std::size_t input_count(int rank) const noexcept {
     return call_->input_counts != nullptr ? call_->input_counts[rank] : call_->block_count;
   }
-  /// Where the output is split, evenly or not: the elements that come from `rank`.
+  /// For an operation that splits its output, evenly or not: the number of elements from `rank`.
   [[nodiscard]] std::size_t output_count(int rank) const noexcept {
     return call_->output_counts != nullptr ? call_->output_counts[rank] : call_->block_count;
   }
@@ -59,7 +64,8 @@ class Call {
   const cohort_call* call_;
 };
 
-/// Core's services for one instance. A cheap copy that is valid as long as the instance.
+/// Core's services for one instance. It is cheap to copy, and valid as long as the instance. Any
+/// thread may use it, and none of its methods is collective.
 class Host {
  public:
   /// Borrows the table.
@@ -67,21 +73,22 @@ class Host {
 
   /// This process's rank in the instance's communicator.
   [[nodiscard]] int rank() const noexcept { return host_->rank; }
-  /// The number of ranks there.
+  /// The number of ranks in that communicator.
   [[nodiscard]] int world_size() const noexcept { return host_->world_size; }
-  /// This rank's index among those on its node.
+  /// This rank's index among the communicator's ranks on its node.
   [[nodiscard]] int local_rank() const noexcept { return host_->local_rank; }
-  /// The number of those.
+  /// The number of the communicator's ranks on this node.
   [[nodiscard]] int local_size() const noexcept { return host_->local_size; }
   /// The launcher's local rank of this process, by which GPUs are assigned.
   [[nodiscard]] int device_rank() const noexcept { return host_->device_rank; }
-  /// The node of a rank.
+  /// The index of a rank's node.
   [[nodiscard]] int node_of(int rank) const noexcept { return host_->nodes[rank]; }
-  /// Whether this node has more ranks than CPUs, so that waiting should yield rather than spin.
+  /// Whether this node is oversubscribed: it has more ranks than CPUs, so a wait should yield
+  /// rather than spin.
   [[nodiscard]] bool crowded() const noexcept { return host_->crowded != 0; }
   /// A numeric address of this node that the other ranks can reach.
   [[nodiscard]] std::string address() const { return host_->address; }
-  /// The scope's timeout.
+  /// The job's timeout for one call. Core enforces it.
   [[nodiscard]] std::chrono::nanoseconds timeout() const noexcept {
     return std::chrono::nanoseconds(host_->timeout_ns);
   }
@@ -90,7 +97,7 @@ class Host {
   [[nodiscard]] DistModel* parent() const noexcept {
     return static_cast<DistModel*>(host_->parent);
   }
-  /// For a group, the parent's rank of each rank here.
+  /// For a group, the rank that each of its ranks has in the parent. It is empty for the world.
   [[nodiscard]] std::span<const int> parent_ranks() const noexcept {
     return {host_->parent_ranks,
             host_->parent_ranks != nullptr ? static_cast<std::size_t>(world_size()) : 0};
@@ -101,26 +108,28 @@ class Host {
     host_->log(host_->context, level, message.c_str());
   }
 
-  /// One of the settings that the backend listed in `probe`.
+  /// The value of a setting that the backend has listed in `probe`, or nothing if it is unset.
   [[nodiscard]] std::optional<std::string> setting(const std::string& name) const {
     const char* value = host_->setting(host_->context, name.c_str());
     return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
   }
 
-  /// Throws once the job has failed. A constructor that waits for other ranks polls it.
+  /// Throws `std::runtime_error` once the job has failed. A constructor that waits for other ranks
+  /// must poll it.
   void check_job() const {
     cohort_text error;
     check(host_->check_job(host_->context, &error), error);
   }
 
-  /// Stores at most `COHORT_STORE_VALUE_LIMIT` bytes. The store's calls throw once the job has
-  /// failed.
+  /// Puts at most `COHORT_STORE_VALUE_LIMIT` bytes in the key-value store that this communicator's
+  /// ranks share. The store's methods throw `std::runtime_error` once the job has failed.
   void store_set(const std::string& key, std::string_view value) const {
     cohort_text error;
     check(host_->store_set(host_->context, key.c_str(), value.data(), value.size(), &error), error);
   }
 
-  /// Waits for a key. A value above `expected_size` bytes takes a second trip.
+  /// Waits until the key is set, and returns its value. A value of more than `expected_size` bytes
+  /// costs a second request.
   [[nodiscard]] std::string store_get(const std::string& key,
                                       std::size_t expected_size = 16384) const {
     std::string value;
@@ -142,7 +151,8 @@ class Host {
     check(host_->store_delete(host_->context, key.c_str(), &error), error);
   }
 
-  /// Combines `inputs` in order into every one of `outputs`, which may be among the inputs.
+  /// Reduces `count` elements of `inputs`, in their order, and writes the result to each of
+  /// `outputs`. An output may also be an input.
   void reduce(std::span<void* const> outputs, std::span<const void* const> inputs,
               std::size_t count, DataType type, Op op) const {
     host_->reduce(outputs.data(), outputs.size(), inputs.data(), inputs.size(), count,

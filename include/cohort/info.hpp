@@ -1,4 +1,5 @@
-// What this process can run, and what it is running.
+// Describes the backends that this process can run, and the job that it is in. Nothing here is
+// collective.
 #pragma once
 
 #include <string>
@@ -10,9 +11,9 @@ namespace cohort {
 
 /// One backend that was found.
 struct BackendInfo {
-  std::string name;     ///< What `Parallel` takes.
-  std::string path;     ///< Empty for one that is built in or registered in this process.
-  std::string version;  ///< Of the library behind it, such as "Open MPI 4.1.4".
+  std::string name;     ///< The string to pass to `Parallel`.
+  std::string path;     ///< The plugin's file; empty if it is built in or registered.
+  std::string version;  ///< The version of the library that it uses, such as "Open MPI 4.1.4".
   std::string problem;  ///< Why it cannot run here; empty if it can.
 };
 
@@ -23,17 +24,18 @@ struct BackendInfo {
 /// The names of the backends that can run here.
 [[nodiscard]] COHORT_API std::vector<std::string> available_backends();
 
-/// This machine's name.
+/// This node's hostname.
 [[nodiscard]] COHORT_API std::string hostname();
 
 /// The library's version, such as "1.0.0".
 [[nodiscard]] COHORT_API std::string version();
 
-/// Prints this rank's backend, place in the job, device and settings to standard output.
+/// Prints this rank's backend, its rank and node, its device and the settings to standard output.
 COHORT_API void show_config();
 
-/// What every rank is doing, and the last calls of those that differ. Not collective: any thread of
-/// any rank may ask. Ranks that do not answer within half a second are listed as such.
+/// A report of what every rank is doing, with the last calls of the ranks that differ from the
+/// rest. Any thread of any rank may ask for it. It lists the ranks that do not answer within half a
+/// second.
 [[nodiscard]] COHORT_API std::string job_report();
 
 }  // namespace cohort

@@ -2,6 +2,8 @@
  *
  * A plugin is a shared object, libcohort_<name>.so, that exports cohort_plugin_entry and does not
  * link libcohort. C++ authors subclass DistModel (dist_model.hpp) and never see these tables.
+ * Below, "core" is libcohort, and an "instance" is the backend's state for one communicator: the
+ * world, which is all ranks of the job, or a group of them.
  *
  * Structs that start with `size` only ever grow at the end. Read a field only if `size` covers it;
  * a missing function counts as NULL. */
@@ -38,7 +40,7 @@ typedef struct cohort_text {
   char text[1024];
 } cohort_text;
 
-/* A borrowed, flat view. */
+/* A view of `count` contiguous elements, which the backend borrows until the call is complete. */
 typedef struct cohort_buffer {
   void* data;
   uint64_t count;
@@ -48,7 +50,7 @@ typedef struct cohort_buffer {
   int32_t reserved;
 } cohort_buffer;
 
-/* What the ranks must agree on for one call. Compare it as 24 opaque bytes. */
+/* A call's signature: what the ranks must agree on. Compare it as 24 opaque bytes. */
 typedef struct cohort_signature {
   uint64_t count;
   uint32_t sequence;
@@ -72,8 +74,9 @@ typedef struct cohort_signature {
  *
  * COHORT_EXCHANGE is ordered with the collectives and never matches a send or recv. It sends
  * `input` to `destination` while it receives from `source` into `output`; either rank may be -1.
- * The message received may be shorter than `output`. With it, core compares signatures and carries
- * small calls in one round, and derives the missing collectives pairwise. */
+ * The message received may be shorter than `output`. Core uses it for the eager round, in which the
+ * ranks compare signatures and which also carries the data of small calls. Core also derives from
+ * it the collectives that the backend lacks. */
 typedef struct cohort_call {
   uint32_t size;
   int32_t operation; /* cohort_operation */
@@ -99,12 +102,13 @@ typedef struct cohort_host {
   int32_t world_size;
   int32_t local_rank;
   int32_t local_size;
-  int32_t crowded;      /* The job has more ranks than CPUs on this node: yield, do not spin. */
+  /* The node is oversubscribed: the job has more ranks than CPUs on it. Yield, do not spin. */
+  int32_t crowded;
   const int32_t* nodes; /* The node of each rank. */
   const char* address;  /* A numeric address of this node that the other ranks can reach. */
   int64_t timeout_ns;
   void* parent; /* For a group: the instance it is made from, valid during create. Or NULL. */
-  const int32_t* parent_ranks; /* For a group: the rank in `parent` of each rank here. */
+  const int32_t* parent_ranks; /* For a group: the rank in `parent` of each of its ranks. */
 
   void* context; /* The first argument of the functions below. */
   void (*log)(void* context, int level, const char* message);
@@ -138,10 +142,10 @@ enum cohort_backend_flag {
   /* All ranks must share a node. */
   COHORT_ONE_NODE = 1,
   /* The backend learns the ranks from its own launcher, as MPI does. The world's instance is
-   * created before the control plane: during that create the store cannot be used, and the host's
-   * rank fields hold what the environment announced. */
+   * created before core has connected the ranks. During that create the store cannot be used, and
+   * the rank fields of cohort_host hold what the environment has announced. */
   COHORT_OWN_WORLD = 2,
-  /* The training layer goes through its coordinator. */
+  /* GradientSync negotiates the order of its buckets through a Coordinator, as Horovod does. */
   COHORT_NEGOTIATED = 4,
   /* The backend has started something in this process that does not survive a fork. */
   COHORT_FORK_UNSAFE = 8
@@ -150,10 +154,10 @@ enum cohort_backend_flag {
 typedef struct cohort_facts {
   uint32_t size;
   uint32_t flags;       /* cohort_backend_flag */
-  int32_t priority;     /* "auto" takes the highest that all ranks can run, and never 0. */
+  int32_t priority;     /* "auto" chooses the highest that all ranks can run, and never 0. */
   const char* settings; /* The names of the plugin's own settings, separated by spaces; or NULL. */
   cohort_text version;
-  int32_t local_rank_limit; /* "auto" passes it over on a node with more ranks; 0 for no limit. */
+  int32_t local_rank_limit; /* "auto" skips it on a node with more ranks; 0 for no limit. */
 } cohort_facts;
 
 enum cohort_capability_flag {
@@ -165,23 +169,25 @@ enum cohort_capability_flag {
   COHORT_CLOSES_TOGETHER = 2,
   /* Buffers may be CUDA memory. */
   COHORT_TAKES_CUDA_MEMORY = 4,
-  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core stages host
-   * buffers, compares signatures beside the stream, and orders the calls of all instances. A
-   * send or recv goes in pieces of block_count bytes, which match the other side's one by one. */
+  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core copies host
+   * buffers to the GPU and back, compares signatures outside the stream, and orders the calls of
+   * all instances. A send or recv goes in chunks of block_count bytes, which match the other side's
+   * one by one. */
   COHORT_STREAM_ORDERED = 8,
   /* With COHORT_STREAM_ORDERED: a floating-point sum first multiplies by the call's `scale`. */
   COHORT_SCALES_SUMS = 16
 };
 
-/* What an instance does itself. Core derives the rest from what all ranks share. */
+/* What an instance does itself. Core uses the capabilities that all ranks share, and derives the
+ * rest. */
 typedef struct cohort_capabilities {
   uint32_t size;
   uint32_t flags;              /* cohort_capability_flag */
   uint64_t operations;         /* Bit 1 << cohort_operation. The first three are mandatory. */
   uint16_t reductions[32];     /* For each cohort_type, bit 1 << cohort_op. */
   uint64_t max_bytes;          /* No buffer of a call is larger; 0 for no limit. */
-  uint64_t reduce_piece_bytes; /* Reductions run fastest in pieces of this size; 0 for whole. */
-  uint64_t eager_bytes; /* With COHORT_EXCHANGE: the payload that may ride in the first round. */
+  uint64_t reduce_piece_bytes; /* Reductions are fastest in chunks of this size; 0 for none. */
+  uint64_t eager_bytes; /* With COHORT_EXCHANGE: the most data that the eager round may carry. */
   int32_t device;       /* With COHORT_STREAM_ORDERED: the ordinal of the instance's GPU. */
 } cohort_capabilities;
 
@@ -201,14 +207,14 @@ typedef struct cohort_plugin {
   /* Returns when the output is complete. A stream-ordered backend returns once it has enqueued,
    * and sets *request if `request` is not NULL. */
   int (*submit)(void* instance, const cohort_call* call, void** request, cohort_text* error);
-  /* The clean end. It is skipped once the job has failed. */
+  /* Ends the instance in an orderly way, before destroy. It is skipped once the job has failed. */
   int (*finalize)(void* instance, cohort_text* error);
   /* Frees the instance without waiting for other ranks. */
   void (*destroy)(void* instance);
 
   /* Optional. */
 
-  /* Fills in the facts, which arrive zeroed. Fails if the backend cannot run on this machine.
+  /* Fills in the facts, which arrive zeroed. Fails if the backend cannot run on this node.
    * It must not start anything that a fork would break. */
   int (*probe)(cohort_facts* facts, cohort_text* error);
   /* Changes the capabilities, which arrive as the mandatory operations and float32 sum. */
@@ -222,8 +228,8 @@ typedef struct cohort_plugin {
   int (*allocate)(void* instance, uint64_t bytes, void** data, void** handle, cohort_text* error);
   void (*release)(void* handle);
 
-  /* For COHORT_OWN_WORLD: the command that starts `nproc` copies of a program on this node, up to
-   * the program's name, one argument per line. */
+  /* For COHORT_OWN_WORLD: writes the command that starts `nproc` copies of a program on this node,
+   * one argument per line. Core appends the program. */
   int (*launch_command)(int nproc, cohort_text* command, cohort_text* error);
   /* Called once as a process exits with status 0, after its instances are gone. */
   void (*at_exit)(void);
@@ -237,7 +243,7 @@ typedef struct cohort_plugin {
 
   /* Called from another thread while `at_exit` waits for other ranks, to name them in a warning
    * and at the timeout. One waiting rank stores up to `capacity` of them and returns their number;
-   * the others, and a rank that does not know yet, return 0. Where none can know, each stores the
+   * the others, and a rank that does not know yet, return 0. If no rank can know, each stores the
    * single value -1. */
   size_t (*missing_at_exit)(int32_t* ranks, size_t capacity);
 } cohort_plugin;
@@ -245,8 +251,9 @@ typedef struct cohort_plugin {
 /* The one symbol that a plugin exports. The table lives as long as the process. */
 COHORT_API const cohort_plugin* cohort_plugin_entry(void);
 
-/* For applications, from libcohort: makes a table that is linked into the program known by its
- * name, ahead of any file. Returns a cohort_plugin_status. */
+/* An application calls this function of libcohort to register a table that is linked into the
+ * program. Core copies the table, whose name then takes precedence over any plugin file. Not
+ * collective. Returns a cohort_plugin_status. */
 COHORT_API int cohort_register_plugin(const cohort_plugin* plugin, cohort_text* error);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-// Which samples each rank reads. docs/training.md has examples.
+// Decides which samples each rank reads. docs/training.md has examples.
 #pragma once
 
 #include <cstddef>
@@ -13,23 +13,23 @@ namespace detail {
 struct SamplerView;
 }
 
-/// What happens to samples that do not divide evenly.
+/// What happens if the number of ranks does not divide the number of samples.
 enum class Tail : std::uint8_t {
   pad,    ///< The first samples are repeated until every rank has as many.
   drop,   ///< The last samples are left out.
   exact,  ///< Each sample is used once, so some ranks get one fewer. Use it for evaluation.
 };
 
-/// How a `DistributedSampler` orders and deals the samples.
+/// How a `DistributedSampler` orders the samples and divides them among the ranks.
 struct SamplerOptions {
-  /// Gives each epoch an order of its own. If unset: yes, except for `from_order`.
+  /// Whether each epoch has a different random order. The default is true, except for `from_order`.
   std::optional<bool> shuffle{};
   std::uint64_t seed = 0;  ///< The same on every rank.
   Tail tail = Tail::pad;
 
-  /// Set both to shard among other ranks than the world's, such as a group's. If unset, each call
-  /// uses the world of the scope that is open at that time, and throws `Error` if there is none
-  /// though a launcher announces several ranks.
+  /// Set both to divide the samples among ranks other than the world's, such as a group's. If they
+  /// are unset, each call uses the world of the job that this process is in at that time. Outside a
+  /// job, the call throws `Error` if a launcher has announced several ranks.
   std::optional<int> rank{};
   std::optional<int> world_size{};
 };
@@ -40,12 +40,12 @@ struct Batch {
   std::size_t global_size = 0;       ///< The number of samples on all ranks together.
 };
 
-/// Deals each epoch's order out to the ranks: position p goes to rank p % world size. The order
-/// depends on the seed and the epoch alone, not on the number of ranks or the standard library.
-/// Nothing here communicates, and bad arguments throw `Error`.
+/// Divides each epoch's order of samples among the ranks: position p goes to rank p % world size.
+/// The order depends on the seed and the epoch alone, not on the number of ranks or the standard
+/// library. Nothing here communicates, and bad arguments throw `Error`.
 class COHORT_API DistributedSampler {
  public:
-  /// Samples 0 to `count` - 1.
+  /// A sampler of the indices from 0 to `count` - 1.
   explicit DistributedSampler(std::size_t count, const SamplerOptions& options = {});
 
   /// Shards an order of your own, which is the same on every rank. It is not shuffled by default.
@@ -65,9 +65,10 @@ class COHORT_API DistributedSampler {
   [[nodiscard]] std::vector<std::size_t> indices(std::uint64_t epoch = 0,
                                                  std::size_t consumed = 0) const;
 
-  /// This rank's share of each global batch, from batch `first` on. All ranks get as many batches,
-  /// and a full one holds exactly `global_size` samples on any number of ranks. A short last batch
-  /// is padded until the ranks divide it or it is full, dropped, or kept, as `tail` says.
+  /// This rank's share of each global batch, from batch `first` on. All ranks get the same number
+  /// of batches, and a full one holds exactly `global_size` samples on any number of ranks. A short
+  /// last batch is dropped, kept or padded, as `tail` says. Padding stops once the batch is full or
+  /// divides evenly among the ranks.
   [[nodiscard]] std::vector<Batch> batches(std::uint64_t epoch, std::size_t global_size,
                                            std::size_t first = 0) const;
 

@@ -1,4 +1,4 @@
-// Stopping all ranks at the same step when one of them is preempted.
+// Stops all ranks at the same step when one of them is preempted.
 #pragma once
 
 #include <csignal>
@@ -10,8 +10,8 @@
 
 namespace cohort {
 
-/// While it lives, the listed signals ask the job to stop instead of ending this process.
-/// One may exist at a time.
+/// While this object lives, the listed signals only record a request to stop, which the training
+/// loop polls with `agreed`. A process may have one such object at a time.
 class COHORT_API StopRequest {
  public:
   /// Installs the handlers. Not collective. Throws `Error` for a signal that cannot be caught.
@@ -25,7 +25,8 @@ class COHORT_API StopRequest {
   /// Asks for a stop from this rank, as a signal would. Not collective.
   void request() noexcept;
 
-  /// Collective. Whether any rank has been asked to stop; the same answer on all of them.
+  /// Collective. Whether any rank has been asked to stop. All ranks get the same answer. Throws as
+  /// `Communicator`'s operations do.
   [[nodiscard]] bool agreed(const Communicator& comm = world(), const CallOptions& options = {});
 
  private:

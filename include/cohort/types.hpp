@@ -1,4 +1,4 @@
-// The vocabulary of every call: element types, operators, devices and per-call options.
+// The types that every call uses: element types, operators, devices and per-call options.
 #pragma once
 
 #include <array>
@@ -65,7 +65,8 @@ enum class Operation : std::uint8_t {
   send_recv = COHORT_SEND_RECV,
 };
 
-/// Whether the backend does something itself, core builds it from other calls, or neither can.
+/// Whether the backend implements an operation, core derives it from other operations, or neither
+/// is possible.
 enum class Support : std::uint8_t { native, derived, unsupported };
 
 /// An operator with optional scaling: `postscale * op(prescale * x)`. An `Op` converts to it.
@@ -82,7 +83,7 @@ struct Reduction {
 
 /// The host, or one GPU.
 struct Device {
-  /// Which of the two it is.
+  /// The kind of memory that the device has.
   enum class Kind : std::uint8_t { cpu = COHORT_MEMORY_HOST, cuda = COHORT_MEMORY_CUDA };
 
   Kind kind = Kind::cpu;
@@ -105,11 +106,13 @@ constexpr int calling_line(int line = __builtin_LINE()) noexcept { return line; 
 /// The last argument of every operation.
 struct CallOptions {
   void* stream = nullptr;            ///< The `cudaStream_t` that orders a call on device buffers.
-  std::optional<Seconds> timeout{};  ///< Replaces the scope's timeout for this call.
-  const char* file = detail::calling_file();  ///< Shown in errors. Must outlive the scope.
-  int line = detail::calling_line();          ///< Shown with `file`.
+  std::optional<Seconds> timeout{};  ///< Replaces `Options::timeout` for this call.
+  /// The call site, which errors show. The string must live until the job has ended.
+  const char* file = detail::calling_file();
+  int line = detail::calling_line();  ///< The call site's line.
 
-  /// Leave it as it is: it lets a later library add fields, and still serve this program.
+  /// Do not set this. It tells a later library, which may have more fields, which of them this
+  /// program knows.
   std::uint32_t size = sizeof(CallOptions);
 };
 
@@ -138,8 +141,8 @@ inline constexpr DataType data_type_of = [] {
 
 /// Bytes per element.
 constexpr std::size_t size_of(DataType type) noexcept {
-  constexpr std::uint64_t one_digit_each =
-      0x84'22'88'44'22'11'11;  // From the last type to the first.
+  // Hexadecimal digit n, counted from the right, is the size of the type whose value is n.
+  constexpr std::uint64_t one_digit_each = 0x84'22'88'44'22'11'11;
   return (one_digit_each >> (4U * (static_cast<unsigned>(type) & 15U))) & 15U;
 }
 

@@ -1,4 +1,5 @@
-// Workers that start by re-executing the program, for parents that have threads or use CUDA.
+// Workers that start by executing the program again. Use them where a fork is unsafe, because the
+// parent has threads or has started CUDA.
 #pragma once
 
 #include <functional>
@@ -19,7 +20,7 @@ namespace detail {
 using WorkerBody = std::function<std::string(int local_rank, std::string_view arguments)>;
 COHORT_API void register_worker(const std::string& name, WorkerBody body);
 
-// Calls `fn` and encodes its result; nothing for void.
+// Calls `fn` and returns its encoded result, which is empty for void.
 template <class Fn>
 std::string encode_result(const Fn& fn) {
   using Result = std::remove_cvref_t<decltype(fn())>;
@@ -61,7 +62,8 @@ class Worker {
   Result (*function_)(int, Args...);
 };
 
-/// In a re-executed worker, runs its `Worker` and exits. Anywhere else, returns at once.
+/// In a process that was started for a `Worker`, runs that worker and exits. In any other process
+/// it returns at once.
 COHORT_API void run_if_worker();
 
 }  // namespace cohort

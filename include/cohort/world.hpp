@@ -1,7 +1,8 @@
-// The current world, and free functions that forward to it. communicator.hpp documents each one.
+// The communicator of all ranks, and free functions that forward to it. communicator.hpp says for
+// each whether it is collective, what it borrows and what it throws.
 //
-// Outside a scope they act as a world of one, except that an operation throws `Error` if the
-// environment announces several ranks.
+// Outside a scope (see `Parallel`) they act as if this process were the only rank, except that an
+// operation throws `Error` if a launcher has announced several ranks.
 #pragma once
 
 #include <optional>
@@ -16,7 +17,8 @@ namespace detail {
 COHORT_API const Communicator& current();
 }  // namespace detail
 
-/// All ranks of the open scope. The handle throws on use once that scope has ended.
+/// The communicator of all ranks of the open scope. Not collective. The handle throws `Error` on
+/// use once that scope has ended.
 [[nodiscard]] inline Communicator world() { return detail::current(); }
 
 [[nodiscard]] inline int get_rank() { return detail::current().get_rank(); }

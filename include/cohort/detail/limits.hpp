@@ -1,5 +1,6 @@
-// Words for a system call that a resource limit has stopped: which limit, its value, and the
-// remedy. It is header-only, so that core and the plugins say the same.
+// Builds the part of an error message that names the resource limit behind a failed system call,
+// its value, and the remedy. It is header-only, so that the plugins can use it without linking
+// libcohort.
 #pragma once
 
 #include <fcntl.h>
@@ -17,7 +18,7 @@
 
 namespace cohort::detail {
 
-/// "the limit on <what> is <value> (ulimit -<flag>)", in the shell's unit, or nothing if the
+/// Returns "the limit on <what> is <value> (ulimit -<flag>)", in the shell's unit, or "" if the
 /// resource is unlimited.
 template <class Resource>
 std::string name_ulimit(Resource resource, const char* what, char flag, bool in_kib) {
@@ -43,7 +44,8 @@ inline bool is_out_of_mappings() {
   return most != 0 && lines + 16 >= most;
 }
 
-/// The limit behind a failed mapping or allocation, and its remedy; nothing if none is set.
+/// Names the limit behind a failed mapping or allocation, and its remedy. Returns "" if none is
+/// set.
 inline std::string name_memory_limit() {
   if (is_out_of_mappings()) {
     return "the limit on memory mappings is reached; raise it with sysctl vm.max_map_count, or "
@@ -54,20 +56,23 @@ inline std::string name_memory_limit() {
   return limit.empty() ? "" : limit + "; raise it";
 }
 
+/// The bytes of address space that a large mapping must leave free for small allocations.
 inline constexpr std::size_t spare_address_space = 1 << 20;
 
-/// Whether a mapping would leave some address space under `ulimit -v`. If it took the last, the
-/// next small allocation would fail, perhaps on a thread that cannot report it. Sets errno if not.
+/// Whether a mapping of `bytes` would leave `spare_address_space` free under `ulimit -v`. Otherwise
+/// the next small allocation might fail, perhaps on a thread that cannot report it. If it returns
+/// false, errno is ENOMEM.
 inline bool leaves_address_space(std::size_t bytes) {
   rlimit limit{};
   if (::getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return true;
-  // A trial mapping could starve another thread for a moment, so count instead.
+  // A trial mapping could make another thread's allocation fail, so this reads the size in use.
   std::size_t pages = 0;
   std::ifstream("/proc/self/statm") >> pages;
   errno = ENOMEM;
   return (pages * ::getpagesize()) + bytes + spare_address_space <= limit.rlim_cur;
 }
 
+/// The size of a new thread's stack, in bytes.
 inline std::size_t default_stack_size() {
   pthread_attr_t defaults;
   std::size_t stack = 0;
@@ -77,7 +82,7 @@ inline std::size_t default_stack_size() {
   return stack;
 }
 
-/// The limit behind a thread or process that could not start, and its remedy.
+/// Names the limit that kept a thread or process from starting, and its remedy.
 inline std::string name_task_limit() {
   // A thread whose stack cannot be mapped fails with the same code as one thread too many.
   const std::size_t stack = default_stack_size();
@@ -88,7 +93,7 @@ inline std::string name_task_limit() {
     return (limit.empty() ? "free some memory" : limit) + ", or lower a thread's stack of " +
            std::to_string(stack / 1024) + " KiB (ulimit -s)";
   }
-  ::munmap(trial, stack + (1 << 20));
+  ::munmap(trial, stack + spare_address_space);
   const std::string limit = name_ulimit(RLIMIT_NPROC, "processes and threads", 'u', false);
   const std::string tasks =
       limit.empty() ? "the limit on processes and threads is reached; raise the cgroup's "
@@ -99,7 +104,7 @@ inline std::string name_task_limit() {
   return memory.empty() ? tasks : tasks + ". Or else " + memory;
 }
 
-/// The limit that an `errno` value stands for, and its remedy; nothing if it stands for none.
+/// Names the limit that causes an `errno` value, and its remedy. Returns "" if no limit does.
 /// `EAGAIN` is taken to come from starting a thread or a process.
 inline std::string name_limit(int code) {
   switch (code) {
@@ -121,8 +126,8 @@ inline std::string name_limit(int code) {
   }
 }
 
-/// The limits that are too low for a usual MPI to start so many ranks, or close to it, and the
-/// remedy; nothing if there are none. An MPI that meets one aborts or hangs without naming it.
+/// Names the limits that are too low, or nearly so, for a typical MPI to start so many ranks.
+/// Returns "" if there are none. An MPI that hits one aborts or hangs without naming it.
 inline std::string name_limits_near_mpi(int ranks) {
   std::string found;
   const auto below = [&](auto resource, rlim_t enough, const char* what, char flag, bool in_kib) {
@@ -139,7 +144,7 @@ inline std::string name_limits_near_mpi(int ranks) {
   return found.empty() ? "" : "MPI may be unable to start: " + found + "raise it";
 }
 
-/// What the system says of an `errno` value, followed by `name_limit`.
+/// The system's message for an `errno` value, followed by `name_limit`.
 inline std::string describe_errno(int code) {
   const std::string limit = name_limit(code);
   return std::generic_category().message(code) + (limit.empty() ? "" : "; " + limit);

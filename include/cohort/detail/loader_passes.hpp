@@ -1,5 +1,5 @@
-// What the header-only libtorch data loader needs from libcohort. Not for applications. Nothing
-// here is collective or waits for another rank.
+// The functions of libcohort that the header-only libtorch data loader calls. They are not for
+// applications. Nothing here is collective or waits for another rank.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +9,10 @@
 
 namespace cohort::detail {
 
-/// A digest of how many collectives the sampler's ranks have made together. Ranks at the same point
-/// of a program get the same one, so it tells which of their passes over the data belong together.
-/// It is 0 if that cannot be known, or if the sampler's order is the same in every epoch.
+/// A digest of the number of collectives that the sampler's ranks have made together. Ranks at the
+/// same point of a program get the same digest, so it tells which of their passes over the data
+/// should be in the same epoch. It is 0 if that number cannot be known, or if the sampler's order
+/// is the same in every epoch.
 COHORT_API std::uint64_t current_moment(const DistributedSampler& sampler);
 
 /// One rank's pass over a sampler's batches.
@@ -19,11 +20,12 @@ struct LoaderPass {
   std::size_t global_size = 0;
   std::uint64_t epoch = 0;
   std::size_t first_batch = 0;
-  std::uint64_t moment = 0;  ///< When it began.
+  std::uint64_t moment = 0;  ///< `current_moment` at the start of the pass.
 };
 
-/// Tells the control plane, which warns if another rank is in a different epoch. Call it once: when
-/// a collective has been made during the pass, or else, with `is_quiet`, at the end of its data.
+/// Reports a pass to the job's control server, which warns if another rank is in a different epoch.
+/// Call it once for each pass: as soon as a collective has been made during it, or, with
+/// `is_quiet`, at its end if none was.
 COHORT_API void report_pass(const DistributedSampler& sampler, const LoaderPass& pass,
                             bool is_quiet);
 

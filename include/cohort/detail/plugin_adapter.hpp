@@ -1,8 +1,10 @@
-// Builds the C table from a DistModel subclass, and stops exceptions at the boundary.
-// Part of dist_model.hpp; include that instead.
+// Builds the C table of plugin.h from a DistModel subclass, and keeps exceptions from crossing it.
+// This file is part of dist_model.hpp; include that instead.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <concepts>
 #include <cstring>
 #include <exception>
 #include <type_traits>
@@ -10,10 +12,12 @@
 namespace cohort {
 namespace detail {
 
+// Cuts off what does not fit.
 inline void copy_text(std::string_view from, cohort_text& to) noexcept {
   to.text[from.copy(to.text, sizeof to.text - 1)] = '\0';
 }
 
+// Calls `fn`, and turns an exception into a `cohort_plugin_status` and a message in `error`.
 template <class Fn>
 int guarded(cohort_text* error, const Fn& fn) noexcept {
   try {
@@ -31,6 +35,7 @@ int guarded(cohort_text* error, const Fn& fn) noexcept {
 
 inline DistModel& model_of(void* instance) noexcept { return *static_cast<DistModel*>(instance); }
 
+// Calls the model's method for the call's operation.
 inline void dispatch(DistModel& model, const cohort_call& call) {
   using Method = void (DistModel::*)(const Call&);
   // In the order of cohort_operation. COHORT_SEND_RECV never reaches a backend.
@@ -59,7 +64,8 @@ inline void dispatch(DistModel& model, const cohort_call& call) {
 template <class Signature, class Owner>
 std::bool_constant<!std::is_same_v<Owner, DistModel>> is_own(Signature Owner::*);
 
-// False too where the subclass has only some other method of that name, such as a socket's send.
+// Whether `Model` overrides a method of DistModel. It is false if `Model` has only an unrelated
+// method of that name, such as a socket's `send`.
 #define COHORT_OVERRIDES(method, Signature) \
   requires { requires decltype(detail::is_own<Signature>(&Model::method))::value; }
 
@@ -171,8 +177,8 @@ inline void add_requests(cohort_plugin& table) noexcept {
 
 }  // namespace detail
 
-/// The C table for a backend class, to export or to pass to `cohort_register_plugin`. `name` must
-/// outlive it.
+/// The C table for a backend class, to export or to pass to `cohort_register_plugin`. The table
+/// borrows `name`, which must outlive it.
 template <std::derived_from<DistModel> Model>
 cohort_plugin make_plugin(const char* name) noexcept {
   static_assert(!std::is_abstract_v<Model>, "a backend must override all seven mandatory methods");

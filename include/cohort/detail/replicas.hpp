@@ -1,4 +1,5 @@
-// What the header-only libtorch adapter needs from libcohort. None of it is for applications.
+// The functions of libcohort with which the header-only libtorch adapter keeps the ranks' models
+// equal. They are not for applications.
 #pragma once
 
 #include <string>
@@ -13,14 +14,14 @@ class GradientSync;
 
 namespace detail {
 
-/// Collective. Fails the job with a `MismatchError` that shows the first item in which the ranks
-/// differ.
+/// Collective. If the ranks' `items` differ, it fails the job with a `MismatchError` that names
+/// `caller` and shows the first difference.
 COHORT_API void require_agreement(const Communicator& comm, std::string_view caller,
                                   const std::vector<std::string>& items,
                                   const CallOptions& options);
 
-/// Collective. `check_replicas`, with an error that calls each buffer by its entry in `names`.
-/// Ranks whose names differ have diverged too.
+/// Collective. Does what `check_replicas` does, but its error calls each buffer by its entry in
+/// `names`. Different names also count as a difference.
 COHORT_API void check_named_replicas(const std::vector<ConstBuffer>& buffers,
                                      const std::vector<std::string>& names,
                                      const Communicator& comm, const CallOptions& options);

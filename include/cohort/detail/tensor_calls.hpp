@@ -1,4 +1,5 @@
-// What the header-only libtorch adapter needs from libcohort to move tensors. Not for applications.
+// The functions of libcohort with which the header-only libtorch adapter moves tensors. They are
+// not for applications.
 #pragma once
 
 #include <string>
@@ -40,7 +41,7 @@ COHORT_API void broadcast_described(const std::vector<Buffer>& buffers,
 COHORT_API void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
                                       const CallOptions& options);
 
-/// Logs a warning that every rank of `comm` has come to, on its first rank only.
+/// Logs a warning on rank 0 of `comm` only. Use it for a warning that all ranks would give.
 COHORT_API void warn_on_first_rank(std::string_view text, const Communicator& comm);
 
 }  // namespace cohort::detail

@@ -6,12 +6,14 @@
 
 namespace cohort::detail {
 
-/// Only a thread of the application may call the world's instance and its groups, and only while
-/// that thread is in a call to cohort. Given a `request`, `submit` starts the call and does not
-/// wait; `request_test` advances it, and `request_free` follows its end.
+/// The backend may be called only by one of the application's own threads, and only while that
+/// thread is inside a call to cohort. This holds for the world's instance and for its groups. Given
+/// a `request`, `submit` starts the call and does not wait; `request_test` advances it, and
+/// `request_free` is called after it has ended.
 inline constexpr std::uint32_t needs_application_thread = 1U << 31U;
 
-/// With the above: only the thread that created the world's instance may.
+/// Together with `needs_application_thread`: only the thread that created the world's instance may
+/// call the backend.
 inline constexpr std::uint32_t needs_creating_thread = 1U << 30U;
 
 }  // namespace cohort::detail
