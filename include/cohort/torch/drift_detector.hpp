@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "cohort/detail/tensor_calls.hpp"
-#include "cohort/torch/exchange.hpp"
+#include "cohort/torch/exchange_status.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/gradient_changes.hpp"
 
@@ -43,27 +43,29 @@ class DriftDetector {
   }
 
   // Call it before an exchange. It sets this rank's flags in `status`.
-  void report(Status& status, int rank) {
+  void report(ExchangeStatus& status, int rank) {
     const bool stepped =
         has_noted_ && std::ranges::any_of(gradients_, &Gradient::parameter_was_written);
-    status.set(stepped ? Status::stepped : Status::not_stepped, rank);
+    status.set(stepped ? ExchangeStatus::stepped : ExchangeStatus::not_stepped, rank);
     was_requested_ = std::exchange(is_requested_, false);
     if (!exchanges_since_request_ || has_warned_) return;
     const std::uint64_t age = ++*exchanges_since_request_;
-    if (std::has_single_bit(age) || age % 1024 == 0) status.set(Status::wants_drift_check, rank);
+    if (std::has_single_bit(age) || age % 1024 == 0)
+      status.set(ExchangeStatus::wants_drift_check, rank);
   }
 
   // Collective. Call it after an exchange. It compares the parameters of the ranks that have data,
   // if `status` gives a reason to. Once it has thrown `Error`, it compares them in each step until
   // they are equal again.
-  void check(const Status& status, bool has_data, const Communicator& group,
+  void check(const ExchangeStatus& status, bool has_data, const Communicator& group,
              const CallOptions& call) {
     const bool is_out_of_step =
-        has_failed_ || status.differs_among_ranks(Status::stepped, Status::idle) ||
-        (status.any(Status::wants_drift_check) &&
-         status.differs_among_ranks(Status::has_two_counts, Status::not_due));
-    const bool is_suspect = status.any(Status::wants_drift_check) ||
-                            (status.any(Status::stepped) && status.any(Status::not_stepped));
+        has_failed_ || status.differs_among_ranks(ExchangeStatus::stepped, ExchangeStatus::idle) ||
+        (status.any(ExchangeStatus::wants_drift_check) &&
+         status.differs_among_ranks(ExchangeStatus::has_two_counts, ExchangeStatus::not_due));
+    const bool is_suspect =
+        status.any(ExchangeStatus::wants_drift_check) ||
+        (status.any(ExchangeStatus::stepped) && status.any(ExchangeStatus::not_stepped));
     if (!is_out_of_step && (!is_suspect || has_warned_)) return;
 
     std::vector<at::Tensor> parameters;

@@ -124,12 +124,12 @@ class EarlierResults {
   // Collective. Call it after an exchange. It corrects the gradient so that the previous result
   // counts exactly once, even if the ranks have changed that result or some that held it have
   // entered `join` since.
-  void correct_carried_result(Gradient& gradient, std::size_t index, const Status& status,
+  void correct_carried_result(Gradient& gradient, std::size_t index, const ExchangeStatus& status,
                               Exchange& exchange, const CallOptions& call) const {
-    if (status.has(Status::altered, index)) {
+    if (status.has(ExchangeStatus::altered, index)) {
       check_altered_sum(gradient, status, exchange, call);
-    } else if (status.has(Status::carried, index) && combine_ != Combine::adasum &&
-               status.count_without(Status::joined) < holders_) {
+    } else if (status.has(ExchangeStatus::carried, index) && combine_ != Combine::adasum &&
+               status.count_without(ExchangeStatus::joined) < holders_) {
       add_part(gradient, gradient.share_at_join, exchange);
     }
   }
@@ -164,21 +164,22 @@ class EarlierResults {
   // Collective. A result that was changed in place counts once if all ranks made the same change.
   // After an optimiser's step each rank may have written its own gradient into it instead, and then
   // each rank's value counts in full.
-  void check_altered_sum(const Gradient& gradient, const Status& status, Exchange& exchange,
+  void check_altered_sum(const Gradient& gradient, const ExchangeStatus& status, Exchange& exchange,
                          const CallOptions& call) const {
     const int rank = exchange.group().get_rank();
     const at::Tensor& altered = gradient.altered_sum;
-    const bool is_common =
-        !first_difference({altered}, !status.has(Status::joined, rank), exchange.group(), call);
-    if (is_common && !status.any(Status::idle)) return;
-    if (!is_common && combine_ == Combine::sum && !status.any(Status::stepped)) {
+    const bool is_common = !first_difference({altered}, !status.has(ExchangeStatus::joined, rank),
+                                             exchange.group(), call);
+    if (is_common && !status.any(ExchangeStatus::idle)) return;
+    if (!is_common && combine_ == Combine::sum && !status.any(ExchangeStatus::stepped)) {
       throw Error("the ranks have changed the summed gradient of " + gradient.name +
                   " in different ways; reset it before setting it by hand");
     }
     at::Tensor rest;
     if (altered.defined()) {
-      const double sent = status.has(Status::idle, rank) ? 1 : 1 / divisor();
-      const double due = is_common ? 1 / divisor_for(status.count_without(Status::joined)) : 1;
+      const double sent = status.has(ExchangeStatus::idle, rank) ? 1 : 1 / divisor();
+      const double due =
+          is_common ? 1 / divisor_for(status.count_without(ExchangeStatus::joined)) : 1;
       rest = altered * (due - sent);
     }
     add_part(gradient, rest, exchange);

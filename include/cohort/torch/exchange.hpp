@@ -2,8 +2,8 @@
 //
 // Every exchange reduces all buckets, even on a rank whose backward pass has failed, so the ranks'
 // calls always match. Three extra elements in the last bucket, the summary, say whether any rank
-// has something unusual to report. Only then do the ranks also merge their `Status`, and after a
-// failure gather its cause.
+// has something unusual to report. Only then do the ranks also merge their `ExchangeStatus`, and
+// after a failure gather its cause.
 #pragma once
 
 #include <algorithm>
@@ -16,85 +16,11 @@
 #include <vector>
 
 #include "cohort/gradient_sync.hpp"
+#include "cohort/torch/exchange_status.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/reducer_options.hpp"
 
 namespace cohort::detail {
-
-// Flags for each rank and for each gradient. An exchange merges them over the ranks by bitwise OR.
-class Status {
- public:
-  enum RankFlag : std::uint16_t {
-    aborted = 1,             // The rank's pass or exchange has failed, so all discard the buckets.
-    involved = 2,            // If the exchange is aborted, the failure affects this rank's step.
-    joined = 4,              // The rank has run out of data, and is in `join`.
-    idle = 8,                // The rank has run no backward pass in this step.
-    stepped = 16,            // The rank has data, and wrote its parameters since the last exchange.
-    not_stepped = 32,        // The rank has data, and did not write them.
-    wants_drift_check = 64,  // The rank asks for a comparison of the parameters.
-    has_two_counts = 128,    // The rank's two counts of passes differ; see `PassCount`.
-    not_due = 256,           // The rank is here although neither count has reached a full step.
-  };
-  enum GradientFlag : std::uint8_t {
-    used = 1,      // The gradient is defined.
-    late = 2,      // Autograd added to it after it was sent.
-    dense = 4,     // It is sent as a sparse tensor, but is a dense one.
-    altered = 8,   // It includes an earlier sum that the application has changed in place.
-    carried = 16,  // It includes the last exchange's result.
-  };
-
-  Status(int ranks, std::size_t gradients) : ranks_(ranks), flags_(ranks + gradients) {}
-
-  void set(RankFlag flag, int rank) { flags_[rank] |= flag; }
-  void set(GradientFlag flag, std::size_t index) { flags_[ranks_ + index] |= flag; }
-  [[nodiscard]] bool has(RankFlag flag, int rank) const { return (flags_[rank] & flag) != 0; }
-  [[nodiscard]] bool has(GradientFlag flag, std::size_t index) const {
-    return (flags_[ranks_ + index] & flag) != 0;
-  }
-
-  [[nodiscard]] bool any(RankFlag flag) const {
-    return std::any_of(flags_.begin(), flags_.begin() + ranks_,
-                       [&](std::uint16_t flags) { return (flags & flag) != 0; });
-  }
-
-  // Whether some ranks have `flag` and some do not, leaving out those that have `exempt`. In a
-  // status that was not merged, only this rank has any flags, so the answer is false.
-  [[nodiscard]] bool differs_among_ranks(RankFlag flag, RankFlag exempt) const {
-    std::array<bool, 2> seen{};
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (flags_[rank] != 0 && !has(exempt, rank)) seen[has(flag, rank) ? 1 : 0] = true;
-    }
-    return seen[0] && seen[1];
-  }
-
-  [[nodiscard]] std::optional<int> first_without(RankFlag flag) const {
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (!has(flag, rank)) return rank;
-    }
-    return std::nullopt;
-  }
-
-  [[nodiscard]] int count_without(RankFlag flag) const {
-    return static_cast<int>(
-        std::count_if(flags_.begin(), flags_.begin() + ranks_,
-                      [&](std::uint16_t flags) { return (flags & flag) == 0; }));
-  }
-
-  // Whether this rank has nothing to report. If that is so on all ranks, and all or none have
-  // stepped, the status need not be merged.
-  [[nodiscard]] bool is_usual() const {
-    return !any(aborted) && !any(joined) && !any(idle) && !any(wants_drift_check) &&
-           !any(has_two_counts) &&
-           std::all_of(flags_.begin() + ranks_, flags_.end(),
-                       [](std::uint16_t flags) { return (flags & ~carried) == used; });
-  }
-
-  [[nodiscard]] Buffer buffer() { return flags_; }
-
- private:
-  int ranks_;
-  std::vector<std::uint16_t> flags_;
-};
 
 // Owns the buckets and their group. Call its methods with grad mode off, from one thread at a time.
 class Exchange {
@@ -149,13 +75,13 @@ class Exchange {
   // Collective. Completes an exchange whose slots have all been sent, and merges `status` if any
   // rank has something to report. If a rank has aborted, it returns the error to throw, and the
   // buckets hold garbage.
-  [[nodiscard]] std::optional<Error> finish(Status& status) {
+  [[nodiscard]] std::optional<Error> finish(ExchangeStatus& status) {
     const CallOptions call = on_current_stream(device_, call_);
     // A rank that aborts cannot run Adasum in the background. So with Adasum the status is merged
     // first, and the buckets are reduced only if no rank has aborted.
     if (combine_ != Combine::adasum) {
-      std::array<bool, 3> own{!status.is_usual(), status.any(Status::stepped),
-                              status.any(Status::not_stepped)};
+      std::array<bool, 3> own{!status.is_usual(), status.any(ExchangeStatus::stepped),
+                              status.any(ExchangeStatus::not_stepped)};
       summary_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
       sync_->ready(0, call);
       sync_->finish(call);
@@ -164,7 +90,7 @@ class Exchange {
       if (!any[0] && !(any[1] && any[2])) return std::nullopt;
     }
     group_.all_reduce(status.buffer(), Op::bit_or, call_);
-    if (status.any(Status::aborted)) return failure_of_peers();
+    if (status.any(ExchangeStatus::aborted)) return failure_of_peers();
     if (combine_ == Combine::adasum) {
       for (std::size_t slot = 0; slot < slot_count_; ++slot) sync_->ready(slot, call);
       sync_->finish(call);
@@ -175,7 +101,7 @@ class Exchange {
   // On a rank that has failed, starts the calls that match the other ranks' `finish`. It does not
   // wait for those ranks, since they may first need this one in another collective. The next call
   // on this object must be `wait_for_aborted`.
-  void abort(Status status, const std::string& cause) {
+  void abort(ExchangeStatus status, const std::string& cause) {
     if (combine_ != Combine::adasum) {
       const CallOptions call = on_current_stream(device_, call_);
       summary_.fill_(1);
@@ -191,12 +117,12 @@ class Exchange {
 
   // Waits for the calls that `abort` has started, and returns their merged status. Returns nothing
   // if there are none.
-  std::optional<Status> wait_for_aborted() {
+  std::optional<ExchangeStatus> wait_for_aborted() {
     if (!aborted_) return std::nullopt;
     if (combine_ != Combine::adasum) sync_->finish(on_current_stream(device_, call_));
     aborted_->merging.wait();
     aborted_->gathering.wait();
-    Status status = std::move(aborted_->status);
+    ExchangeStatus status = std::move(aborted_->status);
     aborted_.reset();
     return status;
   }
@@ -237,9 +163,9 @@ class Exchange {
   static constexpr std::size_t cause_bytes = 512;
 
   struct AbortedExchange {
-    AbortedExchange(Status mine, std::vector<std::uint8_t> texts)
+    AbortedExchange(ExchangeStatus mine, std::vector<std::uint8_t> texts)
         : status(std::move(mine)), causes(std::move(texts)) {}
-    Status status;
+    ExchangeStatus status;
     std::vector<std::uint8_t> causes;
     Work merging;
     Work gathering;

@@ -116,8 +116,7 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // changed the gradients differently on different ranks, so that all step with the same ones.
   void reconcile_gradients(const std::vector<at::Tensor>& parameters) {
     const Lock lock(*this);
-    // A rank in `join` takes part only in exchanges, so the comparison is skipped while there is
-    // one.
+    // The comparison is skipped while any rank is in `join`, which takes part only in exchanges.
     if (!is_joining_ && !has_joined_ranks_ &&
         changes_need_exchange(gradients_, options_.combine == Combine::sum, group(), call_)) {
       exchange(true);
@@ -222,7 +221,7 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     return hook != nullptr && &hook->reducer == this;
   }
 
-  [[nodiscard]] Status blank_status() const {
+  [[nodiscard]] ExchangeStatus blank_status() const {
     return {group().get_world_size(), gradients_.size()};
   }
 
@@ -306,8 +305,7 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     results_.unstash_shares();
   }
 
-  // A nested backward may add to a gradient again, and must not write to a bucket that is in
-  // flight.
+  // A nested backward may add to a gradient again, but must not write to a bucket in flight.
   void on_nested_backward() override {
     const Lock lock(*this);
     for (Gradient& gradient : gradients_) {
@@ -358,14 +356,14 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   // Sends the gradients that the hooks have not sent, and returns this rank's status. Unless
   // `may_skip` is set, it throws `Error` for a trainable parameter without a gradient.
-  Status send_remaining(bool may_skip) {
-    Status status = blank_status();
-    status.set(is_joining_ ? Status::joined : Status::involved, group().get_rank());
-    if (!has_unexchanged_) status.set(Status::idle, group().get_rank());
+  ExchangeStatus send_remaining(bool may_skip) {
+    ExchangeStatus status = blank_status();
+    status.set(is_joining_ ? ExchangeStatus::joined : ExchangeStatus::involved, group().get_rank());
+    if (!has_unexchanged_) status.set(ExchangeStatus::idle, group().get_rank());
     if (!count_.is_due()) {
-      status.set(Status::not_due, group().get_rank());
+      status.set(ExchangeStatus::not_due, group().get_rank());
     } else if (count_.is_ambiguous()) {
-      status.set(Status::has_two_counts, group().get_rank());
+      status.set(ExchangeStatus::has_two_counts, group().get_rank());
     }
     if (!has_unexchanged_) results_.note_unshared_sums();
     if (!is_joining_) drift_.report(status, group().get_rank());
@@ -373,21 +371,22 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
       Gradient& gradient = gradients_[index];
       const at::Tensor& value = gradient.value();
       if (gradient.is_sent || value.defined()) {
-        status.set(Status::used, index);
+        status.set(ExchangeStatus::used, index);
       } else if (!may_skip && gradient.parameter.requires_grad()) {
         throw Error("parameter " + gradient.name +
                     " got no gradient in this step; if the model can skip parameters, set "
                     "find_unused");
       }
-      if (gradient.late_part().defined()) status.set(Status::late, index);
-      if (has_unexchanged_ && gradient.altered_sum.defined()) status.set(Status::altered, index);
-      if (gradient.is_carried) status.set(Status::carried, index);
+      if (gradient.late_part().defined()) status.set(ExchangeStatus::late, index);
+      if (has_unexchanged_ && gradient.altered_sum.defined())
+        status.set(ExchangeStatus::altered, index);
+      if (gradient.is_carried) status.set(ExchangeStatus::carried, index);
       if (gradient.is_sent) {
         gradient.require_as_sent();
         continue;
       }
       if (value.defined() && !value.is_sparse() && !gradient.view.defined()) {
-        status.set(Status::dense, index);
+        status.set(ExchangeStatus::dense, index);
       }
       results_.reduce_to_share(gradient);
       send(gradient);
@@ -397,8 +396,8 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   // Collective. Makes the step's exchange, and returns its status. If any rank has failed it
   // throws, except on a rank in `join`, where the status has the flag `aborted` instead.
-  Status exchange(bool may_skip) {
-    Status status = blank_status();
+  ExchangeStatus exchange(bool may_skip) {
+    ExchangeStatus status = blank_status();
     try {
       wait_for_aborted_exchange();
       status = send_remaining(may_skip);
@@ -426,33 +425,33 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   // Collective. Makes the further calls that `status` asks for, puts the combined gradients in
   // `grad()`, and ends the step.
-  void apply_results(const Status& status) {
-    const std::optional<int> active = status.first_without(Status::joined);
+  void apply_results(const ExchangeStatus& status) {
+    const std::optional<int> active = status.first_without(ExchangeStatus::joined);
     drift_.check(status, !is_joining_, group(), call_);
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
       Gradient& gradient = gradients_[index];
       results_.correct_carried_result(gradient, index, status, exchange_, call_);
-      if (status.has(Status::late, index)) {
+      if (status.has(ExchangeStatus::late, index)) {
         exchange_.add_late_parts(gradient.view, gradient.late_part());
-      } else if (status.has(Status::used, index) && !gradient.view.defined()) {
+      } else if (status.has(ExchangeStatus::used, index) && !gradient.view.defined()) {
         const at::Tensor total = exchange_.combine_rows(gradient);
-        gradient.value() = status.has(Status::dense, index) ? total.to_dense() : total;
+        gradient.value() = status.has(ExchangeStatus::dense, index) ? total.to_dense() : total;
       }
     }
-    has_joined_ranks_ = active && status.any(Status::joined);
+    has_joined_ranks_ = active && status.any(ExchangeStatus::joined);
     if (has_joined_ranks_) last_with_data_ = active;
     if (active && after_exchange_) {
-      after_exchange_(status.first_without(Status::idle).value_or(*active), group());
+      after_exchange_(status.first_without(ExchangeStatus::idle).value_or(*active), group());
     }
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
       Gradient& gradient = gradients_[index];
-      if (status.has(Status::used, index) && gradient.view.defined()) {
+      if (status.has(ExchangeStatus::used, index) && gradient.view.defined()) {
         gradient.unpack(options_.gradient_as_bucket_view);
       }
       gradient.mark_as_result();
       gradient.is_sent = false;
     }
-    results_.note_exchange(active ? status.count_without(Status::joined)
+    results_.note_exchange(active ? status.count_without(ExchangeStatus::joined)
                                   : group().get_world_size());
     drift_.note_parameters();
     leave_pass();
@@ -460,8 +459,8 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     end_step(active.has_value());
     // A second count of passes (see `PassCount`) causes exchanges of its own, so it is kept only if
     // all ranks with data have one.
-    if (!status.has(Status::has_two_counts, group().get_rank()) ||
-        status.differs_among_ranks(Status::has_two_counts, Status::joined)) {
+    if (!status.has(ExchangeStatus::has_two_counts, group().get_rank()) ||
+        status.differs_among_ranks(ExchangeStatus::has_two_counts, ExchangeStatus::joined)) {
       return;
     }
     count_ = count.wrapped();
@@ -489,9 +488,9 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
         gradient.move_out_of_bucket();
       }
       for (const std::size_t slot : unsent) exchange_.send(slot);
-      Status status = blank_status();
-      status.set(Status::aborted, group().get_rank());
-      if (involved) status.set(Status::involved, group().get_rank());
+      ExchangeStatus status = blank_status();
+      status.set(ExchangeStatus::aborted, group().get_rank());
+      if (involved) status.set(ExchangeStatus::involved, group().get_rank());
       exchange_.abort(std::move(status), cause);
     } catch (...) {
       // The job has failed, and every later call says so. The caller has an error to throw already.
@@ -505,8 +504,8 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // Waits for an exchange that this rank has aborted, if there is one. The step ends if the failure
   // involved this model on any rank.
   void wait_for_aborted_exchange() {
-    const std::optional<Status> status = exchange_.wait_for_aborted();
-    if (status && status->any(Status::involved)) end_step(false, has_unexchanged_);
+    const std::optional<ExchangeStatus> status = exchange_.wait_for_aborted();
+    if (status && status->any(ExchangeStatus::involved)) end_step(false, has_unexchanged_);
   }
 
   // Takes part in one exchange with zeros, for `join`. Returns whether that has left gradients to
@@ -524,7 +523,7 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     for (const Gradient& gradient : gradients_) gradient.value().reset();
     // Otherwise the optimiser would apply their last gradients in every step.
     ignored_.reset_gradients();
-    const bool was_aborted = exchange(true).any(Status::aborted);
+    const bool was_aborted = exchange(true).any(ExchangeStatus::aborted);
     has_joined_ranks_ |= was_aborted;
     return !was_aborted && has_joined_ranks_;
   }
