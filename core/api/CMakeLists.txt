@@ -1,1 +1,2 @@
-target_sources(cohort_core PRIVATE c_api.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp)
+target_sources(cohort_core PRIVATE 
+  c_api.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp work.cpp world.cpp)

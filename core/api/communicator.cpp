@@ -6,14 +6,22 @@
 
 #include <algorithm>
 
+#include "api/work.hpp"
+#include "call/description.hpp"
+#include "group/allocation.hpp"
 #include "group/group.hpp"
+#include "group/values.hpp"
 
 namespace cohort {
+namespace {
+
+Work start(detail::Group& group, detail::Request&& request) {
+  return detail::WorkAccess::handle(group.call_async(std::move(request)));
+}
+
+}  // namespace
 
 using detail::Purpose;
-
-Communicator::Communicator(std::shared_ptr<detail::Group> group) noexcept
-    : group_(std::move(group)) {}
 
 detail::Group& Communicator::group() const {
   if (group_ == nullptr) throw Error("this communicator has been moved from");
@@ -33,15 +41,15 @@ std::vector<int> Communicator::ranks_on_node() const { return group().topology()
 std::string Communicator::backend() const { return group().job().backend.name; }
 Device Communicator::device() const { return group().job().device; }
 Support Communicator::support(Operation operation) const {
-  return group().engine().support(operation);
+  return group().capabilities().support(operation);
 }
 Support Communicator::support(DataType type, Op op) const {
-  return group().engine().support(type, op);
+  return group().capabilities().support(type, op);
 }
 
 int Communicator::get_local_rank() const {
   const detail::Topology& topology = group().topology();
-  return topology.is_world() ? group().job().local_rank : topology.local_rank;
+  return topology.is_world() ? group().job().placement.local_rank : topology.local_rank;
 }
 
 int Communicator::to_world_rank(int rank) const {
@@ -163,134 +171,132 @@ void Communicator::recv(Buffer out, int source, const CallOptions& options) cons
 
 void Communicator::send_recv(ConstBuffer in, int destination, Buffer out, int source,
                              const CallOptions& options) const {
-  group()
-      .send_recv_async({Operation::send, options, in, {}, {}, destination},
-                       {Operation::recv, options, {}, out, {}, source}, true)
-      .wait();
+  group().send_recv({Operation::send, options, in, {}, {}, destination},
+                    {Operation::recv, options, {}, out, {}, source});
 }
 
 // Async operations.
 
 Work Communicator::barrier_async(const CallOptions& options) const {
-  return group().call_async({Operation::barrier, options});
+  return start(group(), {Operation::barrier, options});
 }
 
 Work Communicator::all_reduce_async(Buffer data, Reduction op, const CallOptions& options) const {
-  return group().call_async({Operation::all_reduce, options, data, data, op});
+  return start(group(), {Operation::all_reduce, options, data, data, op});
 }
 
 Work Communicator::all_reduce_async(AsyncInput in, Buffer out, Reduction op,
                                     const CallOptions& options) const {
-  return group().call_async({Operation::all_reduce, options, in, out, op});
+  return start(group(), {Operation::all_reduce, options, in, out, op});
 }
 
 Work Communicator::all_reduce_list_async(const std::vector<Buffer>& buffers, Reduction op,
                                          const CallOptions& options) const {
-  return group().call_async(
-      {Operation::all_reduce, options, {}, {}, op, -1, {}, {}, Purpose::list, buffers});
+  return start(group(),
+               {Operation::all_reduce, options, {}, {}, op, -1, {}, {}, Purpose::list, buffers});
 }
 
 Work Communicator::broadcast_async(Buffer data, int root, const CallOptions& options) const {
-  return group().call_async({Operation::broadcast, options, data, data, {}, root});
+  return start(group(), {Operation::broadcast, options, data, data, {}, root});
 }
 
 Work Communicator::broadcast_async(AsyncInput in, Buffer out, int root,
                                    const CallOptions& options) const {
-  return group().call_async({Operation::broadcast, options, in, out, {}, root});
+  return start(group(), {Operation::broadcast, options, in, out, {}, root});
 }
 
 Work Communicator::reduce_async(Buffer data, Reduction op, int root,
                                 const CallOptions& options) const {
-  return group().call_async({Operation::reduce, options, data, data, op, root});
+  return start(group(), {Operation::reduce, options, data, data, op, root});
 }
 
 Work Communicator::reduce_async(AsyncInput in, Buffer out, Reduction op, int root,
                                 const CallOptions& options) const {
-  return group().call_async({Operation::reduce, options, in, out, op, root});
+  return start(group(), {Operation::reduce, options, in, out, op, root});
 }
 
 Work Communicator::all_gather_async(AsyncInput in, Buffer out, const CallOptions& options) const {
-  return group().call_async({Operation::all_gather, options, in, out});
+  return start(group(), {Operation::all_gather, options, in, out});
 }
 
 Work Communicator::all_gather_v_async(AsyncInput in, Buffer out, Counts counts,
                                       const CallOptions& options) const {
-  return group().call_async({Operation::all_gather_v, options, in, out, {}, -1, {}, counts});
+  return start(group(), {Operation::all_gather_v, options, in, out, {}, -1, {}, counts});
 }
 
 Work Communicator::gather_async(AsyncInput in, Buffer out, int root,
                                 const CallOptions& options) const {
-  return group().call_async({Operation::gather, options, in, out, {}, root});
+  return start(group(), {Operation::gather, options, in, out, {}, root});
 }
 
 Work Communicator::gather_v_async(AsyncInput in, Buffer out, Counts counts, int root,
                                   const CallOptions& options) const {
-  return group().call_async({Operation::gather_v, options, in, out, {}, root, {}, counts});
+  return start(group(), {Operation::gather_v, options, in, out, {}, root, {}, counts});
 }
 
 Work Communicator::scatter_async(AsyncInput in, Buffer out, int root,
                                  const CallOptions& options) const {
-  return group().call_async({Operation::scatter, options, in, out, {}, root});
+  return start(group(), {Operation::scatter, options, in, out, {}, root});
 }
 
 Work Communicator::scatter_v_async(AsyncInput in, Buffer out, Counts counts, int root,
                                    const CallOptions& options) const {
-  return group().call_async({Operation::scatter_v, options, in, out, {}, root, counts});
+  return start(group(), {Operation::scatter_v, options, in, out, {}, root, counts});
 }
 
 Work Communicator::reduce_scatter_async(AsyncInput in, Buffer out, Reduction op,
                                         const CallOptions& options) const {
-  return group().call_async({Operation::reduce_scatter, options, in, out, op});
+  return start(group(), {Operation::reduce_scatter, options, in, out, op});
 }
 
 Work Communicator::reduce_scatter_v_async(AsyncInput in, Buffer out, Counts counts, Reduction op,
                                           const CallOptions& options) const {
-  return group().call_async({Operation::reduce_scatter_v, options, in, out, op, -1, counts});
+  return start(group(), {Operation::reduce_scatter_v, options, in, out, op, -1, counts});
 }
 
 Work Communicator::all_to_all_async(AsyncInput in, Buffer out, const CallOptions& options) const {
-  return group().call_async({Operation::all_to_all, options, in, out});
+  return start(group(), {Operation::all_to_all, options, in, out});
 }
 
 Work Communicator::all_to_all_v_async(AsyncInput in, Buffer out, Counts in_counts,
                                       Counts out_counts, const CallOptions& options) const {
-  return group().call_async(
-      {Operation::all_to_all_v, options, in, out, {}, -1, in_counts, out_counts});
+  return start(group(), {Operation::all_to_all_v, options, in, out, {}, -1, in_counts, out_counts});
 }
 
 Work Communicator::send_async(AsyncInput in, int destination, const CallOptions& options) const {
-  return group().call_async({Operation::send, options, in, {}, {}, destination});
+  return start(group(), {Operation::send, options, in, {}, {}, destination});
 }
 
 Work Communicator::recv_async(Buffer out, int source, const CallOptions& options) const {
-  return group().call_async({Operation::recv, options, {}, out, {}, source});
+  return start(group(), {Operation::recv, options, {}, out, {}, source});
 }
 
 Work Communicator::send_recv_async(AsyncInput in, int destination, Buffer out, int source,
                                    const CallOptions& options) const {
-  return group().send_recv_async({Operation::send, options, in, {}, {}, destination},
-                                 {Operation::recv, options, {}, out, {}, source});
+  return detail::WorkAccess::handle(
+      group().send_recv_async({Operation::send, options, in, {}, {}, destination},
+                              {Operation::recv, options, {}, out, {}, source}));
 }
 
 // Values, groups and memory.
 
 void Communicator::broadcast_bytes(std::string& bytes, const char* type, int root,
                                    const CallOptions& options) const {
-  group().broadcast_bytes(bytes, type, root, options);
+  detail::broadcast_bytes(group(), bytes, type, root, options);
 }
 
 std::vector<std::string> Communicator::all_gather_bytes(const std::string& bytes, const char* type,
                                                         const CallOptions& options) const {
-  return group().all_gather_bytes(bytes, type, Purpose::value, options);
+  return detail::all_gather_bytes(group(), bytes, type, Purpose::value, options);
 }
 
 std::optional<Communicator> Communicator::new_group(const std::vector<int>& ranks,
                                                     const CallOptions& options) const {
-  auto made = group().make_group({.operation = Operation::barrier,
-                                  .options = options,
-                                  .purpose = Purpose::new_group,
-                                  .ranks = ranks},
-                                 [&] { return ranks; });
+  auto made = group().make_subgroup({.operation = Operation::barrier,
+                                     .options = options,
+                                     .purpose = Purpose::new_group,
+                                     .ranks = ranks},
+                                    [&] { return ranks; });
   return made != nullptr ? std::optional(Communicator(std::move(made))) : std::nullopt;
 }
 
@@ -308,12 +314,12 @@ std::optional<Communicator> Communicator::split(int color, int key,
     });
     return ranks;
   };
-  auto made = group().make_group({.operation = Operation::all_gather,
-                                  .options = options,
-                                  .in = ours,
-                                  .out = all,
-                                  .purpose = Purpose::split},
-                                 same_color);
+  auto made = group().make_subgroup({.operation = Operation::all_gather,
+                                     .options = options,
+                                     .in = ours,
+                                     .out = all,
+                                     .purpose = Purpose::split},
+                                    same_color);
   return made != nullptr ? std::optional(Communicator(std::move(made))) : std::nullopt;
 }
 
@@ -330,9 +336,9 @@ std::shared_ptr<void> Communicator::allocate_elements(std::size_t count, DataTyp
   constexpr std::size_t byte_limit = std::size_t{1} << 46U;
   if (count > byte_limit / size_of(type)) {
     throw Error(fmt::format("allocate at {}: {} elements of {} are more than the limit of 64 TiB",
-                            detail::name_place(options.file, options.line), count, name_of(type)));
+                            detail::name_call_site(options), count, name_of(type)));
   }
-  return group().allocate(count * size_of(type), options);
+  return detail::allocate(group(), count * size_of(type), options);
 }
 
 }  // namespace cohort

@@ -34,7 +34,7 @@ void show_config() {
       "  backend: {} ({})\n  launcher: {}\n  host: {} ({})\n  device: {}\n",
       version(), comm.get_rank(), comm.get_world_size(), comm.get_local_rank(),
       comm.get_nproc_per_node(), comm.get_node_rank(), comm.get_nnodes(), job.backend.name,
-      job.backend.facts.version.text, job.launcher, hostname(), job.address,
+      job.backend.facts.version.text, job.placement.launcher, hostname(), job.placement.address,
       where.kind == Device::Kind::cpu ? "cpu" : fmt::format("cuda:{}", where.index));
   for (const auto& [name, value] : job.settings.given) {
     text += fmt::format("  {}: {}\n", name, name == "token" ? "(hidden)" : value);
@@ -47,13 +47,13 @@ std::string job_report() {
   using namespace detail;
   const std::shared_ptr<Group> open = current_world();
   if (open == nullptr) return "no scope is open in this process";
-  Client& client = open->job().control();
+  Client& client = open->job().control;
   const std::uint64_t request = client.new_request();
   client.send(Inquiry{Inquiry::Reason::report, request});
   if (auto report = client.await_reply(request, deadline_in(std::chrono::seconds(2))))
     return *report;
   client.forget(request);
-  if (const Failure* failure = client.failure()) return "the job has failed: " + failure->message;
+  if (client.failure().is_set()) return "the job has failed: " + client.failure().get().message;
   return client.is_retired() ? "rank 0 has left its scope"
                              : "rank 0 is not responding (stopped or cut off)";
 }

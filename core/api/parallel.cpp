@@ -1,3 +1,4 @@
+// Parallel, initialize and finalize: each either joins a job or hands over to the Spawner.
 #include "cohort/parallel.hpp"
 
 #include <fmt/format.h>
@@ -5,6 +6,7 @@
 
 #include <atomic>
 
+#include "os/forced_exit.hpp"
 #include "os/text.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
@@ -90,8 +92,9 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
   }
   Group& world = *state_->world;
   if (world.is_closed()) throw_scope_ended();
-  const std::string result = run_in_scope(world, [&] { return body(world.job().local_rank); });
-  world.job().raise_if_unseen();
+  const std::string result =
+      run_in_scope(world, [&] { return body(world.job().placement.local_rank); });
+  world.job().failure.raise_if_untold();
   return has_result ? gather_results(world, result) : std::vector<std::string>();
 }
 
@@ -105,11 +108,17 @@ void initialize(const std::string& backend, const Options& options) {
   join(backend, settings, launch);
 }
 
+bool is_initialized() noexcept { return is_scope_open(); }
+
+ForcedExitHandler set_forced_exit_handler(ForcedExitHandler handler) noexcept {
+  return forced_exit_handler.exchange(handler);
+}
+
 void finalize() {
   const std::shared_ptr<Group> world = current_world();
   if (world == nullptr) return;
   close_scope(*world);
-  world->job().raise_if_unseen();
+  world->job().failure.raise_if_untold();
 }
 
 }  // namespace cohort

@@ -1,26 +1,33 @@
-// One call on its way from the public API to a backend.
+// The arguments of one call, as plain data on their way from the public API to a backend.
 #pragma once
 
-#include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "call/traits.hpp"
 #include "cohort/buffer.hpp"
 #include "cohort/plugin.h"
-#include "health/recorder.hpp"
 
 namespace cohort::detail {
 
-class DeviceWork;
+/// Which public function made a call, where its operation does not tell. `results` gathers what the
+/// ranks' functions returned to `Parallel::run`, and `value` is one of the `_value` functions.
+enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, results, value };
 
+/// A signature's flags hold the `Purpose`, and whether the buffers are device memory.
+inline constexpr std::uint8_t purpose_mask = 0x0F;
+inline constexpr std::uint8_t on_device_flag = 0x10;
+
+/// It borrows everything that it points to.
 struct Request {
   Operation operation;
   CallOptions options;
   ConstBuffer in{};
   Buffer out{};
   Reduction reduction{};
-  int root = -1;  ///< Also the peer of a send or recv.
-  /// Per rank, where an uneven call splits that buffer.
+  int root = -1;  ///< For a send or recv, the other rank.
+  /// The elements for each rank, where an uneven operation splits that buffer.
   Counts in_counts{};
   Counts out_counts{};
   Purpose purpose = Purpose::plain;
@@ -29,40 +36,51 @@ struct Request {
   /// What the buffers hold, for the ranks to compare. For Purpose::value it is the mangled name of
   /// a C++ type; otherwise it is empty or in words, such as a tensor's shape.
   std::string_view value_type{};
-  /// Runs after the operation as part of the same call, so in order and under its deadline.
-  const std::function<void()>* then = nullptr;
 
-  // Filled in by `validate`.
+  // `validate` fills in the rest.
 
+  /// What all ranks must agree on.
   cohort_signature signature{};
-  /// The elements in the largest block; for all_to_all_v, only of this rank's.
+  /// The elements in the largest block; for all_to_all_v, in the largest that this rank sends.
   std::size_t block = 0;
 
-  bool is_queued = false;  ///< Set by `Lane`, unless the caller's thread runs it at once.
-
-  /// Set by `DeviceCalls`, unless the call goes straight onto the caller's stream.
-  DeviceWork* device_work = nullptr;
+  [[nodiscard]] const OperationTraits& traits() const { return traits_of(operation); }
+  [[nodiscard]] bool is_on_device() const { return in.device().kind != Device::Kind::cpu; }
 };
 
-constexpr bool is_reduction(Operation operation) {
-  return operation == Operation::all_reduce || operation == Operation::reduce ||
-         operation == Operation::reduce_scatter || operation == Operation::reduce_scatter_v;
-}
+/// A request with its own copies of the counts and lists, for a call that outlasts the function
+/// that made it. Reusing one for a like call allocates nothing.
+class StoredRequest {
+ public:
+  StoredRequest() = default;
+  StoredRequest(const StoredRequest&) = delete;
+  StoredRequest& operator=(const StoredRequest&) = delete;
 
-/// Throws an `Error` for bad arguments. Otherwise it empties the buffers that this rank does not
-/// use, and works out the signature.
-void validate(Request& request, int rank, int size);
+  void assign(const Request& request) {
+    request_ = request;
+    request_.in_counts = keep(request.in_counts, in_counts_);
+    request_.out_counts = keep(request.out_counts, out_counts_);
+    request_.list = keep(request.list, list_);
+    request_.ranks = keep(request.ranks, ranks_);
+    request_.value_type = keep(request.value_type, value_type_);
+  }
 
-/// Refuses a send_recv whose halves overlap, or that is with this rank on one side only.
-void validate_pair(const Request& send, const Request& recv, int rank);
+  [[nodiscard]] Request& get() { return request_; }
+  [[nodiscard]] const Request& get() const { return request_; }
 
-/// Why a type and operator cannot be reduced, or null.
-const char* objection_to(DataType type, Op op);
+ private:
+  template <class View, class Container>
+  static View keep(View view, Container& container) {
+    if (view.empty()) return {};
+    container.assign(view.begin(), view.end());
+    return View(container.data(), container.size());
+  }
 
-/// "[3, 0, 2]"
-std::string name_counts(Counts counts);
-
-/// The arguments that the signature holds only as a digest, in words.
-std::string describe_details(const Request& request);
+  Request request_{Operation::barrier, {}};
+  std::vector<std::size_t> in_counts_, out_counts_;
+  std::vector<Buffer> list_;
+  std::vector<int> ranks_;
+  std::string value_type_;
+};
 
 }  // namespace cohort::detail

@@ -1,17 +1,38 @@
-// Who belongs to a communicator, and where they run.
+// Where this rank runs, and which ranks belong to each of its communicators.
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace cohort::detail {
 
-struct Topology {
-  /// `world_ranks` lists the members in their order, and `world_nodes` has every world rank's node.
-  Topology(std::string name, std::vector<int> world_ranks, int own_world_rank,
-           const std::vector<int>& world_nodes);
+/// The id of the world, and the first part of every group's.
+inline constexpr std::string_view world_id = "world";
 
-  static Topology world(int rank, const std::vector<int>& nodes);
+/// This rank's position in its job. The default is a world of one.
+struct Placement {
+  int rank = 0;
+  std::vector<int> nodes{0};  ///< The node of each world rank.
+  /// As the launcher numbers this node's ranks, which is what GPUs are assigned by.
+  int local_rank = 0;
+  bool is_oversubscribed = false;     ///< This node has more ranks than CPUs.
+  std::string address = "127.0.0.1";  ///< Where the other ranks can reach this node.
+  std::string launcher = "none";
+
+  [[nodiscard]] int world_size() const { return static_cast<int>(nodes.size()); }
+};
+
+/// The members of one communicator.
+struct Topology {
+  /// `world_ranks` lists the members in their order, and includes this rank.
+  Topology(std::string name, std::vector<int> world_ranks, const Placement& placement);
+
+  static Topology world(const Placement& placement);
+
+  /// Some of these members, given by their ranks here.
+  [[nodiscard]] Topology select(std::string name, std::vector<int> ranks,
+                                const Placement& placement) const;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   [[nodiscard]] bool is_world() const;

@@ -11,6 +11,7 @@
 
 #include "control/report.hpp"
 #include "os/system.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -61,21 +62,25 @@ bool is_admitted(const Fd& connection, const Hello& hello, const std::string& se
   return false;
 }
 
-Client::Client(Fd connection, int rank, Seconds node_timeout, Log log)
-    : connection_(std::move(connection)),
-      rank_(rank),
-      node_timeout_(node_timeout),
-      keepalive_(connection_.get(), node_timeout),
-      log_(log),
-      wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!wake_) throw_errno("cannot make an eventfd");
-}
-
 Client::~Client() { stop(); }
 
-void Client::start(Observer& observer) {
+void Client::start(Fd connection, int rank, Seconds node_timeout, Log log, Observer& observer) {
+  connection_ = std::move(connection);
+  rank_ = rank;
+  node_timeout_ = node_timeout;
+  keepalive_.emplace(connection_.get(), node_timeout);
+  log_ = log;
   observer_ = &observer;
-  thread_ = start_thread("cohort-watch", [this] { serve(); });
+  wake_.reset(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!wake_) throw_errno("cannot make an eventfd");
+  try {
+    thread_ = start_thread("cohort-watch", [this] { serve(); });
+  } catch (const Error&) {
+    // The other ranks would otherwise learn only that this one has gone.
+    send(Failed{{Failure::Kind::other, rank,
+                 fmt::format("rank {} {}", rank, text_of(std::current_exception()))}});
+    throw;
+  }
 }
 
 void Client::stop() {
@@ -98,8 +103,8 @@ void Client::send(Message message) {
 
 Welcome Client::await_welcome() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return welcome_ || has_failed_; });
-  if (!welcome_) failure_.raise();
+  changed_.wait(lock, [&] { return welcome_ || failure_.is_set(); });
+  if (!welcome_) failure_.get().raise();
   return std::move(*welcome_);
 }
 
@@ -113,7 +118,8 @@ std::optional<std::string> Client::await_reply(std::uint64_t request, Deadline d
   std::unique_lock lock(mutex_);
   const auto reply = replies_.find(request);
   if (reply == replies_.end()) return std::nullopt;
-  changed_.wait_until(lock, deadline, [&] { return reply->second || has_failed_ || retired_; });
+  changed_.wait_until(lock, deadline,
+                      [&] { return reply->second || failure_.is_set() || retired_; });
   if (!reply->second) return std::nullopt;
   return std::move(replies_.extract(reply).mapped());
 }
@@ -134,8 +140,8 @@ void Client::send_fatal(Message message, Failure fallback) {
 
 const Failure& Client::await_failure() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return has_failed_.load(); });
-  return failure_;
+  changed_.wait(lock, [&] { return failure_.is_set(); });
+  return failure_.get();
 }
 
 void Client::serve() {
@@ -153,24 +159,24 @@ void Client::serve() {
     errno = 0;
     if (polled[1].revents != 0 && !read_messages()) {
       connected = false;
-      lose_server(keepalive_.explains_end(errno));
+      lose_server(keepalive_->explains_end(errno));
     }
     if (Clock::now() < next_tick) continue;
     next_tick = Clock::now() + tick_period;
     observer_->tick();
-    if (connected) keepalive_.look();
+    if (connected) keepalive_->look();
     look_at_server();
   }
 }
 
 void Client::look_at_server() {
-  if (keepalive_.silence() >= node_timeout_) lose_server(true);
+  if (keepalive_->silence() >= node_timeout_) lose_server(true);
   std::unique_lock lock(mutex_);
   if (!fallback_ || Clock::now() < fallback_->first) return;
   lock.unlock();
   // A neighbour that has given up on the lost node a moment sooner breaks this rank's call.
   const bool is_echo = fallback_->second.kind == Failure::Kind::other;
-  if (is_echo && keepalive_.silence() > 0s) lose_server(true);
+  if (is_echo && keepalive_->silence() > 0s) lose_server(true);
   set_failure(fallback_->second, rank_ == 1);
 }
 
@@ -219,12 +225,11 @@ void Client::handle(Message& message) {
 }
 
 void Client::set_failure(const Failure& failure, bool speaks) {
-  if (has_failed_) return;
+  if (failure_.is_set()) return;
   // The observer goes first: the cause is on record before any call can throw it.
   observer_->failed(failure, speaks);
+  failure_.set(failure);
   const std::lock_guard lock(mutex_);
-  failure_ = failure;
-  has_failed_.store(true, std::memory_order_release);
   changed_.notify_all();
 }
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "control/failure_latch.hpp"
 #include "control/messages.hpp"
 #include "os/frames.hpp"
 #include "os/keepalive.hpp"
@@ -37,19 +38,20 @@ class Client {
     virtual void tick() = 0;
     /// The server wants a `Status` with this poll number.
     virtual void polled(std::uint64_t poll) = 0;
-    /// The job has failed. `speaks` says that the server could not print the cause, and that this
-    /// is the rank to do so in its place.
+    /// The job has failed, and the latch is about to be set. `speaks` says that the server could
+    /// not print the cause, and that this is the rank to do so in its place.
     virtual void failed(const Failure& failure, bool speaks) = 0;
   };
 
-  /// Takes the admitted connection of this rank.
-  Client(Fd connection, int rank, Seconds node_timeout, Log log);
+  /// It sets `failure` when the job fails. The world outside any scope never connects its client.
+  explicit Client(FailureLatch& failure) : failure_(failure) {}
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
   ~Client();
 
-  /// Starts the thread. The observer must outlive `stop`.
-  void start(Observer& observer);
+  /// Takes the admitted connection of this rank, and starts the thread. The observer must outlive
+  /// `stop`.
+  void start(Fd connection, int rank, Seconds node_timeout, Log log, Observer& observer);
   /// Ends the thread and the connection.
   void stop();
 
@@ -69,13 +71,12 @@ class Client {
   /// Sends a message that must end in the job's failure. If the server does not answer in time,
   /// `fallback` is taken as the cause.
   void send_fatal(Message message, Failure fallback);
-  /// Waits for the failure that follows `send_fatal`.
+  /// Waits until the latch is set, which follows `send_fatal`.
   const Failure& await_failure();
 
-  /// Null until the job fails.
-  [[nodiscard]] const Failure* failure() const noexcept {
-    return has_failed_.load(std::memory_order_acquire) ? &failure_ : nullptr;
-  }
+  [[nodiscard]] FailureLatch& failure() const noexcept { return failure_; }
+  [[nodiscard]] bool has_started() const noexcept { return observer_ != nullptr; }
+  [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] bool is_retired() const noexcept { return retired_.load(); }
 
   /// Closes the connection in a forked child, where it would hide the parent's death.
@@ -89,10 +90,11 @@ class Client {
   void lose_server(bool is_unreachable);
   void set_failure(const Failure& failure, bool speaks);
 
+  FailureLatch& failure_;
   Fd connection_;
-  int rank_;
-  Seconds node_timeout_;
-  Keepalive keepalive_;
+  int rank_ = 0;
+  Seconds node_timeout_{};
+  std::optional<Keepalive> keepalive_;
   Log log_;
   Observer* observer_ = nullptr;
   FrameReader input_{frame_limit};
@@ -110,8 +112,6 @@ class Client {
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, std::optional<std::string>> replies_;
   std::optional<std::pair<Deadline, Failure>> fallback_;
-  Failure failure_;
-  std::atomic<bool> has_failed_ = false;
   std::atomic<bool> retired_ = false;
   std::atomic<bool> stopping_ = false;
   Fd wake_;

@@ -10,7 +10,13 @@
 namespace cohort::detail {
 
 struct Failure {
-  enum class Kind : std::uint8_t { other, mismatch, peer, timeout };
+  enum class Kind : std::uint8_t {
+    other,
+    mismatch,
+    peer,  ///< A rank died, threw or became unreachable.
+    timeout,
+    left_early,  ///< A rank ended normally, but without a call that the others wait for.
+  };
 
   Kind kind = Kind::other;
   int rank = -1;  ///< The world rank at fault, or -1.
@@ -23,6 +29,7 @@ struct Failure {
       case Kind::mismatch:
         throw MismatchError(message, rank);
       case Kind::peer:
+      case Kind::left_early:
         throw PeerError(message, rank);
       case Kind::timeout:
         throw TimeoutError(message, rank);

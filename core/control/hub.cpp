@@ -394,7 +394,7 @@ void Hub::fail_if_hopeless(int rank, const Wait& wait) {
   if (made >= wait.call.number) return;
   const char* what =
       wait.group == world_id || views_[gone].left ? "left its scope" : "dropped its group";
-  fail({Failure::Kind::peer, gone,
+  fail({Failure::Kind::left_early, gone,
         fmt::format("rank {} {} early, so {} can never finish{}", gone, what, name_wait(wait),
                     wait.group == world_id ? name_last_call(views_[gone]) : "")});
 }

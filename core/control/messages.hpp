@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "call/topology.hpp"
 #include "cohort/plugin.h"
 #include "cohort/types.hpp"
 #include "control/failure.hpp"
@@ -22,9 +23,6 @@ inline constexpr std::uint32_t protocol_version = 3;
 /// The longest frame from a stranger, and from a rank.
 inline constexpr std::size_t hello_limit = 64 << 10;
 inline constexpr std::size_t frame_limit = COHORT_STORE_VALUE_LIMIT + (64 << 10);
-
-/// The id of the world, and the first part of every group's.
-inline constexpr std::string_view world_id = "world";
 
 /// What a rank's final gather is called, which tells that its function has returned.
 inline constexpr std::string_view results_call = "run";

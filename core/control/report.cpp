@@ -174,7 +174,7 @@ Failure explain_mismatch(const RankViews& ranks, const Wait& wait) {
   const auto other = std::find_if_not(calls.begin(), calls.end(), has_returned);
   if (early != calls.end() && other != calls.end()) {
     const Wait stuck{.call = *other->second};
-    return {Failure::Kind::peer, early->first,
+    return {Failure::Kind::left_early, early->first,
             fmt::format("rank {} left its function early, so {} can never finish", early->first,
                         name_wait(stuck))};
   }

@@ -4,158 +4,146 @@
 
 #include <algorithm>
 
-#include "device/patience.hpp"
-#include "os/system.hpp"
-#include "os/text.hpp"
+#include "call/description.hpp"
+#include "device/polling.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 namespace {
 
 // Waking the watcher for each call would cost more than the call, so it looks at intervals.
-constexpr std::chrono::milliseconds period(10);
+constexpr std::chrono::milliseconds watch_period(10);
+
+std::string describe_mismatched(const Request& request) {
+  if (request.operation != Operation::all_to_all_v) return describe_digested(request);
+  return fmt::format("sending {} and expecting {}", name_counts(request.in_counts),
+                     name_counts(request.out_counts));
+}
 
 }  // namespace
 
-Backlog::Queue::Queue(Job& job, const Recorder& channel)
-    : oldest(channel, Recorder::Role::backlog), ticket(job.watch(oldest)) {}
+Backlog::Backlog(const BackendInstance& instance, Watchdog& watchdog)
+    : instance_(instance),
+      watchdog_(watchdog),
+      settings_(instance.services().settings),
+      topology_(instance.topology()),
+      comparison_(instance.services().control, topology_) {}
 
-Backlog::Backlog(const Transport& transport)
-    : transport_(transport),
-      job_(transport.job()),
-      topology_(transport.topology()),
-      agreement_(job_, topology_) {}
-
-bool Backlog::is_compared(const Recorder& channel) const {
-  return job_.settings.checks && topology_.size() > 1 &&
-         channel.identity().kind == Wait::Kind::collective;
+bool Backlog::is_compared(const Recorder& recorder) const {
+  return settings_.checks && topology_.size() > 1 &&
+         recorder.identity().kind == Wait::Kind::collective;
 }
 
-Backlog::Entry& Backlog::push(Recorder& channel, const Request& request) {
+Backlog::Entry& Backlog::push(Recorder& recorder, const Request& request) {
   if (!watcher_.joinable()) watcher_ = start_thread("cohort-gpu", [this] { watch(); });
-  if (is_compared(channel)) collectives_ = &channel;
-  std::list<Entry>& entries = queues_.try_emplace(&channel, job_, channel).first->second.entries;
+  if (is_compared(recorder)) collectives_ = &recorder;
+  std::list<Entry>& entries =
+      queues_.try_emplace(&recorder, watchdog_, &recorder).first->second.entries;
   if (spare_.empty()) spare_.emplace_back();
   entries.splice(entries.end(), spare_, spare_.begin());
   Entry& entry = entries.back();
-  entry.number = channel.entered();
-  entry.claim = claim_of(request, topology_.rank);
-  entry.options = request.options;
-  entry.reduction = request.reduction;
-  entry.purpose = request.purpose;
-  entry.value_type = request.value_type;
-  entry.in_counts.assign(request.in_counts.begin(), request.in_counts.end());
-  entry.out_counts.assign(request.out_counts.begin(), request.out_counts.end());
-  entry.list.assign(request.list.begin(), request.list.end());
-  entry.ranks.assign(request.ranks.begin(), request.ranks.end());
-  entry.launched = entry.on_host = false;
+  entry.number = recorder.entered();
+  entry.request.assign(request);
+  entry.is_enqueued = entry.runs_on_host = false;
   return entry;
 }
 
-Backlog::Place Backlog::add(Recorder& channel, const Request& request) {
+Backlog::CallId Backlog::add(Recorder& recorder, const Request& request) {
   const Lock lock(mutex_);
-  return {&channel, push(channel, request).number};
+  return {&recorder, push(recorder, request).number};
 }
 
-void Backlog::launched(Place place, void* request) {
+void Backlog::set_enqueued(CallId call, void* handle) {
   const Lock lock(mutex_);
-  Entry& entry = queues_.at(place.channel).entries.back();
-  entry.request = request;
-  entry.launched = true;
+  Entry& entry = queues_.at(call.queue).entries.back();
+  entry.handle = handle;
+  entry.is_enqueued = true;
 }
 
-void Backlog::agree(Recorder& channel, const Request& request) {
-  if (!is_compared(channel)) return;
+void Backlog::compare_now(Recorder& recorder, const Request& request) {
+  if (!is_compared(recorder)) return;
   Lock lock(mutex_);
-  Entry& entry = push(channel, request);
-  entry.launched = entry.on_host = true;
-  const Place place{&channel, entry.number};
+  Entry& entry = push(recorder, request);
+  entry.is_enqueued = entry.runs_on_host = true;
+  const CallId call{&recorder, entry.number};
   lock.unlock();
-  hurry(place);
-  poll_until(job_, [&] {
+  compare_soon(call);
+  poll_until(watchdog_.failure(), [&] {
     const Lock again(mutex_);
-    return agreed_ >= place.number;
+    return compared_ >= call.number;
   });
 }
 
-void Backlog::hurry(Place place) {
+void Backlog::compare_soon(CallId call) {
   Lock lock(mutex_);
-  if (place.channel != collectives_ || place.number <= std::max(agreed_, awaited_)) return;
-  awaited_ = place.number;
+  if (call.queue != collectives_ || call.number <= std::max(compared_, awaited_)) return;
+  awaited_ = call.number;
   lock.unlock();
   wake_.notify_one();
 }
 
-bool Backlog::is_done(Place place) {
-  hurry(place);
+bool Backlog::is_done(CallId call) {
+  compare_soon(call);
   const Lock lock(mutex_);
-  Queue& queue = queues_.at(place.channel);
-  retire(*place.channel, queue);
-  return queue.finished >= place.number;
+  Queue& queue = queues_.at(call.queue);
+  remove_finished(*call.queue, queue);
+  return queue.succeeded >= call.number;
 }
 
-void Backlog::wait(Place place) {
-  poll_until(job_, [&] { return is_done(place); });
-}
-
-void Backlog::order(Place place, void* stream) {
+void Backlog::order_stream(CallId call, void* stream) {
   const Lock lock(mutex_);
-  const std::list<Entry>& entries = queues_.at(place.channel).entries;
+  const std::list<Entry>& entries = queues_.at(call.queue).entries;
   const auto entry = std::find_if(entries.rbegin(), entries.rend(),
-                                  [&](const Entry& other) { return other.number <= place.number; });
-  if (entry == entries.rend() || entry->request == nullptr) return;
-  cohort_text error{};
-  const int status = transport_.backend().table.request_order(transport_.instance(), entry->request,
-                                                              stream, &error);
-  if (status != COHORT_PLUGIN_OK) throw Error(error.text);
+                                  [&](const Entry& other) { return other.number <= call.number; });
+  if (entry != entries.rend() && entry->handle != nullptr)
+    instance_.order_stream(entry->handle, stream);
 }
 
-// A channel's calls finish in order.
-void Backlog::retire(const Recorder& channel, Queue& queue) {
-  while (!failed_ && !queue.entries.empty() && queue.entries.front().launched) {
+// A queue's calls finish in order.
+void Backlog::remove_finished(const Recorder& recorder, Queue& queue) {
+  while (!failed_ && !queue.entries.empty() && queue.entries.front().is_enqueued) {
     Entry& entry = queue.entries.front();
-    if (entry.request != nullptr) {
-      const cohort_plugin& table = transport_.backend().table;
+    if (entry.handle != nullptr) {
       try {
-        cohort_text error;
-        const int status = table.request_test(transport_.instance(), entry.request, &error);
-        if (status == COHORT_PLUGIN_FAILED) transport_.raise(status, error);
-        // After the test, because an abort also ends the request.
-        transport_.poll();
-        if (status == COHORT_PLUGIN_PENDING) return;
+        const bool has_finished = instance_.has_finished(entry.handle);
+        // After the test, because an abort also ends the call.
+        instance_.check_background_errors();
+        if (!has_finished) return;
       } catch (const BackendFailure& failure) {
         return fail(queue, entry, Inquiry::Reason::transport, failure.what());
       }
-      table.request_free(transport_.instance(), std::exchange(entry.request, nullptr));
+      instance_.free_request(std::exchange(entry.handle, nullptr));
     }
-    if (is_compared(channel) && agreed_ < entry.number) return;
-    queue.finished = entry.number;
+    if (is_compared(recorder) && compared_ < entry.number) return;
+    queue.succeeded = entry.number;
     queue.oldest.finish();
     spare_.splice(spare_.begin(), queue.entries, queue.entries.begin());
   }
 }
 
-void Backlog::show(Queue& queue, const Entry& entry) {
+void Backlog::show_to_watchdog(Queue& queue, const Entry& entry) {
   if (queue.oldest.in_progress() == entry.number) return;
-  cohort_signature signature = entry.claim.signature;
+  const Request& request = entry.request.get();
+  cohort_signature signature = request.signature;
   queue.oldest.skip_to(entry.number);
-  queue.oldest.enter(signature, entry.options,
-                     entry.options.timeout.value_or(job_.settings.timeout));
+  queue.oldest.enter(signature, request.options,
+                     request.options.timeout.value_or(settings_.timeout));
 }
 
 void Backlog::fail(Queue& queue, const Entry& entry, Inquiry::Reason reason,
                    const std::string& text) {
   failed_ = true;
-  if (job_.has_failed()) return;
-  show(queue, entry);
-  job_.inquire(queue.oldest, reason, text);
+  if (watchdog_.failure().is_set()) return;
+  show_to_watchdog(queue, entry);
+  watchdog_.report_call(queue.oldest, reason, text);
 }
 
-void Backlog::inspect() {
-  for (auto& [channel, queue] : queues_) {
-    retire(*channel, queue);
+void Backlog::poll_queues() {
+  for (auto& [recorder, queue] : queues_) {
+    remove_finished(*recorder, queue);
     if (failed_ || queue.entries.empty()) continue;
     const Entry& entry = queue.entries.front();
-    if (entry.launched && !entry.on_host) show(queue, entry);
+    if (entry.is_enqueued && !entry.runs_on_host) show_to_watchdog(queue, entry);
   }
 }
 
@@ -163,71 +151,54 @@ void Backlog::compare_batch(Lock& lock) {
   if (collectives_ == nullptr || failed_) return;
   Queue& queue = queues_.at(collectives_);
   auto first = queue.entries.end();
-  while (first != queue.entries.begin() && std::prev(first)->number > agreed_) --first;
+  while (first != queue.entries.begin() && std::prev(first)->number > compared_) --first;
   batch_.clear();
-  for (auto entry = first; entry != queue.entries.end() && batch_.size() < Agreement::batch_limit;
-       ++entry) {
-    batch_.push_back(entry->claim);
+  for (auto entry = first;
+       entry != queue.entries.end() && batch_.size() < StoreComparison::batch_limit; ++entry) {
+    batch_.push_back(summarise_call(entry->request.get(), topology_.rank));
   }
   if (batch_.empty()) return;
 
-  // Entries that are not agreed on stay in their list meanwhile.
+  // `first` stays valid, since an entry leaves its list only after it has been compared.
   lock.unlock();
-  const auto verdict = agreement_.settle(batch_, period, [this] {
+  const auto verdict = comparison_.compare(batch_, watch_period, [this] {
     const Lock again(mutex_);
-    inspect();
+    poll_queues();
   });
   lock.lock();
   if (!verdict) {
-    return fail(queue, *first, Inquiry::Reason::transport,
-                "rank 0 has left its scope, and the job's store has gone with it");
+    return fail(queue, *first, Inquiry::Reason::transport, StoreClient::describe_loss());
   }
-  for (std::uint64_t i = 0; i < verdict->agreed; ++i) agreed_ = (first++)->number;
-  if (verdict->differs == 0) return;
+  for (std::uint64_t i = 0; i < verdict->equal_calls; ++i) compared_ = (first++)->number;
+  if (verdict->next_differs == 0) return;
 
-  const Entry& odd = *first;
-  const auto operation = static_cast<Operation>(odd.claim.signature.operation);
-  PastCall call = describe_call(odd.claim.signature);
-  call.number = odd.number;
-  call.where = name_place(odd.options.file, odd.options.line);
-  const std::string details =
-      operation == Operation::all_to_all_v
-          ? fmt::format("sending {} and expecting {}", name_counts(odd.in_counts),
-                        name_counts(odd.out_counts))
-          : describe_details({.operation = operation,
-                              .options = {},
-                              .reduction = odd.reduction,
-                              .in_counts = odd.in_counts,
-                              .out_counts = odd.out_counts,
-                              .purpose = odd.purpose,
-                              .list = odd.list,
-                              .ranks = odd.ranks,
-                              .value_type = odd.value_type});
-  if (!details.empty()) call.arguments += (call.arguments.empty() ? "" : ", ") + details;
-  collectives_->pin(std::move(call));
-  fail(queue, odd, Inquiry::Reason::mismatch, "");
+  const Request& request = first->request.get();
+  collectives_->keep_mismatch(describe_call(first->number, request.signature, request.options.file,
+                                            request.options.line, describe_mismatched(request)));
+  fail(queue, *first, Inquiry::Reason::mismatch, "");
 }
 
 void Backlog::watch() {
   Lock lock(mutex_);
-  while (!closed_ && !job_.has_failed()) {
-    wake_.wait_for(lock, period, [&] { return closed_ || (awaited_ > agreed_ && !failed_); });
+  while (!closed_ && !watchdog_.failure().is_set()) {
+    wake_.wait_for(lock, watch_period,
+                   [&] { return closed_ || (awaited_ > compared_ && !failed_); });
     compare_batch(lock);
-    inspect();
+    poll_queues();
   }
   // The watchdog would take a call that stays in progress for one that is stuck in the backend.
   failed_ = true;
-  for (auto& [channel, queue] : queues_) queue.oldest.finish();
+  for (auto& [recorder, queue] : queues_) queue.oldest.finish();
 }
 
 void Backlog::close() noexcept {
   Lock lock(mutex_);
   if (!watcher_.joinable()) return;
-  for (auto& [channel, queue] : queues_) {
+  for (auto& [recorder, queue] : queues_) {
     if (queue.entries.empty()) continue;
-    const Place last{channel, queue.entries.back().number};
+    const CallId last{recorder, queue.entries.back().number};
     lock.unlock();
-    static_cast<void>(poll_while_healthy(job_, [&] { return is_done(last); }));
+    static_cast<void>(poll_unless_failed(watchdog_.failure(), [&] { return is_done(last); }));
     lock.lock();
   }
   closed_ = true;
@@ -235,11 +206,10 @@ void Backlog::close() noexcept {
   wake_.notify_one();
   watcher_.join();
   lock.lock();
-  for (auto& [channel, queue] : queues_) {
-    queue.ticket = nullptr;
+  for (auto& [recorder, queue] : queues_) {
+    queue.watched = nullptr;
     for (const Entry& entry : std::exchange(queue.entries, {})) {
-      if (entry.request != nullptr)
-        transport_.backend().table.request_free(transport_.instance(), entry.request);
+      if (entry.handle != nullptr) instance_.free_request(entry.handle);
     }
   }
 }

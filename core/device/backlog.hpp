@@ -1,7 +1,7 @@
-// The calls that one communicator has enqueued on a stream-ordered backend, until they have
-// finished and the ranks have agreed on them. A thread watches them: it has their signatures
-// compared, polls the backend for errors, and shows the oldest to the watchdog, which enforces its
-// deadline.
+// The calls that one communicator has enqueued on a stream-ordered backend, from then until the GPU
+// has run them and the ranks have compared their signatures. A thread of its own has the signatures
+// compared, polls the backend for errors, and shows each queue's oldest call to the watchdog, which
+// enforces its timeout.
 #pragma once
 
 #include <condition_variable>
@@ -10,40 +10,40 @@
 #include <mutex>
 #include <thread>
 
-#include "device/agreement.hpp"
-#include "plugin/transport.hpp"
+#include "device/store_comparison.hpp"
+#include "health/watchdog.hpp"
+#include "plugin/instance.hpp"
 
 namespace cohort::detail {
 
-/// Any thread may use it.
+/// Any thread may use it. A queue of calls is known by its recorder.
 class Backlog {
  public:
-  /// A call, by the recorder of its channel and its number there.
-  struct Place {
-    Recorder* channel = nullptr;
+  struct CallId {
+    Recorder* queue = nullptr;
     std::uint64_t number = 0;
   };
 
-  explicit Backlog(const Transport& transport);
+  Backlog(const BackendInstance& instance, Watchdog& watchdog);
   Backlog(const Backlog&) = delete;
   Backlog& operator=(const Backlog&) = delete;
   ~Backlog() { close(); }
 
-  /// Notes the call in progress on a channel, before the backend can block in it.
-  Place add(Recorder& channel, const Request& request);
-  /// Takes the backend's request for that call, or null if it enqueued nothing.
-  void launched(Place place, void* request);
+  /// Adds the call that is in progress on a queue. It comes before the backend is called, which may
+  /// block if the ranks' calls differ.
+  CallId add(Recorder& recorder, const Request& request);
+  /// Takes the backend's handle for that call, or null if it enqueued nothing.
+  void set_enqueued(CallId call, void* handle);
 
-  /// For a collective that the host carries out: returns once the ranks have agreed on it.
-  void agree(Recorder& channel, const Request& request);
+  /// For a collective that the host carries out: returns once the ranks have compared it.
+  void compare_now(Recorder& recorder, const Request& request);
 
-  [[nodiscard]] bool is_done(Place place);
-  /// Throws the job's failure.
-  void wait(Place place);
-  /// Makes a stream wait for a call that has been launched.
-  void order(Place place, void* stream);
+  /// Whether the call has succeeded.
+  [[nodiscard]] bool is_done(CallId call);
+  /// Makes a stream wait for a call that has been enqueued.
+  void order_stream(CallId call, void* stream);
 
-  /// Waits for every call or for the job's failure. Afterwards the transport is not used.
+  /// Waits for every call or for the job's failure. Afterwards the instance is not used.
   void close() noexcept;
 
  private:
@@ -51,51 +51,48 @@ class Backlog {
 
   struct Entry {
     std::uint64_t number = 0;
-    Claim claim{};
-    CallOptions options;
-    Reduction reduction;
-    Purpose purpose{};
-    std::vector<std::size_t> in_counts, out_counts;
-    std::vector<Buffer> list;
-    std::vector<int> ranks;
-    std::string value_type;
-    void* request = nullptr;
-    bool launched = false;
-    bool on_host = false;  ///< Its channel's own recorder has it in progress.
+    StoredRequest request;  ///< Its buffers are never touched.
+    void* handle = nullptr;
+    bool is_enqueued = false;
+    bool runs_on_host = false;  ///< Then the watchdog sees it in its queue's own recorder.
   };
 
   struct Queue {
-    Queue(Job& job, const Recorder& channel);
+    Queue(Watchdog& watchdog, const Recorder* primary)
+        : oldest(primary), watched(watchdog.watch(oldest)) {}
 
     std::list<Entry> entries;
-    std::uint64_t finished = 0;  ///< Calls up to this number have succeeded.
+    std::uint64_t succeeded = 0;  ///< The number of the last call that has.
     Recorder oldest;
-    Watchdog::Ticket ticket;
+    Registration watched;
   };
 
-  Entry& push(Recorder& channel, const Request& request);
-  [[nodiscard]] bool is_compared(const Recorder& channel) const;
-  void retire(const Recorder& channel, Queue& queue);
-  void show(Queue& queue, const Entry& entry);
-  void fail(Queue& queue, const Entry& entry, Inquiry::Reason reason, const std::string& text);
-  void hurry(Place place);
+  void compare_soon(CallId call);
   void watch();
-  void inspect();
+
+  // These need the mutex.
+  Entry& push(Recorder& recorder, const Request& request);
+  [[nodiscard]] bool is_compared(const Recorder& recorder) const;
+  void remove_finished(const Recorder& recorder, Queue& queue);
+  void show_to_watchdog(Queue& queue, const Entry& entry);
+  void fail(Queue& queue, const Entry& entry, Inquiry::Reason reason, const std::string& text);
+  void poll_queues();
   void compare_batch(Lock& lock);
 
-  const Transport& transport_;
-  Job& job_;
+  const BackendInstance& instance_;
+  Watchdog& watchdog_;
+  const Settings& settings_;
   Topology topology_;
-  Agreement agreement_;
-  std::vector<Claim> batch_;
+  StoreComparison comparison_;
+  std::vector<CallSummary> batch_;
 
   std::mutex mutex_;
   std::condition_variable wake_;
   std::map<Recorder*, Queue> queues_;
   std::list<Entry> spare_;
-  Recorder* collectives_ = nullptr;
-  std::uint64_t agreed_ = 0;
-  std::uint64_t awaited_ = 0;
+  Recorder* collectives_ = nullptr;  ///< The queue whose calls are compared, once it has had one.
+  std::uint64_t compared_ = 0;       ///< The last collective that is the same on all ranks.
+  std::uint64_t awaited_ = 0;        ///< The last collective that some thread waits for.
   bool failed_ = false;
   bool closed_ = false;
   std::thread watcher_;

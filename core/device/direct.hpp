@@ -1,23 +1,20 @@
-// Calls on device buffers that the backend takes as they are.
+// Hands calls on GPU memory to a backend that takes them as they are, with no staging.
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "call/request.hpp"
-#include "plugin/transport.hpp"
+#include "plugin/instance.hpp"
 
 namespace cohort::detail {
 
-/// Whether the backend can. The answer is the same on all ranks that agree on the call.
-bool can_submit_directly(const Transport& transport, const Request& request);
+/// The answer is the same on all ranks that agree on the call.
+bool can_submit_directly(const BackendInstance& instance, const Request& request);
 
-/// A broadcast works in place, so this enqueues the root's copy to its output. It must precede
-/// `submit_directly`.
-void copy_to_output(const Request& request, void* stream);
+/// A backend broadcasts in place, so a root with a separate input first copies it to its output.
+bool needs_root_copy(const Request& request);
+void enqueue_root_copy(const Request& request, void* stream);
 
-/// Returns the request of a stream-ordered backend, or null if the call was empty.
-void* submit_directly(const Transport& transport, const Request& request, void* stream,
+/// Returns a stream-ordered backend's handle for the call, or null if nothing was enqueued.
+void* submit_directly(const BackendInstance& instance, const Request& request, void* stream,
                       std::int64_t timeout_ns);
 
 }  // namespace cohort::detail

@@ -7,8 +7,7 @@
 namespace cohort::detail {
 
 struct Access {
-  /// Throws if the communicator's scope has ended. `job()` has the settings, the backend and
-  /// `fail`.
+  /// Throws if the communicator's scope has ended.
   static Group& group(const Communicator& comm) { return comm.group(); }
   static Communicator handle(std::shared_ptr<Group> group) {
     return Communicator(std::move(group));

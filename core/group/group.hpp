@@ -1,112 +1,110 @@
-// The state behind a Communicator: it orders the calls, records them, and turns whatever goes wrong
-// in one into the job's failure.
+// The state behind a Communicator. It validates each call, puts it in order, records it, hands it
+// to an executor, and turns whatever goes wrong there into the job's failure.
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "device/device_calls.hpp"
-#include "group/lane.hpp"
-#include "health/job.hpp"
-#include "host/engine.hpp"
-#include "plugin/transport.hpp"
+#include "device/staging_transport.hpp"
+#include "device/stream_executor.hpp"
+#include "group/call_queue.hpp"
+#include "group/job.hpp"
 
 namespace cohort::detail {
 
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  /// The transport has been settled. `world` is null for the world itself.
-  Group(std::shared_ptr<Job> job, std::unique_ptr<Transport> transport,
-        std::shared_ptr<Group> world);
+  /// Further steps of a call. They run in its turn and under its timeout, so the other ranks see
+  /// one call, and no other thread's call can come between the steps.
+  using FollowUp = std::function<void()>;
+
+  /// The instance must have agreed on its capabilities.
+  Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
-  ~Group();
+  ~Group() { close(); }
 
-  /// Validates and runs a collective, a send or a recv.
-  void call(Request&& request);
-  Work call_async(Request&& request);
-  /// With `blocking`, the result may be empty because the call has had its effect.
-  Work send_recv_async(Request send, Request recv, bool blocking = false);
+  /// Runs a collective, a send or a recv.
+  void call(Request&& request, const FollowUp* follow_up = nullptr);
+  PendingCall::Ptr call_async(Request&& request);
+  void send_recv(Request&& send, Request&& recv);
+  /// The result is null if the call has had its effect already.
+  PendingCall::Ptr send_recv_async(Request&& send, Request&& recv);
 
-  /// The group of the listed ranks of this one, or null on the other ranks. `request` is the call
-  /// that announces it; `choose` then gives the list, from within that call.
-  std::shared_ptr<Group> make_group(Request request,
-                                    const std::function<std::vector<int>()>& choose);
+  /// For a `FollowUp`: runs one more collective on host memory, without comparing signatures.
+  void run_follow_up(Request&& request);
 
-  std::shared_ptr<void> allocate(std::size_t bytes, const CallOptions& options);
-
-  /// Every rank's bytes, in rank order. `type` is a `Request::value_type`.
-  std::vector<std::string> all_gather_bytes(const std::string& bytes, std::string_view type,
-                                            Purpose purpose, const CallOptions& options);
-
-  /// Replaces `bytes` by the root's.
-  void broadcast_bytes(std::string& bytes, std::string_view type, int root,
-                       const CallOptions& options);
+  /// Runs `request`, after which `choose` lists the ranks of this group that form a new one with
+  /// this rank. Returns null if this rank is not listed.
+  std::shared_ptr<Group> make_subgroup(Request&& request,
+                                       const std::function<std::vector<int>()>& choose);
 
   /// Finishes the queued calls, and ends this rank's part. For the world that also closes every
-  /// group, and leaves the job.
+  /// subgroup, and leaves the job.
   void close() noexcept;
 
   /// Has `close` begin with `action`, which may still make calls, and must not throw. It is for
   /// work that is pending outside the group's queues. Set it before another thread can close.
   void before_close(std::function<void()> action) { before_close_ = std::move(action); }
 
-  /// In a forked child: makes every later call throw, and `close` do nothing.
-  void disown() noexcept;
+  /// For the world, in a forked child: makes every later call on it or a subgroup throw, and
+  /// `close` do nothing.
+  void abandon_in_child() noexcept;
 
-  /// For the world: itself, and the job's groups that this rank still holds.
-  [[nodiscard]] std::vector<std::shared_ptr<Group>> with_its_groups();
-
-  /// Whether every collective that this rank has made here has finished.
-  [[nodiscard]] bool is_at_rest() const noexcept { return collectives_.lane.is_empty(); }
-
+  /// Whether no collective of this rank is running or queued.
+  [[nodiscard]] bool is_idle() const noexcept { return collectives_.is_empty(); }
   [[nodiscard]] bool is_closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
   [[nodiscard]] const Topology& topology() const { return topology_; }
-  [[nodiscard]] const Engine& engine() const { return *engine_; }
+  /// What the backend does itself for host buffers.
+  [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
+  /// Only until the group is closed.
+  [[nodiscard]] const BackendInstance& instance() const { return *instance_; }
   [[nodiscard]] Job& job() const { return *job_; }
-  /// See `Transport::funnel`. It lives as long as this group.
+  /// Null unless the backend needs the application's threads. It lives as long as this group.
   [[nodiscard]] Funnel* funnel() const { return funnel_.get(); }
-  [[nodiscard]] GroupName& name() const { return *name_; }
+  [[nodiscard]] GroupName& name() { return name_; }
+  /// Of the collectives.
   [[nodiscard]] Recorder& recorder() { return collectives_.recorder; }
 
  private:
-  // A queue with its own numbering: the collectives, or one direction with one peer.
-  struct Channel {
-    Channel(Group& group, Wait::Kind kind, int peer);
-
-    Recorder recorder;
-    Watchdog::Ticket ticket;
-    Lane lane;
-  };
-
-  Channel& prepare(Request& request);
   void require_thread_that_may_wait(const Request& request) const;
-  Channel& channel_for(const Request& request);
-  void perform(Channel& channel, Request& request);
-  void perform_traced(Channel& channel, Request& request);
-  void run_within_call(Request& request);
+  void admit(Request& request) const;
+  [[nodiscard]] Executor& executor_for(const Request& request);
+  [[nodiscard]] CallQueue& queue_for(const Request& request);
+  [[nodiscard]] CallQueue& transfer_queue_for(const Request& request);
+  [[nodiscard]] CallQueue::Perform async_performer();
+  void perform(Executor& executor, Request& request, Recorder& recorder, DeviceWork* device_work,
+               const FollowUp* follow_up);
+  [[nodiscard]] const Transport& host_transport() const;
   Close finish_calls() noexcept;
 
   std::shared_ptr<Job> job_;
-  std::shared_ptr<Group> world_;
+  std::shared_ptr<BackendInstance> instance_;
+  std::unique_ptr<StagingTransport> staging_;  ///< Only on a stream-ordered backend.
+  // Copies, which outlive the instance.
   Topology topology_;
-  std::shared_ptr<GroupName> name_ = std::make_shared<GroupName>();
-  std::shared_ptr<Transport> transport_;
+  Capabilities capabilities_;
   std::shared_ptr<Funnel> funnel_;
-  std::unique_ptr<Engine> engine_;
-  DeviceCalls devices_;
-  Channel collectives_;
-  std::mutex mutex_;
-  std::map<std::pair<int, Operation>, std::unique_ptr<Channel>> peers_;
-  std::vector<std::weak_ptr<Group>> groups_;  ///< Of the whole job; kept by the world.
+  GroupName name_;
+
+  HostExecutor host_;
+  StagedExecutor staged_;
+  std::optional<StreamExecutor> stream_;  ///< Only on a stream-ordered backend.
+
+  CallQueue collectives_;
+  std::mutex mutex_;  ///< Guards `transfers_` until the group is closed.
+  std::map<std::pair<int, Operation>, CallQueue> transfers_;  ///< By peer, and send or recv.
+
   std::function<void()> before_close_;
   std::atomic<bool> closed_ = false;
-  /// Itself, in a forked child: its threads are gone there, so it must never be destroyed.
-  std::shared_ptr<Group> disowned_;
+  /// Points to this group in a forked child. The threads that its destructor would join do not
+  /// exist there, so it must never be destroyed.
+  std::shared_ptr<Group> leaked_in_child_;
 };
 
 }  // namespace cohort::detail

@@ -1,4 +1,5 @@
-// What the flight recorders do not show of whether a rank is blocked.
+// The part of "is this rank blocked?" that the flight recorders cannot answer: which threads wait
+// for async calls, and whether a Coordinator is running operations.
 #pragma once
 
 #include <array>
@@ -18,10 +19,11 @@ class Activity {
    public:
     explicit Waiting(Activity& activity) noexcept {
       const pid_t id = this_thread_id();
-      // A thread that finds no free place counts as not blocked, which can end no job.
-      for (std::atomic<pid_t>& place : activity.waiting_) {
-        if (pid_t empty = 0; place.compare_exchange_strong(empty, id)) {
-          place_ = &place;
+      // A thread that finds no free slot counts as not blocked, so it cannot cause a false
+      // deadlock.
+      for (std::atomic<pid_t>& slot : activity.waiting_) {
+        if (pid_t empty = 0; slot.compare_exchange_strong(empty, id)) {
+          slot_ = &slot;
           return;
         }
       }
@@ -29,14 +31,14 @@ class Activity {
     Waiting(const Waiting&) = delete;
     Waiting& operator=(const Waiting&) = delete;
     ~Waiting() {
-      if (place_ != nullptr) place_->store(0, std::memory_order_release);
+      if (slot_ != nullptr) slot_->store(0, std::memory_order_release);
     }
 
    private:
-    std::atomic<pid_t>* place_ = nullptr;
+    std::atomic<pid_t>* slot_ = nullptr;
   };
 
-  /// While it lives, a coordinator is getting somewhere, so the rank is not blocked.
+  /// While it lives, a Coordinator is running an operation, so the rank is not blocked.
   class Working {
    public:
     explicit Working(Activity& activity) noexcept : activity_(activity) { ++activity_.working_; }
@@ -51,13 +53,13 @@ class Activity {
     Activity& activity_;
   };
 
-  /// For the deadlines that the watchdog does not enforce. The watchdog keeps it going.
+  /// Stands still while the process is stopped. The watchdog reads it often enough for that.
   RunningClock clock;
 
   [[nodiscard]] std::set<pid_t> waiting_threads() const {
     std::set<pid_t> ids;
-    for (const std::atomic<pid_t>& place : waiting_) {
-      if (const pid_t id = place; id != 0) ids.insert(id);
+    for (const std::atomic<pid_t>& slot : waiting_) {
+      if (const pid_t id = slot; id != 0) ids.insert(id);
     }
     return ids;
   }
@@ -66,7 +68,7 @@ class Activity {
   /// How many `Working` have ended.
   [[nodiscard]] std::uint64_t work_done() const noexcept { return work_done_; }
 
-  /// How many of the waiting threads are in a destructor that an exception runs.
+  /// How many of the waiting threads are in a destructor during stack unwinding.
   std::atomic<int> unwinding = 0;
 
  private:

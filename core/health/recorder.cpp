@@ -1,103 +1,61 @@
 #include "health/recorder.hpp"
 
-#include <fmt/format.h>
-
 #include <span>
 
-#include "os/text.hpp"
+#include "call/description.hpp"
 
 namespace cohort::detail {
-namespace {
 
-constexpr std::uint64_t calls_shown = 4;
-
-std::string describe_arguments(const cohort_signature& signature) {
-  const auto operation = static_cast<Operation>(signature.operation);
-  const std::string_view type = name_of(static_cast<DataType>(signature.type));
-  if (operation == Operation::barrier) return "";
-  const char* where = (signature.flags & on_device_flag) != 0 ? " on a GPU" : "";
-  if (operation == Operation::all_to_all_v) return std::string(type) + where;
-  const std::string_view name = name_of(operation);
-  std::vector<std::string> notes;
-  if (name.find("reduce") != name.npos) notes.emplace_back(name_of(static_cast<Op>(signature.op)));
-  if (signature.root >= 0) notes.push_back(fmt::format("root {}", signature.root));
-  const std::string elements = fmt::format("{} {}{}", signature.count, type, where);
-  return notes.empty() ? elements : fmt::format("{} ({})", elements, join(notes, ", "));
+PastCall describe_call(std::uint64_t number, const cohort_signature& signature, const char* file,
+                       int line, const std::string& details) {
+  std::string arguments = describe_arguments(signature);
+  if (!details.empty()) arguments += (arguments.empty() ? "" : ", ") + details;
+  return {number,
+          name_function(static_cast<Operation>(signature.operation),
+                        static_cast<Purpose>(signature.flags & purpose_mask)),
+          std::move(arguments), name_call_site(file, line)};
 }
 
-}  // namespace
-
-PastCall describe_call(const cohort_signature& signature) {
-  const std::string operation(name_of(static_cast<Operation>(signature.operation)));
-  switch (static_cast<Purpose>(signature.flags & purpose_mask)) {
-    case Purpose::list:
-      return {0, "all_reduce_list", describe_arguments(signature)};
-    case Purpose::new_group:
-      return {0, "new_group"};
-    case Purpose::split:
-      return {0, "split"};
-    case Purpose::allocate:
-      return {0, "allocate"};
-    case Purpose::results:
-      return {0, std::string(results_call)};
-    case Purpose::value:
-      return {0, operation + "_value",
-              signature.root >= 0 ? fmt::format("root {}", signature.root) : ""};
-    default:
-      return {0, operation, describe_arguments(signature)};
-  }
-}
-
-std::string name_place(const char* file, int line) {
-  const std::string_view path = file != nullptr ? file : "?";
-  if (line == 0) return std::string(path);
-  return fmt::format("{}:{}", path.substr(path.rfind('/') + 1), line);
-}
-
-void Recorder::annotate(std::string details) {
-  const std::lock_guard lock(annotating_);
-  annotation_ = {entered(), std::move(details)};
-}
-
-void Recorder::set_idling(PendingNames names) {
-  const std::lock_guard lock(annotating_);
-  idling_ = true;
+void Recorder::set_coordinator(PendingNames names, Seconds stall_warning) {
+  const std::lock_guard lock(mutex_);
+  stall_warning_ = stall_warning.count();
   pending_names_ = std::move(names);
 }
 
 std::optional<NamedWait> Recorder::named_wait() const {
-  std::unique_lock lock(annotating_);
+  std::unique_lock lock(mutex_);
   auto names = pending_names_ ? pending_names_() : std::nullopt;
   lock.unlock();
   if (!names) return std::nullopt;
   // The rounds and their numbers mean nothing to the application.
   Wait wait = wait_in(0, Seconds(0));
   const std::vector<PastCall> rounds = history();
-  wait.call = {0, subject(0), "", rounds.empty() ? "?" : rounds.back().where};
+  wait.call = {0, label(0), "", rounds.empty() ? "?" : rounds.back().where};
   return NamedWait{std::move(wait), std::move(*names)};
 }
 
-void Recorder::set_subject(Subject subject) {
-  const std::lock_guard lock(annotating_);
-  subject_ = std::move(subject);
+void Recorder::set_labeller(Labeller labeller) {
+  const std::lock_guard lock(mutex_);
+  labeller_ = std::move(labeller);
 }
 
-std::string Recorder::subject(std::uint64_t number) const {
-  const std::lock_guard lock(annotating_);
-  return subject_ ? subject_(number) : "";
+std::string Recorder::label(std::uint64_t number) const {
+  const std::lock_guard lock(mutex_);
+  return labeller_ ? labeller_(number) : "";
 }
 
-void Recorder::pin(PastCall call) {
-  const std::lock_guard lock(annotating_);
-  pinned_ = std::move(call);
+void Recorder::keep_mismatch(PastCall call) {
+  const std::lock_guard lock(mutex_);
+  mismatch_ = std::move(call);
 }
 
-bool Recorder::has_pin() const {
-  const std::lock_guard lock(annotating_);
-  return pinned_.has_value();
+bool Recorder::has_mismatch() const {
+  const std::lock_guard lock(mutex_);
+  return mismatch_.has_value();
 }
 
 std::vector<PastCall> Recorder::history() const {
+  constexpr std::uint64_t calls_shown = 4;
   struct Copy {
     std::uint64_t number;
     Words words;
@@ -119,20 +77,14 @@ std::vector<PastCall> Recorder::history() const {
   const std::uint64_t now = entered();
 
   std::vector<PastCall> calls;
-  const std::lock_guard lock(annotating_);
-  if (pinned_ && pinned_->number + count <= last) calls.push_back(*pinned_);
+  const std::lock_guard lock(mutex_);
+  if (mismatch_ && mismatch_->number + count <= last) calls.push_back(*mismatch_);
   for (const Copy& copy : std::span(copies).first(count)) {
     if (now + 1 >= copy.number + ring_.size()) continue;  // Overwritten meanwhile.
-    if (pinned_ && pinned_->number == copy.number) {
-      calls.push_back(*pinned_);
-      continue;
-    }
-    PastCall& call = calls.emplace_back(describe_call(std::bit_cast<cohort_signature>(copy.words)));
-    call.number = copy.number;
-    call.where = name_place(copy.file, copy.line);
-    if (annotation_.first == call.number && !annotation_.second.empty()) {
-      call.arguments += (call.arguments.empty() ? "" : ", ") + annotation_.second;
-    }
+    const auto signature = std::bit_cast<cohort_signature>(copy.words);
+    calls.push_back(mismatch_ && mismatch_->number == copy.number
+                        ? *mismatch_
+                        : describe_call(copy.number, signature, copy.file, copy.line, ""));
   }
   return calls;
 }
@@ -145,7 +97,7 @@ Wait Recorder::wait_in(std::uint64_t number, Seconds waited) const {
     if (call.number == number) wait.call = std::move(call);
   }
   if (name_ != nullptr) wait.group_name = name_->get();
-  if (const std::string text = channel_->subject(number); !text.empty()) {
+  if (const std::string text = primary_->label(number); !text.empty()) {
     wait.call.where += " for " + text;
   }
   return wait;

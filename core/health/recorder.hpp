@@ -1,4 +1,4 @@
-// The flight recorder of one queue of calls.
+// The flight recorder: the last calls of one queue, and whether the latest is still in progress.
 #pragma once
 
 #include <sys/types.h>
@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,18 +19,11 @@
 
 namespace cohort::detail {
 
-/// What a call is for, where its operation does not say. It is the low half of a signature's flags.
-enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, results, value };
-inline constexpr std::uint8_t purpose_mask = 0x0F;
-inline constexpr std::uint8_t on_device_flag = 0x10;
+/// A call as the server is told of it. `details` are further arguments, in words.
+PastCall describe_call(std::uint64_t number, const cohort_signature& signature, const char* file,
+                       int line, const std::string& details);
 
-/// A call in words, without its number and place.
-PastCall describe_call(const cohort_signature& signature);
-
-/// "train.cpp:40"
-std::string name_place(const char* file, int line);
-
-/// What the application calls a group. Any thread may use it.
+/// The name that the application has given a group. Any thread may use it.
 class GroupName {
  public:
   void set(std::string name) {
@@ -46,20 +40,17 @@ class GroupName {
   std::string name_;
 };
 
-/// One thread at a time writes it, without a lock or a clock; the watchdog reads it.
+/// One thread at a time records calls, without a lock or a clock. The watchdog reads them.
 class Recorder {
  public:
-  /// A backlog's recorder holds only the oldest of a channel's calls that have returned but are
-  /// still on a GPU.
-  enum class Role : std::uint8_t { channel, backlog };
+  /// `identity` says which queue this is; its `call` and `seconds` are unused.
+  explicit Recorder(Wait identity, const GroupName* name = nullptr)
+      : identity_(std::move(identity)), name_(name) {}
 
-  /// `identity` says whose calls these are; its `call` and `seconds` are unused.
-  explicit Recorder(Wait identity, std::shared_ptr<const GroupName> name = nullptr)
-      : identity_(std::move(identity)), name_(std::move(name)) {}
-
-  /// For the same calls as `channel`, which must outlive the calls that this one shows.
-  Recorder(const Recorder& channel, Role role)
-      : identity_(channel.identity_), name_(channel.name_), role_(role), channel_(&channel) {}
+  /// A second recorder for a queue whose calls return before a GPU has run them. It shows the
+  /// oldest call that is still on the GPU, so that the watchdog enforces that call's timeout.
+  explicit Recorder(const Recorder* queue)
+      : identity_(queue->identity_), name_(queue->name_), primary_(queue) {}
 
   /// Notes that the next call has begun, and gives its signature that call's number.
   void enter(cohort_signature& signature, const CallOptions& options, Seconds timeout) noexcept {
@@ -76,22 +67,10 @@ class Recorder {
     entered_.store(number, std::memory_order_release);
   }
 
+  /// Notes that the call in progress has ended.
   void finish() noexcept {
     finished_.store(entered_.load(std::memory_order_relaxed), std::memory_order_release);
   }
-
-  /// The thread that the next call holds up, or 0 for a queued call.
-  void set_caller(pid_t thread) noexcept { caller_.store(thread, std::memory_order_relaxed); }
-  [[nodiscard]] pid_t caller() const noexcept { return caller_; }
-
-  /// The value of `NamedWait::names`, or none while the coordinator waits for nothing.
-  using PendingNames = std::function<std::optional<std::vector<std::uint64_t>>()>;
-
-  /// Says that these calls are a coordinator's rounds, which go on while the application gets
-  /// nowhere. Any thread may call `names` until it is replaced.
-  void set_idling(PendingNames names);
-  [[nodiscard]] bool is_idling() const noexcept { return idling_; }
-  [[nodiscard]] std::optional<NamedWait> named_wait() const;
 
   /// Gives the next call this number.
   void skip_to(std::uint64_t number) noexcept {
@@ -99,28 +78,37 @@ class Recorder {
     entered_.store(number - 1, std::memory_order_release);
   }
 
-  /// Keeps a call in the history, however many have followed it.
-  void pin(PastCall call);
-  [[nodiscard]] bool has_pin() const;
+  /// The thread that the next call blocks, or 0 for an async call.
+  void set_caller(pid_t thread) noexcept { caller_.store(thread, std::memory_order_relaxed); }
+  [[nodiscard]] pid_t caller() const noexcept { return caller_; }
 
-  /// Adds to the current call's arguments what its signature holds only as a digest.
-  void annotate(std::string details);
+  /// Keeps the call on which the ranks differ in the history, with all of its arguments, however
+  /// many calls have followed it.
+  void keep_mismatch(PastCall call);
+  [[nodiscard]] bool has_mismatch() const;
 
-  /// For calls that cohort makes on a user's behalf: says what the call with a number is for, in
-  /// warnings and errors. Any thread may call `subject` until it is replaced.
-  using Subject = std::function<std::string(std::uint64_t number)>;
-  void set_subject(Subject subject);
-  /// Its text, or nothing. The number 0 asks what all calls are for at present.
-  [[nodiscard]] std::string subject(std::uint64_t number) const;
+  /// The value of `NamedWait::names`, or none while the Coordinator waits for nothing.
+  using PendingNames = std::function<std::optional<std::vector<std::uint64_t>>()>;
 
-  /// Replaces the scope's `stall_warning` for these calls.
-  void set_stall_warning(Seconds after) noexcept { stall_warning_ = after.count(); }
+  /// Marks these calls as a Coordinator's rounds. Those go on even in a deadlock, so they do not
+  /// count as progress. Any thread may call `names` until it is replaced.
+  void set_coordinator(PendingNames names, Seconds stall_warning);
+  [[nodiscard]] bool is_coordinator() const noexcept { return stall_warning_ >= 0; }
+  /// The tensors that the Coordinator waits for, if any.
+  [[nodiscard]] std::optional<NamedWait> named_wait() const;
+  /// The Coordinator's own time, or else `usual`.
   [[nodiscard]] Seconds stall_warning(Seconds usual) const noexcept {
-    const double own = stall_warning_;
-    return own < 0 ? usual : Seconds(own);
+    return is_coordinator() ? Seconds(stall_warning_) : usual;
   }
 
-  /// The number of calls begun.
+  /// For calls that cohort makes on a user's behalf: says what the call with a number is for, such
+  /// as "bucket 2 of step 41". The number 0 asks about the present. Any thread may call `labeller`
+  /// until it is replaced.
+  using Labeller = std::function<std::string(std::uint64_t number)>;
+  void set_labeller(Labeller labeller);
+  [[nodiscard]] std::string label(std::uint64_t number) const;
+
+  /// The number of calls begun. Calls are numbered from 1.
   [[nodiscard]] std::uint64_t entered() const noexcept {
     return entered_.load(std::memory_order_acquire);
   }
@@ -129,17 +117,18 @@ class Recorder {
     const std::uint64_t number = entered();
     return finished_.load(std::memory_order_acquire) < number ? number : 0;
   }
+  /// Of the latest call.
   [[nodiscard]] Seconds timeout() const noexcept {
     return Seconds(timeout_.load(std::memory_order_relaxed));
   }
   [[nodiscard]] const Wait& identity() const noexcept { return identity_; }
-
-  [[nodiscard]] Role role() const noexcept { return role_; }
+  /// False for the second recorder of a queue.
+  [[nodiscard]] bool is_primary() const noexcept { return primary_ == this; }
 
   /// The last few calls, oldest first.
   [[nodiscard]] std::vector<PastCall> history() const;
 
-  /// One of the last calls, as a wait.
+  /// One of the last calls, as the server is told that it has waited so long.
   [[nodiscard]] Wait wait_in(std::uint64_t number, Seconds waited) const;
 
  private:
@@ -151,21 +140,19 @@ class Recorder {
   };
 
   Wait identity_;
-  std::shared_ptr<const GroupName> name_;
-  Role role_ = Role::channel;
-  const Recorder* channel_ = this;
+  const GroupName* name_;
+  const Recorder* primary_ = this;
   std::array<Entry, 64> ring_;
   std::atomic<std::uint64_t> entered_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
   std::atomic<double> timeout_ = 0;
   std::atomic<double> stall_warning_ = -1;
   std::atomic<pid_t> caller_ = 0;
-  std::atomic<bool> idling_ = false;
-  mutable std::mutex annotating_;
-  Subject subject_;
+
+  mutable std::mutex mutex_;  // Guards the rest.
+  Labeller labeller_;
   PendingNames pending_names_;
-  std::pair<std::uint64_t, std::string> annotation_;
-  std::optional<PastCall> pinned_;
+  std::optional<PastCall> mismatch_;
 };
 
 }  // namespace cohort::detail

@@ -1,12 +1,12 @@
 #include "health/watchdog.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
+#include <thread>
 
 #include "control/report.hpp"
+#include "os/forced_exit.hpp"
 #include "os/text.hpp"
 
 namespace cohort::detail {
@@ -16,23 +16,23 @@ using namespace std::chrono_literals;
 
 constexpr auto status_period = 1s;
 constexpr auto blocked_after = 300ms;
-constexpr std::size_t most_positions = 20'000;
+constexpr std::size_t most_queues_in_status = 20'000;
 
 // How long a call may stay in the backend after a failure, before its cause is printed and before
 // the process is ended.
-constexpr auto diagnose_after = 600ms;
-constexpr auto end_after = 4s;
+constexpr auto print_after = 600ms;
+constexpr auto exit_after = 4s;
 
-// A call that asks for this long a deadline, and more than its scope's, expects to wait.
-constexpr auto patient_call = 24h;
+// A call that asks for this long a timeout, and more than its scope's, gets no stall warning.
+constexpr auto deliberate_wait = 24h;
 
 bool involves_rank_0(const Wait& wait) {
   if (wait.peer >= 0) return wait.peer == 0;
   return wait.members.empty() || std::count(wait.members.begin(), wait.members.end(), 0) != 0;
 }
 
-// With the server gone quiet, one of the waiting ranks speaks for all.
-bool speaks_for(const Wait& wait, int rank) {
+// If the server does not answer, only one of the waiting ranks prints the stall warning.
+bool prints_warning(const Wait& wait, int rank) {
   if (wait.peer >= 0) return true;
   if (wait.members.empty()) return rank <= 1;
   const auto is_earlier = [&](int other) { return other != 0 && other < rank; };
@@ -45,30 +45,35 @@ std::string name_delay(const Wait& wait, bool timed_out) {
                      name_duration(Seconds(wait.seconds)));
 }
 
-// The verdict of a rank that will get no answer about this wait.
-Failure own_verdict(const Client& client, const Wait& wait, bool timed_out) {
-  if (!client.is_retired()) return silent_server(wait, timed_out);
-  return without_server({Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
-}
-
-}  // namespace
-
-Failure silent_server(const Wait& wait, bool timed_out) {
-  return {Failure::Kind::timeout, 0,
-          name_delay(wait, timed_out) + ": rank 0 is not responding (stopped or cut off)"};
-}
-
+// Once the server has gone, a rank can describe a failure, but cannot tell whose fault it is.
 Failure without_server(Failure failure) {
   failure.rank = -1;
   failure.message += "; rank 0 has left its scope, so cohort cannot tell which rank is at fault";
   return failure;
 }
 
-Watchdog::Watchdog(Client& client, const Settings& settings, int rank, SupervisorLink link,
-                   const Activity& activity)
-    : client_(client), settings_(settings), rank_(rank), link_(link), activity_(activity) {}
+// The cause that a rank gives for a stall or timeout if the server gives none.
+Failure explain_alone(const Client& client, const Wait& wait, bool timed_out) {
+  if (!client.is_retired()) return blame_silent_server(wait, timed_out);
+  return without_server({Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
+}
 
-Watchdog::Ticket Watchdog::watch(const Recorder& recorder) {
+}  // namespace
+
+Failure blame_silent_server(const Wait& wait, bool timed_out) {
+  return {Failure::Kind::timeout, 0,
+          name_delay(wait, timed_out) + ": rank 0 is not responding (stopped or cut off)"};
+}
+
+void Watchdog::start(Fd connection, int rank) {
+  supervisor_ = SupervisorLink::find();
+  supervisor_.send_cause({});  // An earlier scope's failure is no longer this process's cause.
+  last_tick_ = activity.clock.now();
+  client_.start(std::move(connection), rank, settings_.node_timeout, settings_.log, *this);
+}
+
+Registration Watchdog::watch(const Recorder& recorder) {
+  if (!client_.has_started()) return nullptr;
   const std::lock_guard lock(mutex_);
   watches_[&recorder];
   return {this, [this, key = &recorder](void* /*watchdog*/) {
@@ -77,27 +82,63 @@ Watchdog::Ticket Watchdog::watch(const Recorder& recorder) {
           }};
 }
 
-Watchdog::Ticket Watchdog::on_failure(std::function<void()> abort) {
-  const std::lock_guard lock(mutex_);
-  if (failure_) abort();
-  aborts_[++last_abort_] = std::move(abort);
-  return {this, [this, key = last_abort_](void* /*watchdog*/) {
-            const std::lock_guard again(mutex_);
-            aborts_.erase(key);
-          }};
+void Watchdog::fail(const Failure& failure) {
+  if (!client_.has_started()) failure.raise();
+  report(failure);
+  failure_.raise();
+}
+
+void Watchdog::report(const Failure& failure) {
+  if (!client_.has_started()) return;
+  send_status();
+  client_.send_fatal(Failed{failure}, failure);
+  // The caller's own exception is news enough if another rank merely threw or left first. A
+  // mismatch or a timeout that came first must still be shown.
+  const Failure::Kind first = client_.await_failure().kind;
+  if (first == Failure::Kind::peer || first == Failure::Kind::left_early) failure_.mark_told();
+}
+
+void Watchdog::fail_call(const Recorder& recorder, Inquiry::Reason reason,
+                         const std::string& text) {
+  report_call(recorder, reason, text);
+  client_.await_failure();
+  failure_.raise();
+}
+
+void Watchdog::report_call(const Recorder& recorder, Inquiry::Reason reason,
+                           const std::string& text) {
+  const Wait wait = recorder.wait_in(recorder.entered(), 0s);
+  Failure fallback =
+      reason == Inquiry::Reason::mismatch
+          ? Failure{Failure::Kind::mismatch, -1, name_wait(wait) + " differs between ranks"}
+          : Failure{Failure::Kind::other, client_.rank(), name_wait(wait) + " failed: " + text};
+  if (!client_.has_started()) fallback.raise();
+  if (client_.is_retired()) fallback = without_server(std::move(fallback));
+  send_status();
+  client_.send_fatal(Inquiry{reason, 0, wait, text}, fallback);
+}
+
+void Watchdog::wait_while_unwinding(const std::function<bool()>& done) {
+  if (!client_.has_started() || failure_.is_set()) return;
+  ++activity.unwinding;
+  while (!done() && !failure_.is_set()) std::this_thread::sleep_for(200us);
+  --activity.unwinding;
+  if (failure_.is_set() && failure_.get().kind == Failure::Kind::peer &&
+      failure_.get().rank == client_.rank()) {
+    was_blamed_while_unwinding_ = true;
+  }
 }
 
 bool Watchdog::has_call_in_progress() {
   const std::lock_guard lock(mutex_);
-  // A coordinator's round counts only if a thread waits for it. Otherwise it can be finished.
-  return !activity_.waiting_threads().empty() ||
+  // A Coordinator's round counts only if a thread waits for it, since closing the scope finishes
+  // it.
+  return !activity.waiting_threads().empty() ||
          std::any_of(watches_.begin(), watches_.end(), [](const auto& entry) {
-           return entry.first->role() == Recorder::Role::channel && !entry.first->is_idling() &&
+           return entry.first->is_primary() && !entry.first->is_coordinator() &&
                   entry.first->in_progress() != 0;
          });
 }
-
-void Watchdog::send_status() { polled(0); }
 
 void Watchdog::polled(std::uint64_t poll) {
   const std::lock_guard lock(mutex_);
@@ -105,19 +146,19 @@ void Watchdog::polled(std::uint64_t poll) {
 }
 
 std::set<pid_t> Watchdog::blocked_threads() const {
-  std::set<pid_t> threads = activity_.waiting_threads();
+  std::set<pid_t> threads = activity.waiting_threads();
   for (const auto& [recorder, watch] : watches_) {
-    if (recorder->is_idling() || recorder->in_progress() == 0) continue;
+    if (recorder->is_coordinator() || recorder->in_progress() == 0) continue;
     if (const pid_t caller = recorder->caller(); caller != 0) threads.insert(caller);
   }
   return threads;
 }
 
 void Watchdog::update_blocked_time(Seconds elapsed) {
-  const bool is_waiting = !activity_.is_working() && !blocked_threads().empty();
-  std::uint64_t progress = activity_.work_done();
+  const bool is_waiting = !activity.is_working() && !blocked_threads().empty();
+  std::uint64_t progress = activity.work_done();
   for (const auto& [recorder, watch] : watches_) {
-    if (recorder->is_idling()) continue;
+    if (recorder->is_coordinator()) continue;
     progress += (2 * recorder->entered()) - (recorder->in_progress() != 0 ? 1 : 0);
   }
   const bool has_moved = std::exchange(progress_, progress) != progress;
@@ -126,7 +167,7 @@ void Watchdog::update_blocked_time(Seconds elapsed) {
 
 // With more queues than a message can list, a deadlock is left to the timeout.
 bool Watchdog::is_blocked() const {
-  return blocked_for_ >= blocked_after && watches_.size() <= most_positions;
+  return blocked_for_ >= blocked_after && watches_.size() <= most_queues_in_status;
 }
 
 Blocked Watchdog::describe_blocked(bool in_full) {
@@ -137,9 +178,9 @@ Blocked Watchdog::describe_blocked(bool in_full) {
   const ThreadSurvey threads = survey_threads(blocked_threads());
   blocked.sleeps = threads.stamp;
   blocked.free_threads = threads.free;
-  blocked.unwinding = activity_.unwinding != 0;
+  blocked.unwinding = activity.unwinding != 0;
   for (const auto& [recorder, watch] : watches_) {
-    if (recorder->role() != Recorder::Role::channel) continue;
+    if (!recorder->is_primary()) continue;
     const Wait& identity = recorder->identity();
     blocked.positions.push_back(
         {identity.group, identity.kind, identity.peer, recorder->entered()});
@@ -153,10 +194,11 @@ void Watchdog::send_status(std::uint64_t poll) {
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
     const Wait& identity = recorder->identity();
-    if (recorder->role() == Recorder::Role::backlog) {
+    if (!recorder->is_primary()) {
       watch.reported = recorder->entered();
     } else if (identity.kind == Wait::Kind::collective &&
-               (recorder->entered() != watch.reported || waiting != 0 || recorder->has_pin())) {
+               (recorder->entered() != watch.reported || waiting != 0 ||
+                recorder->has_mismatch())) {
       History history{identity.group, recorder->history()};
       if (!history.calls.empty()) {
         watch.reported = history.calls.back().number;
@@ -178,49 +220,52 @@ void Watchdog::send_status(std::uint64_t poll) {
 }
 
 void Watchdog::tick() {
-  if (link_.is_orphaned()) ::kill(::getpid(), SIGKILL);
-  if (const auto failure = link_.receive_failure()) client_.send_fatal(Failed{*failure}, *failure);
+  if (supervisor_.is_orphaned()) force_exit("its supervisor has gone", ExitBy::sigkill);
+  if (const auto failure = supervisor_.receive_failure())
+    client_.send_fatal(Failed{*failure}, *failure);
 
   // Time in which this whole process was stopped is not time spent waiting.
-  const Deadline running = activity_.clock.now();
+  const Deadline running = activity.clock.now();
   const Seconds elapsed = running - std::exchange(last_tick_, running);
   const Deadline now = Clock::now();
 
   const std::lock_guard lock(mutex_);
   update_blocked_time(elapsed);
   bool has_news = is_blocked() != blocked_announced_;
-  bool is_quiet = true;
+  bool is_unchanged = true;
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t call = recorder->in_progress();
     if (call != watch.call) {
-      is_quiet = false;
+      is_unchanged = false;
       client_.forget(watch.stall_request);
       watch = {watch.reported, call};
       continue;
     }
-    is_quiet = is_quiet && recorder->entered() == watch.reported;
+    is_unchanged = is_unchanged && recorder->entered() == watch.reported;
     if (call == 0) continue;
     watch.waited += elapsed;
     has_news = !std::exchange(watch.announced, true) || has_news;
-    if (failure_) {
-      end_if_stuck(*recorder, watch, elapsed);
+    if (failure_.is_set()) {
+      exit_if_stuck(*recorder, watch, elapsed);
     } else {
       warn_of_stall(*recorder, watch);
-      enforce_deadline(*recorder, watch);
+      enforce_timeout(*recorder, watch);
     }
   }
-  if (!failure_ && (has_news || (!is_quiet && now > last_status_ + status_period))) send_status(0);
+  if (!failure_.is_set() && (has_news || (!is_unchanged && now > last_status_ + status_period)))
+    send_status(0);
 }
 
-void Watchdog::enforce_deadline(const Recorder& recorder, Watch& watch) {
-  const bool abandoned = client_.is_retired() && involves_rank_0(recorder.identity());
-  if (watch.timed_out || (watch.waited < recorder.timeout() && !abandoned)) return;
+void Watchdog::enforce_timeout(const Recorder& recorder, Watch& watch) {
+  const bool needs_departed_server_rank =
+      client_.is_retired() && involves_rank_0(recorder.identity());
+  if (watch.timed_out || (watch.waited < recorder.timeout() && !needs_departed_server_rank)) return;
   watch.timed_out = true;
   const Wait wait = recorder.wait_in(watch.call, recorder.timeout());
-  Failure fallback = own_verdict(client_, wait, true);
-  if (abandoned) {
+  Failure fallback = explain_alone(client_, wait, true);
+  if (needs_departed_server_rank) {
     fallback = {
-        Failure::Kind::peer, 0,
+        Failure::Kind::left_early, 0,
         fmt::format("rank 0 left its scope early, so {} can never finish", name_wait(wait))};
   }
   client_.send_fatal(Inquiry{Inquiry::Reason::timeout, 0, wait}, fallback);
@@ -229,38 +274,36 @@ void Watchdog::enforce_deadline(const Recorder& recorder, Watch& watch) {
 void Watchdog::warn_of_stall(const Recorder& recorder, Watch& watch) {
   const Seconds timeout = recorder.timeout();
   const Seconds after = recorder.stall_warning(settings_.stall_warning);
-  const bool patient = timeout >= patient_call && timeout > settings_.timeout;
-  if (patient || watch.timed_out || watch.waited < after) return;
+  const bool expects_to_wait = timeout >= deliberate_wait && timeout > settings_.timeout;
+  if (expects_to_wait || watch.timed_out || watch.waited < after) return;
   if (!std::exchange(watch.warned, true)) {
     watch.stall_request = client_.new_request();
     client_.send(
         Inquiry{Inquiry::Reason::stall, watch.stall_request, recorder.wait_in(watch.call, after)});
   } else if (watch.stall_request != 0 && watch.waited > after + server_patience) {
-    if (!client_.await_reply(watch.stall_request, {}) && speaks_for(recorder.identity(), rank_)) {
+    if (!client_.await_reply(watch.stall_request, {}) &&
+        prints_warning(recorder.identity(), client_.rank())) {
       settings_.log.warning(
-          own_verdict(client_, recorder.wait_in(watch.call, watch.waited), false).message);
+          explain_alone(client_, recorder.wait_in(watch.call, watch.waited), false).message);
     }
     client_.forget(std::exchange(watch.stall_request, 0));
   }
 }
 
-void Watchdog::end_if_stuck(const Recorder& recorder, Watch& watch, Seconds elapsed) {
+void Watchdog::exit_if_stuck(const Recorder& recorder, Watch& watch, Seconds elapsed) {
   watch.since_failure += elapsed;
-  if (watch.since_failure >= diagnose_after && !std::exchange(watch.diagnosed, true)) {
+  if (watch.since_failure >= print_after && !std::exchange(watch.printed_as_stuck, true)) {
     print_line(
         fmt::format("{}\n  the backend has not returned from {}; if it cannot, this process "
                     "will be ended",
-                    failure_->message, name_wait(recorder.wait_in(watch.call, 0s))));
+                    failure_.get().message, name_wait(recorder.wait_in(watch.call, 0s))));
   }
-  if (watch.since_failure >= end_after) ::_exit(1);
+  if (watch.since_failure >= exit_after) force_exit(failure_.get().message);
 }
 
 void Watchdog::failed(const Failure& failure, bool speaks) {
-  link_.send_cause(failure);
-  if (speaks && !link_) print_line(failure.message);
-  const std::lock_guard lock(mutex_);
-  failure_ = failure;
-  for (const auto& [key, abort] : aborts_) abort();
+  supervisor_.send_cause(failure);
+  if (speaks && !supervisor_) print_line(failure.message);
 }
 
 }  // namespace cohort::detail

@@ -1,1 +1,2 @@
-target_sources(cohort_core PRIVATE engine.cpp reductions.cpp transfers.cpp wire.cpp)
+target_sources(cohort_core PRIVATE
+  data_movement.cpp host_executor.cpp signature_check.cpp transfer.cpp)

@@ -1,5 +1,5 @@
 target_sources(cohort_internal PRIVATE
-  address.cpp cgroup.cpp environment.cpp fd.cpp keepalive.cpp log.cpp memory.cpp output_file.cpp
+  address.cpp cgroup.cpp environment.cpp fd.cpp forced_exit.cpp keepalive.cpp log.cpp memory.cpp output_file.cpp
   process.cpp signals.cpp socket.cpp system.cpp text.cpp threads.cpp)
 # This file needs the kernel's TCP header, which clashes with the C library's in the other files.
 set_source_files_properties(keepalive.cpp TARGET_DIRECTORY cohort_internal

@@ -1,4 +1,7 @@
-target_sources(cohort_core PRIVATE funnel.cpp loader.cpp serial_model.cpp transport.cpp)
+target_sources(cohort_core PRIVATE
+  capabilities.cpp instance.cpp loader.cpp serial_model.cpp)
+
+target_sources(cohort_internal PRIVATE funnel.cpp)
 
 set(shared_with_the_command folders.cpp imports.cpp shared_object.cpp standard_streams.cpp)
 target_sources(cohort_internal PRIVATE ${shared_with_the_command})

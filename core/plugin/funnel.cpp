@@ -14,8 +14,10 @@ const char* const Funnel::refusal =
     "MPI was started below MPI_THREAD_SERIALIZED, so only the thread that started it may make "
     "blocking calls or wait; start it with MPI_Init_thread and MPI_THREAD_MULTIPLE";
 
-Funnel::Funnel(Job& job, bool is_for_one_thread)
-    : job_(job), only_thread_(is_for_one_thread ? this_thread_id() : 0) {}
+Funnel::Funnel(Client& control, bool is_oversubscribed, bool is_for_one_thread)
+    : control_(control),
+      is_oversubscribed_(is_oversubscribed),
+      only_thread_(is_for_one_thread ? this_thread_id() : 0) {}
 
 bool Funnel::refuses_caller() const noexcept {
   return only_thread_ != 0 && only_thread_ != this_thread_id() && !is_cohort_thread();
@@ -27,31 +29,28 @@ void Funnel::run(const std::function<bool()>& poll, bool is_small) {
   Lock lock(mutex_);
   posted_.push_back(&call);
   while (!call.has_ended) {
-    if (!call.has_begun && job_.has_failed()) {
+    if (!call.has_begun && control_.failure().is_set()) {
       std::erase(posted_, &call);
       throw std::runtime_error("aborted");
     }
     if (is_cohort_thread()) {
       ended_.wait_for(lock, failure_check_period);
     } else {
-      serve(lock);
+      poll_while_waiting(lock);
     }
   }
   if (call.error) std::rethrow_exception(call.error);
 }
 
-void Funnel::serve(Lock& lock) {
+void Funnel::poll_while_waiting(Lock& lock) {
   lock.unlock();
-  serve();
-  lock.lock();
-}
-
-void Funnel::serve() {
   const bool is_refused = refuses_caller();
-  if (is_refused && !job_.has_failed()) {
-    const Job::Unseen unseen;
-    job_.report({Failure::Kind::other, job_.rank,
-                 fmt::format("rank {} waited on the wrong thread: {}", job_.rank, refusal)});
+  if (is_refused && !control_.failure().is_set()) {
+    const int rank = control_.rank();
+    const Failure failure{Failure::Kind::other, rank,
+                          fmt::format("rank {} waited on the wrong thread: {}", rank, refusal)};
+    control_.send_fatal(Failed{failure}, failure);
+    control_.await_failure();
   }
   wake();
   if (is_refused || is_cohort_thread()) {
@@ -59,10 +58,11 @@ void Funnel::serve() {
   } else {
     poll_all();
   }
+  lock.lock();
 }
 
 void Funnel::poll_all() {
-  Lock serving(serving_);
+  Lock polling(polling_);
   {
     const Lock lock(mutex_);
     polled_ = posted_;
@@ -73,13 +73,13 @@ void Funnel::poll_all() {
   bool any_ended = false;
   for (Posted* call : polled_) any_ended = advance(*call) || any_ended;
   const long idle = idle_passes_ = any_ended ? 0 : idle_passes_ + 1;
-  serving.unlock();
+  polling.unlock();
 
   constexpr long passes_before_sleep = 100'000;
   if (any_ended) return;
   if (are_small && idle > passes_before_sleep) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
-  } else if (is_empty || job_.crowded || idle % 32 == 0) {
+  } else if (is_empty || is_oversubscribed_ || idle % 32 == 0) {
     std::this_thread::yield();
   }
 }
@@ -98,7 +98,7 @@ bool Funnel::advance(Posted& call) {
   return true;
 }
 
-void Funnel::await_server(Lock& lock) {
+void Funnel::await_poller(Lock& lock) {
   Lock own(mutex_);
   lock.unlock();
   woken_.wait(own, [this, seen = wakes_] { return wakes_ != seen; });

@@ -1,8 +1,9 @@
-// For a backend that cohort's own threads may not call: MPI below MPI_THREAD_MULTIPLE.
+// Moves all calls to a backend onto the application's threads. MPI needs that when it was started
+// below MPI_THREAD_MULTIPLE, since cohort's own threads may then not call it.
 //
-// The queues keep their threads, but those only post each call to the backend here, and sleep. An
-// application thread that waits for anything in cohort polls all posted calls in turn. So calls in
-// different queues still advance together, as a send and the receive beside it must.
+// Those threads still run the queues, but they only post each call here, and sleep. An application
+// thread that waits for anything in cohort polls all posted calls in turn. So calls in different
+// queues still advance together, as a send and the receive beside it must.
 #pragma once
 
 #include <sys/types.h>
@@ -14,7 +15,7 @@
 #include <mutex>
 #include <vector>
 
-#include "health/job.hpp"
+#include "control/client.hpp"
 
 namespace cohort::detail {
 
@@ -22,28 +23,26 @@ class Funnel {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// With `is_for_one_thread`, no thread but the calling one may serve.
-  Funnel(Job& job, bool is_for_one_thread);
+  /// With `is_for_one_thread`, only the calling thread may poll.
+  Funnel(Client& control, bool is_oversubscribed, bool is_for_one_thread);
 
-  /// Whether the calling thread is one of the application's that may not serve, and so not wait.
+  /// Whether the calling thread is one of the application's that may not poll, and so not wait.
   [[nodiscard]] bool refuses_caller() const noexcept;
-  /// The reason, for an error.
+  /// The reason for that, for an error.
   static const char* const refusal;
 
   /// Has an application thread call `poll` until it returns true, and throws what it throws. If the
-  /// job fails before the first call, there is none. With `is_small`, a long wait may sleep between
-  /// two calls.
+  /// job fails before the first call, it throws without one. With `is_small`, a long wait may sleep
+  /// between two calls.
   void run(const std::function<bool()>& poll, bool is_small);
 
-  /// For a thread that waits, in place of sleeping: polls each posted call once. A refused thread
-  /// fails the job instead, since its wait might never end. Hold no lock.
-  void serve();
-  /// The same with `lock` released meanwhile.
-  void serve(Lock& lock);
+  /// For a thread that waits, in place of sleeping: releases `lock`, and polls each posted call
+  /// once. A refused thread fails the job instead, since its wait might never end.
+  void poll_while_waiting(Lock& lock);
 
   /// For cohort's threads, before they begin a call, so that its timeout does not run while the
-  /// application computes. Releases `lock` until the next `serve` or `wake`.
-  void await_server(Lock& lock);
+  /// application computes. Releases `lock` until the next `poll_while_waiting` or `wake`.
+  void await_poller(Lock& lock);
   void wake();
 
  private:
@@ -58,10 +57,11 @@ class Funnel {
   void poll_all();
   bool advance(Posted& call);
 
-  Job& job_;
-  pid_t only_thread_;  // 0 if any of the application's threads may serve.
+  Client& control_;
+  bool is_oversubscribed_;
+  pid_t only_thread_;  // 0 if any of the application's threads may poll.
 
-  std::mutex serving_;  // Held while polling. It guards the next two, and precedes `mutex_`.
+  std::mutex polling_;  // Guards the next two. It is taken before `mutex_`.
   std::vector<Posted*> polled_;
   long idle_passes_ = 0;
 

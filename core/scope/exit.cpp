@@ -1,10 +1,8 @@
 #include "scope/exit.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <csignal>
 #include <list>
 #include <map>
 #include <optional>
@@ -12,6 +10,7 @@
 
 #include "control/supervisor_link.hpp"
 #include "os/alarm.hpp"
+#include "os/forced_exit.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
 
@@ -21,7 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // How long a backend may take to find out which ranks are missing.
-constexpr auto roll_call_time = 2s;
+constexpr auto time_to_find_missing = 2s;
 
 // A backend's `at_exit`, which may wait for the other ranks after the control plane has gone.
 class ExitHook {
@@ -44,13 +43,13 @@ class ExitHook {
   }
 
  private:
-  // The ranks that have not begun to exit. One rank learns them, and speaks for all; the others get
-  // an empty list, at the end of `patience`. There is no list if the backend cannot tell.
-  [[nodiscard]] std::optional<std::vector<int>> find_missing(Seconds patience) const {
+  // The ranks that have not begun to exit. One rank learns them, and prints for all; the others get
+  // an empty list, at the end of `limit`. There is no list if the backend cannot tell.
+  [[nodiscard]] std::optional<std::vector<int>> find_missing(Seconds limit) const {
     if (table_.missing_at_exit == nullptr) return std::nullopt;
     std::vector<std::int32_t> ranks(rank_limit);
     std::size_t count = 0;
-    const Deadline deadline = deadline_in(patience);
+    const Deadline deadline = deadline_in(limit);
     while (!is_over_ && Clock::now() < deadline &&
            (count = table_.missing_at_exit(ranks.data(), ranks.size())) == 0) {
       std::this_thread::sleep_for(20ms);
@@ -71,16 +70,17 @@ class ExitHook {
   }
 
   void warn() const {
-    const std::optional<std::vector<int>> missing = find_missing(roll_call_time);
-    // Where the backend cannot tell, two ranks speak, since one may be the rank that is awaited.
+    const std::optional<std::vector<int>> missing = find_missing(time_to_find_missing);
+    // Where the backend cannot tell, two ranks print, since one may be the rank that is awaited.
     if (missing ? missing->empty() : rank_ >= 2) return;
     settings_.log.warning(describe("is stalled after", settings_.stall_warning,
                                    missing.value_or(std::vector<int>())));
   }
 
   void time_out() const {
-    // The rank that speaks may have begun to wait nearly a whole timeout later than this one.
-    const std::optional<std::vector<int>> found = find_missing(settings_.timeout + roll_call_time);
+    // The rank that prints may have begun to wait nearly a whole timeout later than this one.
+    const std::optional<std::vector<int>> found =
+        find_missing(settings_.timeout + time_to_find_missing);
     const std::vector<int> missing = found.value_or(std::vector<int>());
     if (is_over_) return;
     const std::string message = describe("timed out after", settings_.timeout, missing);
@@ -88,8 +88,7 @@ class ExitHook {
     link.send_cause({Failure::Kind::timeout, missing.empty() ? -1 : missing.front(), message});
     if (!link) print_line(message);
     // MPICH's mpiexec may leave the other nodes running unless a process dies of a signal.
-    if (!link && !found) ::kill(::getpid(), SIGKILL);
-    ::_exit(1);
+    force_exit(message, !link && !found ? ExitBy::sigkill : ExitBy::status_1);
   }
 
   cohort_plugin table_;
@@ -105,13 +104,13 @@ std::map<void (*)(), ExitHook>& exit_hooks() {
   return *hooks;
 }
 
-std::atomic<bool> failure_was_unseen = false;
+std::atomic<bool> failure_was_untold = false;
 
 }  // namespace
 
-void set_unseen_failure(bool has_one) noexcept { failure_was_unseen = has_one; }
+void set_untold_failure(bool has_one) noexcept { failure_was_untold = has_one; }
 
-bool has_unseen_failure() noexcept { return failure_was_unseen; }
+bool has_untold_failure() noexcept { return failure_was_untold; }
 
 void call_at_exit(const Backend& backend, const Settings& settings, int rank) {
   if (backend.table.at_exit == nullptr) return;

@@ -8,17 +8,17 @@ namespace cohort::detail {
 
 /// Whether a job has failed with no call telling the application, so that the process must not end
 /// with status 0.
-void set_unseen_failure(bool has_one) noexcept;
-[[nodiscard]] bool has_unseen_failure() noexcept;
+void set_untold_failure(bool has_one) noexcept;
+[[nodiscard]] bool has_untold_failure() noexcept;
 
 /// Has the backend's `at_exit` called when this process exits with status 0. If that stalls there
 /// is a warning, and at the timeout the process ends with status 1.
 void call_at_exit(const Backend& backend, const Settings& settings, int rank);
 
-/// Does that now. A forked worker must, since it does not run its parent's exit handlers.
+/// Calls them now. A forked worker must, since it does not run its parent's exit handlers.
 void run_exit_hooks();
 
-/// Whether there is any to call.
+/// Whether any backend's `at_exit` is to be called.
 [[nodiscard]] bool has_exit_hooks() noexcept;
 
 /// Sees to it that none is called.

@@ -9,11 +9,9 @@
 
 namespace cohort::detail {
 
-/// Collective. With a null `rendezvous`, the ranks meet in the launcher's way.
+/// Collective. `rendezvous` is how the ranks find the control plane's server; if it is null, the
+/// launcher and the settings decide.
 std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
                                 std::unique_ptr<Rendezvous> rendezvous);
-
-/// The world of one that serves outside any scope. It has no thread and no socket.
-std::shared_ptr<Group> make_lone_world();
 
 }  // namespace cohort::detail

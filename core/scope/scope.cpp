@@ -7,15 +7,13 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "cohort/parallel.hpp"
-#include "cohort/world.hpp"
 #include "group/access.hpp"
+#include "group/values.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
 #include "scope/join.hpp"
 
-namespace cohort {
-namespace detail {
+namespace cohort::detail {
 namespace {
 
 struct Process {
@@ -35,19 +33,19 @@ Process& process() {
 std::atomic<const Communicator*> current_handle = nullptr;
 std::atomic<Group*> open_world = nullptr;
 
-void print_unseen_failure(const Job& job) {
+void print_untold_failure(Job& job) {
   try {
-    job.raise_if_unseen();
+    job.failure.raise_if_untold();
   } catch (const Error&) {
     print_line(text_of(std::current_exception()));
-    set_unseen_failure(true);
+    set_untold_failure(true);
   }
 }
 
-// The process is ending and its calls cannot be unwound, so the job only gets the news.
-void abandon(Group& world, const Failure& failure) {
-  world.job().report(failure);
-  world.job().detach();
+// The process is ending and its calls cannot be unwound, so the scope is not closed.
+void fail_and_disconnect(Group& world, const Failure& failure) {
+  world.job().watchdog.report(failure);
+  world.job().disconnect();
 }
 
 void at_exit(int code, void* /*unused*/) {
@@ -55,35 +53,36 @@ void at_exit(int code, void* /*unused*/) {
   if (Group* world = open_world) {
     Job& job = world->job();
     flush_output();
-    if (status != 0 || job.has_call_in_progress()) {
-      const Job::Unseen unseen;
-      abandon(*world,
-              {Failure::Kind::peer, job.rank,
-               fmt::format("rank {} exited with status {} inside its scope", job.rank, code)});
+    if (status != 0 || job.watchdog.has_call_in_progress()) {
+      const FailureLatch::CaughtInternally caught;
+      fail_and_disconnect(*world, {Failure::Kind::peer, job.placement.rank,
+                                   fmt::format("rank {} exited with status {} inside its scope",
+                                               job.placement.rank, code)});
       // A backend's `at_exit` may wait for the ranks that this has just failed.
       forget_exit_hooks();
     } else {
       close_scope(*world);
     }
-    if (status == 0) print_unseen_failure(job);
+    if (status == 0) print_untold_failure(job);
   }
   if (status != 0) return;
   // glibc goes on with the remaining handlers and destructors, so the application loses no output.
-  if (has_unseen_failure()) std::exit(1);
+  if (has_untold_failure()) std::exit(1);
   SupervisorLink::find().report_lost_output();
   run_exit_hooks();
 }
 
-// It cannot tell the status, so even one that is not 0 becomes 1.
+// This handler is not told the exit status, so even one that is not 0 becomes 1.
 void at_quick_exit() {
-  if (const Group* world = open_world) print_unseen_failure(world->job());
-  if (has_unseen_failure()) ::_exit(1);
+  if (const Group* world = open_world) print_untold_failure(world->job());
+  if (has_untold_failure()) ::_exit(1);
 }
 
 [[noreturn]] void on_terminate() {
   Group* world = open_world;
   if (world != nullptr && std::current_exception() != nullptr) {
-    abandon(*world, blame_exception(world->job().rank, std::current_exception()));
+    fail_and_disconnect(*world,
+                        blame_exception(world->job().placement.rank, std::current_exception()));
   }
   process().previous_terminate();
   std::abort();
@@ -94,11 +93,11 @@ void at_quick_exit() {
 void after_fork_in_child() {
   SupervisorLink::close_in_child();
   forget_exit_hooks();
-  set_unseen_failure(false);
+  set_untold_failure(false);
   Group* world = open_world.exchange(nullptr);
   if (world == nullptr) return;
   current_handle = nullptr;
-  world->disown();
+  world->abandon_in_child();
 }
 
 void install_process_hooks() {
@@ -117,9 +116,46 @@ void precede_backends_exit_handlers() {
   if (has_exit_hooks()) std::call_once(once, [] { ::on_exit(at_exit, nullptr); });
 }
 
+// Using the world of one is a mistake if this process has, or should have, a real one.
+void check_use_outside_scope() {
+  const Launch launch = detect_launch(current_environment());
+  if (launch.world_size == 1) return;
+  if (is_scope_open()) {
+    throw Error(
+        "this communicator is the world of one that a process has outside any scope; call world(), "
+        "and make whatever uses it, inside the function that Parallel::run calls");
+  }
+  throw Error(
+      fmt::format("an operation was called outside any scope, but this process is rank {} of "
+                  "{} ({}); open a cohort::Parallel or call cohort::initialize first",
+                  launch.rank, launch.world_size, launch.reason));
+}
+
+// The world of one that a process has outside any scope. It has no thread and no socket.
+std::shared_ptr<Group> make_lone_world() {
+  const auto job = std::make_shared<Job>(Settings{});
+  job->check_use_outside_scope = check_use_outside_scope;
+  job->backend = load_backend("serial", job->settings);
+  auto instance = std::make_unique<BackendInstance>(job->plugin_services(), job->backend,
+                                                    Topology::world(job->placement));
+  instance->agree_on_capabilities();
+  return std::make_shared<Group>(job, std::move(instance));
+}
+
+// Whether this is how the job's failure is thrown on a rank that the server has blamed.
+bool blames_own_rank(const std::exception_ptr& exception, int rank) try {
+  std::rethrow_exception(exception);
+} catch (const PeerError& error) {
+  return error.rank() == rank;
+} catch (...) {
+  return false;
+}
+
 }  // namespace
 
-const Communicator& current() {
+bool is_scope_open() noexcept { return open_world != nullptr; }
+
+const Communicator& current_communicator() {
   if (const Communicator* handle = current_handle.load(std::memory_order_acquire)) return *handle;
   static const auto* const lone = new Communicator(Access::handle(make_lone_world()));
   return *lone;
@@ -178,11 +214,12 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
   try {
     return body();
   } catch (...) {
-    const Failure cause = blame_exception(world.job().rank, std::current_exception());
-    if (!world.is_closed()) world.job().report(cause);
-    // If the application caught that exception, this one only repeats the cause.
-    if (world.job().failed_while_unwinding() &&
-        text_of(std::current_exception()) != world.job().control().await_failure().message) {
+    const Failure cause = blame_exception(world.job().placement.rank, std::current_exception());
+    if (!world.is_closed()) world.job().watchdog.report(cause);
+    // The server blamed this rank for an exception whose text it could not know. If that exception
+    // is the one that arrives here, the supervisor gets it as the better cause.
+    if (world.job().watchdog.was_blamed_while_unwinding() &&
+        !blames_own_rank(std::current_exception(), cause.rank)) {
       const SupervisorLink link = SupervisorLink::find();
       link.send_cause({});
       link.send_cause(cause);
@@ -193,8 +230,8 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
 
 std::vector<std::string> gather_results(Group& world, const std::string& result) {
   if (world.is_closed()) throw_scope_ended();
-  return world.all_gather_bytes(result, {}, Purpose::results,
-                                {.file = "cohort::Parallel::run", .line = 0});
+  return all_gather_bytes(world, result, {}, Purpose::results,
+                          {.file = "cohort::Parallel::run", .line = 0});
 }
 
 Failure blame_exception(int rank, const std::exception_ptr& exception) {
@@ -208,15 +245,12 @@ void close_scope_quietly(Group& world, bool unwinding) noexcept {
   if (open_world != &world) return;
   Job& job = world.job();
   if (unwinding) {
-    job.report({Failure::Kind::peer, job.rank,
-                fmt::format("rank {} left its scope with an exception", job.rank)});
+    job.watchdog.report(
+        {Failure::Kind::peer, job.placement.rank,
+         fmt::format("rank {} left its scope with an exception", job.placement.rank)});
   }
   close_scope(world);
-  print_unseen_failure(job);
+  print_untold_failure(job);
 }
 
-}  // namespace detail
-
-bool is_initialized() noexcept { return detail::open_world != nullptr; }
-
-}  // namespace cohort
+}  // namespace cohort::detail

@@ -7,11 +7,16 @@
 #include <string>
 #include <vector>
 
-#include "group/group.hpp"
+#include "group/access.hpp"
 #include "launch/rendezvous.hpp"
 #include "scope/exit.hpp"
 
 namespace cohort::detail {
+
+[[nodiscard]] bool is_scope_open() noexcept;
+
+/// The open scope's world or, outside any scope, a world of one.
+const Communicator& current_communicator();
 
 /// Throws `Error` if this process is a rank of an open job.
 void refuse_nested_scope();
@@ -20,7 +25,7 @@ void refuse_nested_scope();
 std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& settings,
                                   const Launch& launch, std::unique_ptr<Rendezvous> rendezvous);
 
-/// Leaves, unless that world has been closed already.
+/// Closes the world and ends the scope, unless that has been done.
 void close_scope(Group& world) noexcept;
 
 /// The same for a destructor: it prints a failure that no call has thrown, and keeps the process

@@ -93,7 +93,7 @@ std::string join_run_and_leave(const WorkerTask& task, WorkerSockets sockets,
     throw;
   }
   close_scope(*world);
-  world->job().raise_if_unseen();
+  world->job().failure.raise_if_untold();
   return result;
 }
 

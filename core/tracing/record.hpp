@@ -4,14 +4,15 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <tuple>
 #include <vector>
 
-#include "cohort/codec.hpp"
 #include "cohort/types.hpp"
 
 namespace cohort::detail {
 
-/// Times are nanoseconds on the rank's own steady clock. Texts are indices into `Record::texts`.
+/// Times are nanoseconds on the rank's own steady clock. Texts are indices into
+/// `TraceRecord::texts`.
 struct CallEvent {
   std::int64_t start = 0;
   std::int64_t end = 0;
@@ -21,7 +22,6 @@ struct CallEvent {
   std::uint32_t file = 0;
   std::int32_t line = 0;
   Operation operation = Operation::barrier;
-  bool collective = true;
 };
 
 /// One of the Coordinator's named operations.
@@ -41,32 +41,17 @@ struct Total {
 
 using Totals = std::array<Total, COHORT_SEND_RECV + 1>;
 
-struct Record {
+struct TraceRecord {
   int rank = 0;
-  std::string host;
+  std::string hostname;
   std::int64_t origin = 0;    ///< The job's start, the same instant on every rank.
   std::uint64_t dropped = 0;  ///< Events past the limit. The totals still count them.
   Totals totals{};
   std::vector<std::string> texts;
   std::vector<CallEvent> calls;
   std::vector<TensorEvent> tensors;
+
+  auto fields() { return std::tie(rank, hostname, origin, dropped, totals, texts, calls, tensors); }
 };
 
 }  // namespace cohort::detail
-
-template <>
-struct cohort::Codec<cohort::detail::Record> {
-  static void encode(Encoder& out, const detail::Record& r) {
-    out.put(r.rank, r.host, r.origin, r.dropped, r.totals, r.texts, r.calls, r.tensors);
-  }
-  static detail::Record decode(Decoder& in) {
-    return {in.get<int>(),
-            in.get<std::string>(),
-            in.get<std::int64_t>(),
-            in.get<std::uint64_t>(),
-            in.get<detail::Totals>(),
-            in.get<std::vector<std::string>>(),
-            in.get<std::vector<detail::CallEvent>>(),
-            in.get<std::vector<detail::TensorEvent>>()};
-  }
-};

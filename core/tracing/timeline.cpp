@@ -8,6 +8,8 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 
+#include "call/traits.hpp"
+
 namespace cohort::detail {
 namespace {
 
@@ -16,14 +18,14 @@ class Arrivals {
  public:
   struct Last {
     std::int64_t time = 0;  // Since the origin.
-    const Record* record = nullptr;
+    const TraceRecord* record = nullptr;
     const CallEvent* call = nullptr;
   };
 
-  explicit Arrivals(const std::vector<Record>& records) {
-    for (const Record& record : records) {
+  explicit Arrivals(const std::vector<TraceRecord>& records) {
+    for (const TraceRecord& record : records) {
       for (const CallEvent& call : record.calls) {
-        if (!call.collective) continue;
+        if (!traits_of(call.operation).is_collective) continue;
         Last& last = last_[{record.texts[call.group], call.sequence}];
         const std::int64_t time = call.start - record.origin;
         if (last.record == nullptr || time > last.time) last = {time, &record, &call};
@@ -33,9 +35,9 @@ class Arrivals {
 
   // Whom this call waited for, and for how many nanoseconds. A call that ended before the last rank
   // came, as a broadcast's root may, waited for nobody.
-  [[nodiscard]] std::pair<Last, std::int64_t> wait_of(const Record& record,
+  [[nodiscard]] std::pair<Last, std::int64_t> wait_of(const TraceRecord& record,
                                                       const CallEvent& call) const {
-    if (!call.collective) return {};
+    if (!traits_of(call.operation).is_collective) return {};
     const Last& last = last_.at({record.texts[call.group], call.sequence});
     if (last.time > call.end - record.origin) return {};
     return {last, last.time - (call.start - record.origin)};
@@ -65,14 +67,15 @@ std::vector<std::size_t> assign_tracks(const std::vector<CallEvent>& calls) {
 
 class Writer {
  public:
-  Writer(std::ostream& out, const std::vector<Record>& records) : out_(out), arrivals_(records) {
-    for (const Record& record : records) tracks_[&record] = assign_tracks(record.calls);
+  Writer(std::ostream& out, const std::vector<TraceRecord>& records)
+      : out_(out), arrivals_(records) {
+    for (const TraceRecord& record : records) tracks_[&record] = assign_tracks(record.calls);
   }
 
-  void write(const Record& record) {
+  void write(const TraceRecord& record) {
     std::vector<std::string> texts(record.texts.size());
     std::ranges::transform(record.texts, texts.begin(), json_string);
-    const std::string name = fmt::format("rank {} on {}", record.rank, record.host);
+    const std::string name = fmt::format("rank {} on {}", record.rank, record.hostname);
     event(R"("ph":"M","name":"process_name","pid":{},"args":{{"name":{}}})", record.rank,
           json_string(name));
     event(R"("ph":"M","name":"process_sort_index","pid":{0},"args":{{"sort_index":{0}}})",
@@ -93,31 +96,31 @@ class Writer {
 
   static double microseconds(std::int64_t nanoseconds) { return nanoseconds / 1e3; }
 
-  [[nodiscard]] std::string place(const Record& record, const CallEvent& call,
-                                  std::int64_t offset = 0) const {
+  [[nodiscard]] std::string position(const TraceRecord& record, const CallEvent& call,
+                                     std::int64_t offset = 0) const {
     return fmt::format(R"("pid":{},"tid":{},"ts":{:.3f})", record.rank,
                        tracks_.at(&record)[&call - record.calls.data()],
                        microseconds(call.start + offset - record.origin));
   }
 
-  void write_call(const Record& record, const CallEvent& call,
+  void write_call(const TraceRecord& record, const CallEvent& call,
                   const std::vector<std::string>& texts) {
     event(R"("ph":"X","cat":"call","name":"{}",{},"dur":{:.3f},)"
           R"("args":{{"bytes":{},"call":{},"group":{},"file":{},"line":{}}})",
-          name_of(call.operation), place(record, call), microseconds(call.end - call.start),
+          name_of(call.operation), position(record, call), microseconds(call.end - call.start),
           call.bytes, call.sequence, texts[call.group], texts[call.file], call.line);
     const auto [last, waited] = arrivals_.wait_of(record, call);
     if (waited < shortest_wait) return;
     event(R"("ph":"X","cat":"wait","name":"waiting for rank {}",{},"dur":{:.3f})",
-          last.record->rank, place(record, call), microseconds(waited));
+          last.record->rank, position(record, call), microseconds(waited));
     event(R"("ph":"s","cat":"wait","name":"arrival","id":{},{})", ++id_,
-          place(*last.record, *last.call));
+          position(*last.record, *last.call));
     event(R"("ph":"f","bp":"e","cat":"wait","name":"arrival","id":{},{})", id_,
-          place(record, call, waited + 1));
+          position(record, call, waited + 1));
   }
 
   // The phases have the names that Horovod's timeline gives them.
-  void write_tensor(const Record& record, const TensorEvent& tensor,
+  void write_tensor(const TraceRecord& record, const TensorEvent& tensor,
                     const std::vector<std::string>& texts) {
     const std::string phase = tensor.operation == Operation::all_reduce  ? "ALLREDUCE"
                               : tensor.operation == Operation::broadcast ? "BROADCAST"
@@ -139,28 +142,28 @@ class Writer {
 
   std::ostream& out_;
   Arrivals arrivals_;
-  std::map<const Record*, std::vector<std::size_t>> tracks_;
+  std::map<const TraceRecord*, std::vector<std::size_t>> tracks_;
   std::uint64_t id_ = 0;
   bool first_ = true;
 };
 
 }  // namespace
 
-void write_timeline(std::ostream& out, const std::vector<Record>& records) {
+void write_timeline(std::ostream& out, const std::vector<TraceRecord>& records) {
   Writer writer(out, records);
   out << R"({"displayTimeUnit":"ms","traceEvents":[)";
-  for (const Record& record : records) writer.write(record);
+  for (const TraceRecord& record : records) writer.write(record);
   out << "\n]}\n";
 }
 
-std::string summarise(const std::vector<Record>& records) {
+std::string summarise(const std::vector<TraceRecord>& records) {
   const auto ranks = static_cast<double>(records.size());
   std::string text =
       fmt::format("summary of {} ranks, as means per rank\n  {:<18}{:>12}{:>18}{:>12}",
                   records.size(), "operation", "calls", "bytes", "seconds");
   for (std::size_t operation = 0; operation < Totals().size(); ++operation) {
     Total sum;
-    for (const Record& record : records) {
+    for (const TraceRecord& record : records) {
       sum.calls += record.totals[operation].calls;
       sum.bytes += record.totals[operation].bytes;
       sum.nanoseconds += record.totals[operation].nanoseconds;
@@ -173,7 +176,7 @@ std::string summarise(const std::vector<Record>& records) {
 
   const Arrivals arrivals(records);
   std::map<int, std::int64_t> caused;
-  for (const Record& record : records) {
+  for (const TraceRecord& record : records) {
     for (const CallEvent& call : record.calls) {
       const auto [last, waited] = arrivals.wait_of(record, call);
       if (waited > 0) caused[last.record->rank] += waited;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "os/system.hpp"
+
 namespace cohort::detail {
 namespace {
 
@@ -11,24 +13,32 @@ std::int64_t nanoseconds(Clock::time_point time) {
 
 }  // namespace
 
-Tracer::Tracer(int rank, std::string host, std::optional<std::string> path, std::size_t limit)
-    : path_(std::move(path)), limit_(limit) {
-  record_.rank = rank;
-  record_.host = std::move(host);
+// At some 50 bytes an event, all ranks' records take less than half of the control plane's store.
+std::size_t Tracer::event_limit(int world_size) {
+  return std::min(250'000, 8'000'000 / world_size);
+}
+
+Tracer::Tracer(const Placement& placement, std::optional<std::string> path)
+    : path_(std::move(path)), limit_(event_limit(placement.world_size())) {
+  record_.rank = placement.rank;
+  record_.hostname = host_name();
   record_.origin = nanoseconds(Clock::now());
 }
 
-void Tracer::record_call(const Call& call, Clock::time_point start) {
+void Tracer::record_call(const Request& request, std::string_view group, std::uint64_t sequence,
+                         Clock::time_point start) {
   const std::int64_t end = nanoseconds(Clock::now());
+  std::size_t bytes = std::max(request.in.size_bytes(), request.out.size_bytes());
+  for (const Buffer& buffer : request.list) bytes += buffer.size_bytes();
   const std::lock_guard lock(mutex_);
-  Total& total = record_.totals.at(static_cast<std::size_t>(call.operation));
+  Total& total = record_.totals.at(static_cast<std::size_t>(request.operation));
   ++total.calls;
-  total.bytes += call.bytes;
+  total.bytes += bytes;
   total.nanoseconds += end - nanoseconds(start);
   if (!has_room()) return;
-  record_.calls.push_back({nanoseconds(start), end, call.bytes, call.sequence, intern(call.group),
-                           intern(call.file != nullptr ? call.file : ""), call.line, call.operation,
-                           call.operation < Operation::send});
+  const char* file = request.options.file != nullptr ? request.options.file : "";
+  record_.calls.push_back({nanoseconds(start), end, bytes, sequence, intern(group), intern(file),
+                           request.options.line, request.operation});
 }
 
 void Tracer::record_tensor(std::string_view name, Operation operation, Clock::time_point submitted,
@@ -40,7 +50,7 @@ void Tracer::record_tensor(std::string_view name, Operation operation, Clock::ti
       {nanoseconds(submitted), nanoseconds(start), end, intern(name), operation});
 }
 
-Record Tracer::take() {
+TraceRecord Tracer::take() {
   const std::lock_guard lock(mutex_);
   limit_ = 0;
   std::ranges::sort(record_.calls, {}, &CallEvent::start);

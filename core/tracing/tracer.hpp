@@ -6,6 +6,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "call/request.hpp"
+#include "call/topology.hpp"
 #include "os/deadline.hpp"
 #include "tracing/record.hpp"
 
@@ -14,28 +16,24 @@ namespace cohort::detail {
 /// Any thread may record.
 class Tracer {
  public:
-  struct Call {
-    Operation operation;
-    std::uint64_t bytes;
-    std::string_view group;  ///< The same on all of its ranks, and on no others.
-    std::uint64_t sequence;
-    const char* file;
-    int line;
-  };
+  /// How many events each rank keeps. After those, only the totals grow.
+  static std::size_t event_limit(int world_size);
 
-  /// The timeline starts now. It keeps the first `limit` events; after those only the totals grow.
-  Tracer(int rank, std::string host, std::optional<std::string> path, std::size_t limit);
+  /// The timeline starts now.
+  Tracer(const Placement& placement, std::optional<std::string> path);
 
   /// Where the timeline goes, if one is wanted.
   [[nodiscard]] const std::optional<std::string>& path() const { return path_; }
 
-  /// These end now.
-  void record_call(const Call& call, Clock::time_point start);
+  /// Both record something that ends now. `group` is a `Topology::id`, and `sequence` is the
+  /// call's number in its queue.
+  void record_call(const Request& request, std::string_view group, std::uint64_t sequence,
+                   Clock::time_point start);
   void record_tensor(std::string_view name, Operation operation, Clock::time_point submitted,
                      Clock::time_point start);
 
   /// Hands over what was recorded, with the calls in the order in which they began.
-  [[nodiscard]] Record take();
+  [[nodiscard]] TraceRecord take();
 
  private:
   struct Hash : std::hash<std::string_view> {
@@ -48,7 +46,7 @@ class Tracer {
   std::optional<std::string> path_;
   std::mutex mutex_;
   std::size_t limit_;
-  Record record_;
+  TraceRecord record_;
   std::unordered_map<std::string, std::uint32_t, Hash, std::equal_to<>> index_;
 };
 

@@ -1,3 +1,4 @@
+// Horovod's adaptive summation of gradients.
 #pragma once
 
 #include <cstddef>

@@ -5,7 +5,7 @@
 namespace cohort::detail {
 namespace {
 
-// The flag that a round adds to its caller's.
+// A round adds this flag to its caller's. If all ranks set it, no reports are gathered.
 constexpr std::uint64_t nothing_to_report = std::uint64_t{1} << 63U;
 constexpr std::uint64_t all_bits = ~std::uint64_t{0};
 
@@ -51,7 +51,7 @@ const Agenda::Item* Agenda::most_urgent() const {
   return deadlines_.begin()->second;
 }
 
-void Agenda::watch_deadlines() {
+void Agenda::index_deadlines() {
   for (Item* item : added_) {
     if (item->is_ready_) continue;
     item->in_deadlines_ = deadlines_.emplace_hint(deadlines_.end(), item->deadline, item);
@@ -99,9 +99,9 @@ Agenda::Round Agenda::negotiate(Peers& peers, Presence presence, std::uint64_t f
         if (!joined) at(slot).is_ready_ = true;
       }
     }
-    watch_deadlines();
+    index_deadlines();
   } else {
-    watch_deadlines();
+    index_deadlines();
     exchange_reports(peers, presence, round);
     find_overdue(now, round);
   }

@@ -1,5 +1,6 @@
-// One rank's pending operations, and its part in each round of the Coordinator. It has no thread,
-// and gets the time and the way to the other ranks from its caller.
+// One rank's pending named operations, and its part in each round of the Coordinator. A round finds
+// the operations that all ranks have submitted; negotiator.hpp explains slots and reports. This
+// class has no thread, and its caller provides the time and the collectives.
 //
 // A round costs in proportion to what has changed since the last one, however much is pending: the
 // bits of the pending slots are kept between rounds, and each operation is reported at most once.
@@ -48,7 +49,7 @@ class Agenda {
   struct Round {
     std::uint64_t flags = 0;  ///< The caller's flags that every rank has set.
     Batches batches{};
-    std::vector<const Item*> stalled{};  ///< They have passed the stall warning. Each comes once.
+    std::vector<const Item*> stalled{};  ///< Due for a stall warning. Each is listed once.
     const Item* expired = nullptr;       ///< It has passed its deadline.
     std::vector<int> last_to_join{};     ///< See `Resolution`.
   };
@@ -86,7 +87,7 @@ class Agenda {
   [[nodiscard]] std::vector<std::uint32_t> common_slots(Peers& peers, bool joined);
   void exchange_reports(Peers& peers, Presence presence, Round& round);
   void find_overdue(Deadline now, Round& round);
-  void watch_deadlines();
+  void index_deadlines();
   void find_slot(Item& item);
   void move_to(std::list<Item*>& list, Item& item);
 

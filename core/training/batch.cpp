@@ -103,8 +103,8 @@ void run_batch(const Communicator& comm, const std::vector<const Submission*>& b
   }
 }
 
-void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int divisor,
-                  const CallOptions& options) {
+void run_batch_without_data(const Communicator& comm, const std::vector<Form>& batch, int divisor,
+                            const CallOptions& options) {
   const Form& form = batch.front();
   std::vector<std::byte> memory;
   const auto resize = [&](std::size_t count) {
@@ -137,14 +137,14 @@ void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int 
     all = Buffer(on_device.get(), total, form.type, device);
   }
 
-  std::vector<Submission> stand_ins;
+  std::vector<Submission> neutral;
   std::vector<const Submission*> members;
-  stand_ins.reserve(batch.size());
+  neutral.reserve(batch.size());
   std::size_t first = 0;
   for (const Form& member : batch) {
     const Buffer slice = all.slice(first, member.count);
-    stand_ins.push_back({{{}, member}, slice, slice, resize, options});
-    members.push_back(&stand_ins.back());
+    neutral.push_back({{{}, member}, slice, slice, resize, options});
+    members.push_back(&neutral.back());
     first += member.count;
   }
   run_batch(comm, members, divisor);

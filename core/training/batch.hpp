@@ -1,4 +1,5 @@
-// Carries out what the Coordinator's ranks have agreed on.
+// Runs the named operations that all ranks of a Coordinator have submitted. A batch is those that
+// share one call.
 #pragma once
 
 #include <functional>
@@ -22,8 +23,8 @@ struct Submission {
 /// divides by.
 void run_batch(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor);
 
-/// The same on a rank that has joined, and so has no data of its own.
-void shadow_batch(const Communicator& comm, const std::vector<Form>& batch, int divisor,
-                  const CallOptions& options);
+/// The same on a rank that has joined, which contributes values that change no result.
+void run_batch_without_data(const Communicator& comm, const std::vector<Form>& batch, int divisor,
+                            const CallOptions& options);
 
 }  // namespace cohort::detail

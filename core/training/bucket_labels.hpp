@@ -21,7 +21,7 @@ class BucketLabels {
   static std::shared_ptr<BucketLabels> attach(const Communicator& group, std::size_t buckets) {
     Recorder& recorder = Access::group(group).recorder();
     const std::shared_ptr<BucketLabels> labels(new BucketLabels(recorder, buckets));
-    recorder.set_subject([labels](std::uint64_t number) { return labels->describe(number); });
+    recorder.set_labeller([labels](std::uint64_t number) { return labels->describe(number); });
     return labels;
   }
 

@@ -9,12 +9,12 @@
 namespace cohort::detail {
 namespace {
 
-// Values pass through float32 in pieces that stay in the first-level cache.
+// Values pass through float32 in chunks that stay in the first-level cache.
 template <class Step>
-void in_pieces(std::size_t count, const Step& step) {
-  std::array<float, 4096> piece{};
-  for (std::size_t first = 0; first < count; first += piece.size()) {
-    step(first, std::span(piece).first(std::min(piece.size(), count - first)));
+void in_chunks(std::size_t count, const Step& step) {
+  std::array<float, 4096> chunk{};
+  for (std::size_t first = 0; first < count; first += chunk.size()) {
+    step(first, std::span(chunk).first(std::min(chunk.size(), count - first)));
   }
 }
 
@@ -26,31 +26,31 @@ const T* at(ConstBuffer buffer, std::size_t first) {
 }  // namespace
 
 void compress(ConstBuffer in, Buffer out, double scale) {
-  in_pieces(in.count(), [&](std::size_t first, std::span<float> piece) {
+  in_chunks(in.count(), [&](std::size_t first, std::span<float> chunk) {
     if (in.type() == DataType::float32) {
-      kernels().scale(in.slice(first, piece.size()), piece, scale);
+      kernels().scale(in.slice(first, chunk.size()), chunk, scale);
     } else {
-      std::ranges::transform(std::span(at<double>(in, first), piece.size()), piece.begin(),
+      std::ranges::transform(std::span(at<double>(in, first), chunk.size()), chunk.begin(),
                              [scale](double value) { return static_cast<float>(value * scale); });
     }
     if (out.type() == DataType::float16) {
-      kernels().convert(piece, out.slice(first, piece.size()));
+      kernels().convert(chunk, out.slice(first, chunk.size()));
     } else {
-      std::ranges::copy(piece, elements<bfloat16>(out).data() + first);
+      std::ranges::copy(chunk, elements<bfloat16>(out).data() + first);
     }
   });
 }
 
 void expand(ConstBuffer in, Buffer out) {
-  in_pieces(in.count(), [&](std::size_t first, std::span<float> piece) {
-    if (out.type() == DataType::float32) piece = elements<float>(out.slice(first, piece.size()));
+  in_chunks(in.count(), [&](std::size_t first, std::span<float> chunk) {
+    if (out.type() == DataType::float32) chunk = elements<float>(out.slice(first, chunk.size()));
     if (in.type() == DataType::float16) {
-      kernels().convert(in.slice(first, piece.size()), piece);
+      kernels().convert(in.slice(first, chunk.size()), chunk);
     } else {
-      std::copy_n(at<bfloat16>(in, first), piece.size(), piece.begin());
+      std::copy_n(at<bfloat16>(in, first), chunk.size(), chunk.begin());
     }
     if (out.type() == DataType::float64) {
-      std::ranges::copy(piece, elements<double>(out).data() + first);
+      std::ranges::copy(chunk, elements<double>(out).data() + first);
     }
   });
 }

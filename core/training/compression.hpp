@@ -1,3 +1,4 @@
+// Converts gradients to 16-bit floats for the network, and back.
 #pragma once
 
 #include "cohort/buffer.hpp"

@@ -1,11 +1,11 @@
-// The Coordinator's front: it checks a call's arguments, and hands it to the scheduler.
+// The Coordinator's public methods. Each checks its arguments, and hands the call to the Scheduler.
 #include "cohort/coordinator.hpp"
 
 #include <fmt/format.h>
 
 #include <cmath>
 
-#include "call/request.hpp"
+#include "call/validation.hpp"
 #include "os/text.hpp"
 #include "training/scheduler.hpp"
 
@@ -20,7 +20,8 @@ constexpr std::size_t longest_name = 4096;
   throw Error(fmt::format("tensor {}: {}", detail::quote(name), reason));
 }
 
-// Core's own checks, made now: once the ranks have agreed on a call, it is too late to refuse it.
+// Validates the call as it is submitted. Once the ranks have agreed on it, it is too late to
+// refuse.
 Submission checked(const Communicator& comm, std::string_view name, detail::Request request) {
   if (name.size() > longest_name) {
     refuse(name, fmt::format("a name may have {} bytes at most", longest_name));

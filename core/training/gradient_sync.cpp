@@ -4,15 +4,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <mutex>
 
+#include "call/packing.hpp"
 #include "cohort/coordinator.hpp"
 #include "os/text.hpp"
 #include "training/adasum.hpp"
 #include "training/bucket_labels.hpp"
 #include "training/compression.hpp"
-#include "training/job.hpp"
+#include "training/job_helpers.hpp"
 
 namespace cohort {
 namespace {
@@ -31,7 +31,7 @@ struct Bucket {
   std::vector<std::size_t> starts;   // Where each one's gradient begins.
 
   Buffer data;
-  Buffer wire;  // What travels: `data` itself, or its compressed copy.
+  Buffer sent;  // What travels: `data` itself, or its compressed copy.
 
   std::size_t ready_count = 0;
   bool started = false;
@@ -42,18 +42,14 @@ struct Bucket {
 std::vector<Bucket> plan_buckets(const std::vector<Parameter>& parameters,
                                  std::optional<std::size_t> limit) {
   std::vector<Bucket> buckets;
-  std::map<DataType, std::size_t> newest_of_type;
+  detail::Packer<DataType> packer(limit.value_or(usual_bucket_bytes),
+                                  limit.value_or(first_bucket_bytes));
   for (std::size_t index = parameters.size(); index-- != 0;) {
     const Parameter& parameter = parameters[index];
     const std::size_t unit = alignment / size_of(parameter.type);
     const std::size_t padded = (parameter.count + unit - 1) / unit * unit;
-    const auto [newest, is_new_type] = newest_of_type.try_emplace(parameter.type);
-    std::size_t& open = newest->second;
-    const std::size_t room = limit.value_or(open == 0 ? first_bucket_bytes : usual_bucket_bytes);
-    if (is_new_type || (buckets[open].count + padded) * size_of(parameter.type) > room) {
-      open = buckets.size();
-      buckets.emplace_back().type = parameter.type;
-    }
+    const std::size_t open = packer.add(parameter.type, padded * size_of(parameter.type));
+    if (open == buckets.size()) buckets.emplace_back().type = parameter.type;
     Bucket& bucket = buckets[open];
     bucket.members.push_back(index);
     bucket.starts.push_back(bucket.count);
@@ -117,7 +113,10 @@ class GradientSync::State {
  public:
   State(std::vector<Parameter> parameters, GradientSyncOptions options, const Communicator& comm,
         const CallOptions& call)
-      : options_(std::move(options)), group_(comm), slots_(parameters.size()) {
+      : options_(std::move(options)),
+        group_(comm),
+        failure_(detail::Access::group(comm).job().failure),
+        slots_(parameters.size()) {
     validate(parameters, options_);
     const detail::TrainingSettings settings = detail::training_settings(comm);
     if (!options_.bucket_bytes) options_.bucket_bytes = settings.fusion_bytes;
@@ -173,7 +172,7 @@ class GradientSync::State {
     Bucket& bucket = *target.bucket;
     if (++bucket.ready_count != bucket.members.size()) return;
     if (coordinator_) return start(bucket, call);
-    // The last bucket is left to finish(), whose thread has nothing better to do.
+    // The last bucket is left to finish(), whose thread would otherwise only wait for it.
     for (; next_ + 1 < buckets_.size(); ++next_) {
       if (buckets_[next_].ready_count != buckets_[next_].members.size()) break;
       start(buckets_[next_], call);
@@ -205,13 +204,15 @@ class GradientSync::State {
     try {
       exchange(true, call);
     } catch (const PeerError&) {
-      std::rethrow_exception(detail::with_join_hint(std::current_exception()));
+      detail::advise_join_if_left_early(failure_);
+      throw;
     }
     return true;
   }
 
-  // One step on behalf of a rank that has joined. False if it was the same on all ranks.
-  bool shadow(const CallOptions& call) {
+  // Takes part in one step with zeros, for a rank that has joined. False once all ranks have
+  // joined.
+  bool step_without_data(const CallOptions& call) {
     const std::lock_guard lock(mutex_);
     if (!options_.find_unused) throw Error("GradientSync: join() needs the option find_unused");
     require_between_steps("join");
@@ -225,7 +226,7 @@ class GradientSync::State {
   }
 
  private:
-  [[nodiscard]] DataType wire_type(const Bucket& bucket) const {
+  [[nodiscard]] DataType sent_type(const Bucket& bucket) const {
     if (options_.compression == Compression::none || size_of(bucket.type) <= 2) return bucket.type;
     return options_.compression == Compression::float16 ? DataType::float16 : DataType::bfloat16;
   }
@@ -239,7 +240,7 @@ class GradientSync::State {
     std::size_t total = 0;
     for (const Bucket& bucket : buckets_) {
       if (!options_.allocator) total += bytes_of(bucket, bucket.type);
-      if (wire_type(bucket) != bucket.type) total += bytes_of(bucket, wire_type(bucket));
+      if (sent_type(bucket) != bucket.type) total += bytes_of(bucket, sent_type(bucket));
       if (total > most_elements) throw Error("GradientSync: the gradients exceed 2^48 bytes");
     }
     if (total != 0 || !options_.allocator) memory_ = group_.allocate<std::byte>(total, call);
@@ -255,11 +256,11 @@ class GradientSync::State {
         throw Error(
             "GradientSync: the allocator returned another count or type than it was asked for");
       }
-      const bool compresses = wire_type(bucket) != bucket.type;
+      const bool compresses = sent_type(bucket) != bucket.type;
       if (bucket.data.device() != Device{} && (compresses || options_.combine == Combine::adasum)) {
         throw Error("GradientSync: compression and Adasum need gradients in host memory");
       }
-      bucket.wire = compresses ? take(bucket, wire_type(bucket)) : bucket.data;
+      bucket.sent = compresses ? take(bucket, sent_type(bucket)) : bucket.data;
     }
   }
 
@@ -271,14 +272,14 @@ class GradientSync::State {
     }
   }
 
-  // Fills the wire, and says how to reduce it. Dividing first keeps a float16 sum from overflowing.
-  Reduction pack(Bucket& bucket) {
+  // Fills `sent`, and says how to reduce it. Dividing first keeps a float16 sum from overflowing.
+  Reduction prepare_to_send(Bucket& bucket) {
     labels_->begin_step();
     bucket.started = true;
     const bool averages = options_.combine == Combine::average;
     const double share = averages ? 1.0 / group_.get_world_size() : 1;
-    if (bucket.wire.type() != bucket.type) {
-      detail::compress(bucket.data, bucket.wire, share);
+    if (bucket.sent.type() != bucket.type) {
+      detail::compress(bucket.data, bucket.sent, share);
       return Op::sum;
     }
     if (bucket.type == DataType::float16) return {Op::sum, share};
@@ -286,9 +287,9 @@ class GradientSync::State {
   }
 
   void start(Bucket& bucket, const CallOptions& call) {
-    const Reduction op = pack(bucket);
-    bucket.work = coordinator_ ? coordinator_->all_reduce(bucket.name, bucket.wire, op, call)
-                               : group_.all_reduce_async(bucket.wire, op, call);
+    const Reduction op = prepare_to_send(bucket);
+    bucket.work = coordinator_ ? coordinator_->all_reduce(bucket.name, bucket.sent, op, call)
+                               : group_.all_reduce_async(bucket.sent, op, call);
   }
 
   // Completes every bucket and ends the step. Returns whether any rank was active.
@@ -300,12 +301,13 @@ class GradientSync::State {
       if (bucket.started) continue;
       if (coordinator_ || bucket.data.device() != Device{}) {
         start(bucket, call);
-      } else if (const Reduction op = pack(bucket); options_.combine == Combine::adasum) {
+      } else if (const Reduction op = prepare_to_send(bucket);
+                 options_.combine == Combine::adasum) {
         labels_->set_bucket(&bucket - buckets_.data());
-        detail::adasum(group_, bucket.wire, bucket.starts, call);
+        detail::adasum(group_, bucket.sent, bucket.starts, call);
         labels_->set_bucket(-1);
       } else {
-        group_.all_reduce(bucket.wire, op, call);
+        group_.all_reduce(bucket.sent, op, call);
       }
     }
     for (Bucket& bucket : buckets_) {
@@ -314,7 +316,7 @@ class GradientSync::State {
       } else {
         bucket.work.wait();
       }
-      if (bucket.wire.type() != bucket.type) detail::expand(bucket.wire, bucket.data);
+      if (bucket.sent.type() != bucket.type) detail::expand(bucket.sent, bucket.data);
       bucket.ready_count = 0;
       bucket.started = false;
     }
@@ -324,7 +326,7 @@ class GradientSync::State {
     return share_usage(active, call);
   }
 
-  // One bit per parameter, and one more for being active.
+  // Finds the parameters that any rank has used: one bit for each, and one more for being active.
   bool share_usage(bool active, const CallOptions& call) {
     const auto bit = [](std::size_t index) { return static_cast<std::uint8_t>(1U << (index % 8)); };
     std::ranges::fill(usage_, 0);
@@ -341,6 +343,7 @@ class GradientSync::State {
 
   GradientSyncOptions options_;
   Communicator group_;
+  const detail::FailureLatch& failure_;
   Allocation<std::byte> memory_;
   std::optional<Coordinator> coordinator_;
   std::vector<Bucket> buckets_;
@@ -390,7 +393,7 @@ bool GradientSync::used(std::size_t index) const { return state().slot(index).us
 void GradientSync::zero() { state().zero(); }
 
 void GradientSync::join(const std::function<void()>& update, const CallOptions& options) {
-  while (state().shadow(options)) {
+  while (state().step_without_data(options)) {
     if (update) update();
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "control/store_client.hpp"
 #include "group/access.hpp"
 
 namespace cohort::detail {
@@ -14,19 +15,16 @@ std::string join_key(const Communicator& comm) {
 }
 
 bool store_names_this_rank(const Communicator& comm) {
-  Client& client = Access::group(comm).job().control();
-  const std::uint64_t request = client.new_request();
-  client.send(Get{request, join_key(comm)});
-  const auto last = client.await_reply(request, deadline_in(server_patience));
-  client.forget(request);
-  return last == std::to_string(comm.get_rank());
+  const StoreClient store(Access::group(comm).job().control);
+  return store.try_get(join_key(comm), server_patience) == std::to_string(comm.get_rank());
 }
 
 }  // namespace
 
 void announce_join(const Communicator& group) {
   if (group.get_world_size() == 1) return;
-  Access::group(group).job().control().send(Set{join_key(group), std::to_string(group.get_rank())});
+  StoreClient(Access::group(group).job().control)
+      .set(join_key(group), std::to_string(group.get_rank()));
 }
 
 int find_last_to_join(const Communicator& group, const std::vector<int>& candidates,

@@ -1,3 +1,5 @@
+// Reports each pass over a data loader to the control plane, which warns if the ranks' epochs
+// differ.
 #include "cohort/detail/loader_passes.hpp"
 
 #include <fmt/format.h>
@@ -50,15 +52,18 @@ std::uint64_t current_moment(const DistributedSampler& sampler) {
   Group* const world = usable_world();
   if (world == nullptr || view.ranks() == 1) return 0;
 
-  // The sampler does not say among which ranks it deals, so this takes every group that fits.
+  // The sampler does not say which group it divides the samples among, so this takes every group in
+  // which this rank has the same rank and size.
   std::uint64_t moment = 0;
-  for (const std::shared_ptr<Group>& group : world->with_its_groups()) {
+  auto groups = world->job().subgroups();
+  groups.push_back(world->shared_from_this());
+  for (const std::shared_ptr<Group>& group : groups) {
     const Topology& topology = group->topology();
     const bool fits = topology.size() == view.ranks() &&
                       (topology.size() == world->topology().size() ? world->topology().rank
                                                                    : topology.rank) == view.rank();
-    if (!fits || group->recorder().is_idling()) continue;
-    if (!group->is_at_rest()) return 0;
+    if (!fits || group->recorder().is_coordinator()) continue;
+    if (!group->is_idle()) return 0;
     moment += stable_hash(fmt::format("{} {} calls", group->recorder().entered(), topology.id));
   }
   return moment;
@@ -71,7 +76,7 @@ void report_pass(const DistributedSampler& sampler, const LoaderPass& pass, bool
   const std::uint64_t loader =
       stable_hash(fmt::format("{} {} {} {} {}", view.count, view.options.seed,
                               static_cast<int>(view.options.tail), view.ranks(), pass.global_size));
-  world->job().control().send(
+  world->job().control.send(
       PassReport{loader, pass.moment, pass.epoch, pass.first_batch, is_quiet});
 }
 

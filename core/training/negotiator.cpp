@@ -6,6 +6,8 @@
 #include <iterator>
 #include <map>
 
+#include "call/packing.hpp"
+#include "call/traits.hpp"
 #include "os/text.hpp"
 
 namespace cohort::detail {
@@ -15,7 +17,7 @@ std::string describe(const Form& form) {
   std::string text = fmt::format("{} of ", name_of(form.operation));
   if (form.operation != Operation::all_gather_v) text += fmt::format("{} ", form.count);
   text += name_of(form.type);
-  if (form.operation == Operation::all_reduce) text += fmt::format(" ({})", name_of(form.op));
+  if (traits_of(form.operation).reduces) text += fmt::format(" ({})", name_of(form.op));
   if (form.operation == Operation::broadcast) text += fmt::format(" (root {})", form.root);
   if (form.prescale != 1 || form.postscale != 1) {
     text += fmt::format(" scaled by {} and {}", form.prescale, form.postscale);
@@ -25,16 +27,16 @@ std::string describe(const Form& form) {
 
 std::size_t bytes_of(const Form& form) { return form.count * size_of(form.type); }
 
-// One name's requests: the ranks that passed each form. More than one form is a mismatch.
-struct Claim {
+// The ranks that passed the same arguments under one name. Two of these for a name are a mismatch.
+struct Variant {
   Form form;
   std::vector<int> ranks;
 };
 
-void add_claim(std::vector<Claim>& claims, const Form& form, int rank) {
-  auto claim = std::ranges::find(claims, form, &Claim::form);
-  if (claim == claims.end()) claim = claims.insert(claim, {form, {}});
-  claim->ranks.push_back(rank);
+void add_variant(std::vector<Variant>& variants, const Form& form, int rank) {
+  auto variant = std::ranges::find(variants, form, &Variant::form);
+  if (variant == variants.end()) variant = variants.insert(variant, {form, {}});
+  variant->ranks.push_back(rank);
 }
 
 std::vector<int> ranks_that_are(Presence presence, const std::vector<Report>& reports) {
@@ -45,16 +47,16 @@ std::vector<int> ranks_that_are(Presence presence, const std::vector<Report>& re
   return ranks;
 }
 
-[[noreturn]] void throw_mismatch(const std::string& name, std::vector<Claim> claims,
+[[noreturn]] void throw_mismatch(const std::string& name, std::vector<Variant> variants,
                                  const std::vector<int>& world_ranks) {
   std::vector<std::string> parts;
-  const Claim* rarest = nullptr;
-  for (Claim& claim : claims) std::ranges::sort(claim.ranks);
-  std::ranges::sort(claims, {}, &Claim::ranks);
-  for (Claim& claim : claims) {
-    for (int& rank : claim.ranks) rank = world_ranks[rank];
-    parts.push_back(fmt::format("{} passed {}", name_ranks(claim.ranks), describe(claim.form)));
-    if (rarest == nullptr || claim.ranks.size() <= rarest->ranks.size()) rarest = &claim;
+  const Variant* rarest = nullptr;
+  for (Variant& variant : variants) std::ranges::sort(variant.ranks);
+  std::ranges::sort(variants, {}, &Variant::ranks);
+  for (Variant& variant : variants) {
+    for (int& rank : variant.ranks) rank = world_ranks[rank];
+    parts.push_back(fmt::format("{} passed {}", name_ranks(variant.ranks), describe(variant.form)));
+    if (rarest == nullptr || variant.ranks.size() <= rarest->ranks.size()) rarest = &variant;
   }
   throw MismatchError(
       fmt::format("tensor {} differs between ranks: {}", quote(name), join(parts, ", ")),
@@ -101,7 +103,7 @@ Resolution Negotiator::resolve(const std::vector<Report>& reports) {
   const auto joined_before = std::exchange(joined_, ranks_that_are(Presence::joined, reports));
   const auto leaving_before = std::exchange(leaving_, ranks_that_are(Presence::leaving, reports));
 
-  // The names that are dropped pay for this, so the cost for each name stays constant.
+  // Renumbering drops at least half of the names, so its cost for each name is constant.
   resolution.renumbered = slots_.size() - waiting_count_ > std::max(capacity_, waiting_count_);
   if (resolution.renumbered) forget_idle_names();
   if (waiting_count_ != 0 &&
@@ -130,23 +132,24 @@ Resolution Negotiator::resolve(const std::vector<Report>& reports) {
 // Returns the slots that the reports name, ascending and each once.
 std::vector<std::uint32_t> Negotiator::note_requests(const std::vector<Report>& reports) {
   std::vector<std::uint32_t> named;
-  std::map<std::string_view, std::vector<Claim>> fresh;
+  std::map<std::string_view, std::vector<Variant>> fresh;
   for (int rank = 0; std::cmp_less(rank, reports.size()); ++rank) {
     for (const std::uint32_t slot : reports[rank].cached) {
       named.push_back(slot);
       note_request(slot, rank);
     }
-    for (const NamedCall& call : reports[rank].fresh) add_claim(fresh[call.name], call.form, rank);
+    for (const NamedCall& call : reports[rank].fresh)
+      add_variant(fresh[call.name], call.form, rank);
   }
-  for (auto& [name, claims] : fresh) {
+  for (auto& [name, variants] : fresh) {
     const auto [found, is_new] = slot_of_.try_emplace(std::string(name), slots_.size());
     if (is_new) slots_.push_back({{found->first, {}}});
     Slot& slot = slots_[found->second];
-    // No rank calls a request fresh that the cache holds, so this claim differs from theirs.
-    if (!slot.present.empty()) claims.push_back({slot.call.form, slot.present});
-    if (claims.size() > 1) throw_mismatch(found->first, claims, world_ranks_);
-    slot.call.form = claims.front().form;
-    for (const int rank : claims.front().ranks) note_request(found->second, rank);
+    // A rank reports a request as fresh only if it differs from the one in the cache.
+    if (!slot.present.empty()) variants.push_back({slot.call.form, slot.present});
+    if (variants.size() > 1) throw_mismatch(found->first, variants, world_ranks_);
+    slot.call.form = variants.front().form;
+    for (const int rank : variants.front().ranks) note_request(found->second, rank);
     named.push_back(found->second);
   }
   std::ranges::sort(named);
@@ -172,7 +175,7 @@ void Negotiator::require_leaving_ranks(const Slot& slot) const {
     std::vector<int> waiting;
     waiting.reserve(slot.present.size());
     for (const int present : slot.present) waiting.push_back(world_ranks_[present]);
-    throw PeerError(
+    throw RankLeftEarly(
         fmt::format("tensor {}, which {} submitted, can never finish: rank {} left its scope or "
                     "dropped its Coordinator without submitting it",
                     quote(slot.call.name), name_ranks(waiting), world_ranks_[rank]),
@@ -194,29 +197,17 @@ void Negotiator::require_runnable(const NamedCall& request) const {
 }
 
 Batches Negotiator::fuse(const std::vector<std::uint32_t>& ready) const {
-  struct Open {
-    std::size_t batch;
-    std::size_t bytes;
-  };
-  std::map<Form, Open> open;
-  auto last = open.end();  // Neighbours are mostly alike, which spares the search.
+  Packer<Form> packer(fusion_bytes_, fusion_bytes_);
   Batches batches;
   for (const std::uint32_t slot : ready) {
     require_runnable(at(slot));
     Form form = at(slot).form;
     const std::size_t bytes = bytes_of(form);
-    if (form.operation != Operation::all_reduce || bytes > largest_fused_bytes) {
-      batches.push_back({slot});
-      continue;
-    }
-    form.count = 0;
-    if (last == open.end() || last->first != form)
-      last = open.try_emplace(form, Open{batches.size(), 0}).first;
-    Open& same = last->second;
-    if (same.bytes + bytes > fusion_bytes_) same = {batches.size(), 0};
-    if (same.batch == batches.size()) batches.emplace_back();
-    batches[same.batch].push_back(slot);
-    same.bytes += bytes;
+    const bool is_packed = form.operation == Operation::all_reduce && is_worth_packing(bytes);
+    form.count = 0;  // Tensors of any sizes can share a call.
+    const std::size_t batch = is_packed ? packer.add(form, bytes) : packer.add_alone();
+    if (batch == batches.size()) batches.emplace_back();
+    batches[batch].push_back(slot);
   }
   return batches;
 }

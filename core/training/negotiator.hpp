@@ -5,7 +5,7 @@
 // Each name that a rank has announced owns a slot in a cache. A round starts with a bitwise AND of
 // the slots that are pending on each rank, which is all that the steady state needs. If a rank has
 // more to say, the ranks then gather their reports. What a rank has reported is remembered until it
-// has run, so a report holds only news.
+// has run, so a report holds only what is new.
 #pragma once
 
 #include <compare>
@@ -13,15 +13,16 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
-#include "cohort/codec.hpp"
+#include "cohort/error.hpp"
 #include "cohort/types.hpp"
 
 namespace cohort::detail {
 
-/// What the ranks must agree on under one name.
+/// The arguments of a named operation, which must be the same on all ranks.
 struct Form {
   Operation operation = Operation::all_reduce;
   DataType type = DataType::byte;
@@ -38,8 +39,10 @@ struct Form {
 struct NamedCall {
   std::string name;
   Form form;
+  auto fields() { return std::tie(name, form); }
 };
 
+/// How a rank takes part in the rounds.
 enum class Presence : std::uint8_t {
   active,
   joined,   ///< It has run out of data, and takes part in whatever the others submit.
@@ -51,6 +54,7 @@ struct Report {
   std::vector<std::uint32_t> cached{};  ///< The slots of the requests that the cache holds.
   std::vector<NamedCall> fresh{};
   Presence presence = Presence::active;
+  auto fields() { return std::tie(cached, fresh, presence); }
 };
 
 /// The slots to run in this round, in order. The slots of a batch are fused into one call.
@@ -58,24 +62,28 @@ using Batches = std::vector<std::vector<std::uint32_t>>;
 
 /// A slot that some ranks have pending, but not all.
 struct Absence {
-  int first_present = 0;     ///< The rank that speaks for those that wait.
+  int first_present = 0;     ///< The lowest rank that has it, which prints any warning.
   std::vector<int> missing;  ///< World ranks.
 };
 
+/// The outcome of a round with reports.
 struct Resolution {
   Batches batches;
-  bool renumbered = false;  ///< The cache has started again, so all earlier slots are void.
+  bool renumbered = false;  ///< The slots have new numbers, so earlier ones are invalid.
   /// Empty until all ranks have joined. Then, those that did so in this round.
   std::vector<int> last_to_join;
 };
 
+/// Some ranks wait for a name that a leaving rank has not submitted.
+class RankLeftEarly : public PeerError {
+ public:
+  using PeerError::PeerError;
+};
+
 class Negotiator {
  public:
-  /// A tensor above this size gains less from sharing a call than it loses by being copied.
-  static constexpr std::size_t largest_fused_bytes = 1U << 20U;
-
   /// `world_ranks` names the ranks in messages. Once most names in the cache, and more than
-  /// `capacity`, are pending nowhere, it starts again from those that are.
+  /// `capacity`, are pending nowhere, it drops those and renumbers the others.
   Negotiator(std::vector<int> world_ranks, std::size_t fusion_bytes, std::size_t capacity = 8192);
 
   /// The slot that holds exactly this request. Only `resolve` changes the answer.
@@ -94,12 +102,12 @@ class Negotiator {
   /// For a slot that is waiting.
   [[nodiscard]] Absence absence(std::uint32_t slot) const;
 
-  /// A round without reports. `ready` are the slots that all active ranks have pending. Throws
+  /// Ends a round without reports. `ready` are the slots that all active ranks have pending. Throws
   /// `MismatchError` for an operation that needs a rank that has joined.
   [[nodiscard]] Batches agree(const std::vector<std::uint32_t>& ready);
 
-  /// A round with one report per rank. Throws `MismatchError` also if they differ under one name,
-  /// and `PeerError` for a name that a leaving rank has not submitted.
+  /// Ends a round with one report per rank. Throws `MismatchError` also if they differ under one
+  /// name, and `RankLeftEarly`.
   [[nodiscard]] Resolution resolve(const std::vector<Report>& reports);
 
  private:
@@ -126,22 +134,3 @@ class Negotiator {
 };
 
 }  // namespace cohort::detail
-
-template <>
-struct cohort::Codec<cohort::detail::NamedCall> {
-  static void encode(Encoder& out, const detail::NamedCall& r) { out.put(r.name, r.form); }
-  static detail::NamedCall decode(Decoder& in) {
-    return {in.get<std::string>(), in.get<detail::Form>()};
-  }
-};
-
-template <>
-struct cohort::Codec<cohort::detail::Report> {
-  static void encode(Encoder& out, const detail::Report& r) {
-    out.put(r.cached, r.fresh, r.presence);
-  }
-  static detail::Report decode(Decoder& in) {
-    return {in.get<std::vector<std::uint32_t>>(), in.get<std::vector<detail::NamedCall>>(),
-            in.get<detail::Presence>()};
-  }
-};

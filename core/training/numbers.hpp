@@ -1,3 +1,4 @@
+// From a DataType at run time to its C++ type.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,7 @@
 #include "os/process.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "training/job.hpp"
+#include "training/job_helpers.hpp"
 
 namespace cohort {
 namespace {
@@ -50,22 +50,22 @@ void detail::run_first(const std::function<void()>& body, OneRank who, const Com
                        const CallOptions& options) {
   const bool first = is_chosen(who, comm);
   const int self = comm.to_world_rank(comm.get_rank());
-  // This is also the arrival, the one wait here that has a deadline.
+  // This also waits for all ranks to arrive, and is the only wait here that has a timeout.
   require_agreement(comm, "one_rank_first",
                     {fmt::format("{}rank {} first", who.per_node ? "local " : "", who.rank)},
                     options);
-  CallOptions patient = options;
-  patient.timeout = forever;
+  CallOptions without_timeout = options;
+  without_timeout.timeout = forever;
   for (const bool turn : {first, !first}) {
     try {
       if (turn) body();
     } catch (...) {
       const std::string message = fmt::format("rank {} threw in one_rank_first: {}", self,
                                               text_of(std::current_exception()));
-      Access::group(comm).job().report({Failure::Kind::peer, self, message});
+      Access::group(comm).job().watchdog.report({Failure::Kind::peer, self, message});
       throw;
     }
-    comm.barrier(patient);
+    comm.barrier(without_timeout);
   }
 }
 

@@ -3,38 +3,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <map>
 
+#include "call/packing.hpp"
 #include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
 #include "os/text.hpp"
-#include "training/job.hpp"
+#include "training/job_helpers.hpp"
 
 namespace cohort {
 namespace {
-
-// Copying a buffer up to this size costs less than a call of its own.
-constexpr std::size_t small_bytes = 256U << 10U;
-constexpr std::size_t pack_bytes = 4U << 20U;
-
-void broadcast_packed(const std::vector<Buffer>& buffers, std::size_t bytes, int root,
-                      const Communicator& comm, const CallOptions& options) {
-  if (buffers.empty()) return;
-  std::vector<std::byte> packed(bytes);
-  std::byte* at = packed.data();
-  if (comm.get_rank() == root) {
-    for (const Buffer& buffer : buffers) {
-      at = std::copy_n(static_cast<const std::byte*>(buffer.data()), buffer.size_bytes(), at);
-    }
-  }
-  comm.broadcast(packed, root, options);
-  if (comm.get_rank() == root) return;
-  for (const Buffer& buffer : buffers) {
-    std::memcpy(buffer.data(), at, buffer.size_bytes());
-    at += buffer.size_bytes();
-  }
-}
 
 std::uint64_t hash_of(const void* data, std::size_t bytes) {
   return std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
@@ -95,20 +73,9 @@ void detail::broadcast_described(const std::vector<Buffer>& buffers,
                                  const CallOptions& options) {
   require_agreement(comm, caller, descriptions, options);
 
-  std::vector<Buffer> pack;
-  std::size_t bytes = 0;
-  for (const Buffer& buffer : buffers) {
-    if (buffer.size_bytes() > small_bytes || buffer.device() != Device{}) {
-      comm.broadcast(buffer, root, options);
-    } else if (buffer.count() != 0) {
-      pack.push_back(buffer);
-      bytes += buffer.size_bytes();
-    }
-    if (bytes >= pack_bytes) {
-      broadcast_packed(std::exchange(pack, {}), std::exchange(bytes, 0), root, comm, options);
-    }
-  }
-  broadcast_packed(pack, bytes, root, comm, options);
+  Scratch scratch;
+  for_each_pack(buffers, scratch, comm.get_rank() == root ? PackCopies::in : PackCopies::out,
+                [&](const Buffer& pack) { comm.broadcast(pack, root, options); });
 }
 
 void check_replicas(const std::vector<ConstBuffer>& buffers, const Communicator& comm,

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "cohort/world.hpp"
-#include "training/job.hpp"
+#include "training/job_helpers.hpp"
 #include "training/shuffle.hpp"
 
 namespace cohort {
@@ -30,7 +30,7 @@ struct EpochOrder {
     return samples_of(std::move(positions));
   }
 
-  // What the positions of the unshuffled order stand for.
+  // The samples at these positions of the unshuffled order.
   [[nodiscard]] std::vector<std::size_t> samples_of(std::vector<std::size_t> positions) const {
     if (!given.empty()) {
       for (std::size_t& position : positions) position = given[position];
@@ -44,7 +44,7 @@ struct EpochOrder {
   }
 };
 
-// One rank's view of the positions in an order.
+// Deals the positions of an order to the ranks in turn, and keeps this rank's.
 struct Dealer {
   std::size_t rank;
   std::size_t ranks;

@@ -7,11 +7,13 @@
 #include <atomic>
 #include <ranges>
 
+#include "api/work.hpp"
+#include "call/description.hpp"
 #include "cohort/info.hpp"
 #include "group/access.hpp"
+#include "os/records.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "tracing/tracer.hpp"
 #include "training/join_order.hpp"
 
 namespace cohort::detail {
@@ -19,17 +21,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The background thread lets a burst of submissions end first. A waiting thread does not.
-constexpr auto linger = 500us;
+// The background thread waits this long after a submission, so that a burst shares one round.
+constexpr auto burst_time = 500us;
 
-// When ranks hold different tensors, a round can bring no news. They then pause, for ever longer.
-constexpr auto shortest_rest = 50us;
-constexpr auto longest_rest = 4ms;
+// While the ranks hold different tensors, rounds achieve nothing. The pause between them then
+// grows.
+constexpr auto shortest_backoff = 50us;
+constexpr auto longest_round_backoff = 4ms;
 
 constexpr std::size_t default_fusion_bytes = 128U << 20U;
 constexpr std::size_t most_names_shown = 5;
 
-// The flags of a round. After it, a flag says what holds on every rank.
+// The flags that each rank brings to a round. The result has those that all ranks have set.
 constexpr std::uint64_t no_news = 1;
 constexpr std::uint64_t is_waiting = 2;
 
@@ -54,7 +57,11 @@ class GroupPeers final : public Agenda::Peers {
     group_.all_reduce(words, Op::bit_and, options_);
   }
   std::vector<Report> gather(const Report& report) override {
-    return group_.all_gather_value(report, options_);
+    std::vector<Report> reports;
+    for (const std::string& bytes : group_.all_gather_value(encode_record(report), options_)) {
+      reports.push_back(decode_record<Report>(bytes).value());
+    }
+    return reports;
   }
 
  private:
@@ -64,44 +71,35 @@ class GroupPeers final : public Agenda::Peers {
 
 }  // namespace
 
-// Its Work owns it. The scheduler lets go of it before `finished` becomes true.
-class Scheduler::Task final : public Completion, public Agenda::Item {
+// One named operation. Its Work owns it, and the scheduler refers to it until it has finished.
+class Scheduler::Task final : public PendingCall::Driver, public Agenda::Item {
  public:
   Task(std::shared_ptr<Scheduler> scheduler, Submission submission, Seconds timeout)
-      : Item(std::move(submission), scheduler->job_.activity.clock.now(), to_nanoseconds(timeout)),
+      : Item(std::move(submission), scheduler->activity_.clock.now(), to_nanoseconds(timeout)),
+        pending(*this, scheduler->job_.watchdog),
         scheduler_(std::move(scheduler)) {}
 
-  void wait() override {
-    await();
-    if (error) std::rethrow_exception(error);
+  void run_until_finished() override {
+    if (scheduler_->is_in_forked_child()) throw_scope_ended();
+    Lock lock(scheduler_->mutex_);
+    scheduler_->drive_until(lock, [this] { return pending.is_finished(); }, deadline);
   }
 
-  Job& job() noexcept override { return scheduler_->job_; }
-
-  bool done() override {
-    if (finished.load(std::memory_order_acquire) || scheduler_->is_in_forked_child()) return true;
+  bool poll() override {
+    if (scheduler_->is_in_forked_child()) return true;
     Lock lock(scheduler_->mutex_);
     if (scheduler_->has_news_) scheduler_->schedule(Clock::now());
-    if (scheduler_->funnel_ != nullptr) scheduler_->funnel_->serve(lock);
+    if (scheduler_->funnel_ != nullptr) scheduler_->funnel_->poll_while_waiting(lock);
     return false;
   }
 
-  void release() noexcept override { delete this; }
+  void recycle() noexcept override { delete this; }
 
+  PendingCall pending;
   /// By `Clock`, whereas the times of an item leave out the time for which the job was stopped.
   const Deadline created = Clock::now();
-  std::exception_ptr error;
-  std::atomic<bool> finished = false;
 
  private:
-  void await() {
-    const auto is_finished = [this] { return finished.load(std::memory_order_acquire); };
-    if (is_finished()) return;
-    if (scheduler_->is_in_forked_child()) throw_scope_ended();
-    Lock lock(scheduler_->mutex_);
-    scheduler_->drive_until(lock, is_finished, deadline);
-  }
-
   std::shared_ptr<Scheduler> scheduler_;
 };
 
@@ -109,7 +107,7 @@ std::shared_ptr<Scheduler> Scheduler::make(const Communicator& comm,
                                            const CoordinatorOptions& options,
                                            const CallOptions& call) {
   auto scheduler = std::make_shared<Scheduler>(comm, options, call);
-  scheduler->inner_->before_close([weak = std::weak_ptr(scheduler)] {
+  scheduler->group_state_->before_close([weak = std::weak_ptr(scheduler)] {
     if (const auto self = weak.lock()) self->finish();
   });
   return scheduler;
@@ -120,6 +118,7 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
     : parent_(comm),
       parent_group_(Access::group(comm)),
       job_(parent_group_.job()),
+      activity_(job_.watchdog.activity),
       funnel_(parent_group_.funnel()),
       settings_(training_settings(comm)),
       average_over_(options.average_over),
@@ -134,18 +133,19 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
                                  average_over_ == AverageOver::all_ranks ? "all" : "the active")},
                     call);
   group_ = private_group(comm, "Coordinator", call);
-  // A rank that has submitted nothing holds up the round itself, which only core can see.
-  inner_ = &Access::group(*group_);
+  // A rank that has submitted nothing never enters the round. The watchdog then reports the stall,
+  // and these callbacks tell it which tensors are waiting.
+  group_state_ = &Access::group(*group_);
   const Recorder& outer = Access::group(comm).recorder();
-  inner_->recorder().set_subject([this, &outer](std::uint64_t /*round*/) {
+  group_state_->recorder().set_labeller([this, &outer](std::uint64_t /*round*/) {
     // A GradientSync that owns this coordinator knows the step.
-    const std::string step = outer.subject(0);
+    const std::string step = outer.label(0);
     const Lock lock(mutex_);
     const std::string names = pending_.empty() && joining_ ? "join" : name_pending();
     return names.empty() || step.empty() ? names : names + " of " + step;
   });
-  inner_->recorder().set_idling([this] { return hash_pending(); });
-  inner_->recorder().set_stall_warning(settings_.stall_warning);
+  group_state_->recorder().set_coordinator([this] { return hash_pending(); },
+                                           settings_.stall_warning);
   thread_ = start_thread("cohort-coord", [this] { work_in_background(); });
 }
 
@@ -162,16 +162,23 @@ Work Scheduler::submit(Submission submission) {
         "tensor {} is still in flight on this rank; wait for it first, or use another name",
         quote(name)));
   }
+  if (job_.tracer != nullptr) {
+    task->pending.on_finish([this, traced = task.get()](const std::exception_ptr& error) {
+      if (error) return;
+      job_.tracer->record_tensor(traced->request.name, traced->request.form.operation,
+                                 traced->created, batch_start_);
+    });
+  }
   submitted_.push_back(task.get());
   has_news_ = true;
   if (waiters_ != 0) changed_.notify_all();
-  schedule(task->created + linger);
-  return task.release()->handle();
+  schedule(task->created + burst_time);
+  return WorkAccess::handle(PendingCall::Ptr(&task.release()->pending));
 }
 
 int Scheduler::join(const CallOptions& options) {
   if (is_in_forked_child()) throw_scope_ended();
-  const Activity::Waiting waiting(job_.activity);
+  const Activity::Waiting waiting(activity_);
   Lock lock(mutex_);
   if (leaving_) throw_scope_ended();
   if (joining_) throw Error("another thread of this rank is in join() already");
@@ -190,25 +197,25 @@ int Scheduler::join(const CallOptions& options) {
 
 void Scheduler::close() noexcept {
   if (is_in_forked_child()) {
-    disowned_ = shared_from_this();
+    leaked_in_child_ = shared_from_this();
     return;
   }
   finish();
-  inner_->recorder().set_subject(nullptr);
-  inner_->recorder().set_idling(nullptr);
+  group_state_->recorder().set_labeller(nullptr);
+  group_state_->recorder().set_coordinator(nullptr, settings_.stall_warning);
   group_.reset();
 }
 
 void Scheduler::finish() noexcept {
-  const Activity::Waiting waiting(job_.activity);
+  const Activity::Waiting waiting(activity_);
   Lock lock(mutex_);
   leaving_ = true;
   changed_.wait(lock, [this] { return !joining_; });
   if (std::uncaught_exceptions() != 0) {
     lock.unlock();
-    job_.wait_while_unwinding([this] {
+    job_.watchdog.wait_while_unwinding([this] {
       Lock again(mutex_);
-      if (funnel_ != nullptr && !pending_.empty()) funnel_->serve(again);
+      if (funnel_ != nullptr && !pending_.empty()) funnel_->poll_while_waiting(again);
       return pending_.empty();
     });
     lock.lock();
@@ -221,15 +228,15 @@ void Scheduler::finish() noexcept {
   if (background.joinable()) background.join();
 }
 
-// The child has none of the threads, and one of them may have held the lock at the fork. A fork
-// closes the child's groups, which spares all other calls the system call.
+// A forked child has none of the threads, and one of them may have held the mutex at the fork. The
+// child's groups count as closed, so the usual case needs no system call.
 bool Scheduler::is_in_forked_child() const {
   return parent_group_.is_closed() && ::getpid() != process_;
 }
 
-// `drive` keeps its failure from counting as seen, since only this shows it to the application.
+// `drive` catches and stores the failure, so it is here that the application is told of it.
 void Scheduler::raise(const std::exception_ptr& error) const {
-  job_.mark_seen();
+  job_.failure.mark_told();
   std::rethrow_exception(error);
 }
 
@@ -241,22 +248,22 @@ void Scheduler::schedule(Deadline due) {
 
 void Scheduler::work_in_background() {
   Lock lock(mutex_);
-  const auto stands_back = [this] { return pending_.empty() || driving_ || waiters_ != 0; };
+  const auto has_nothing_to_do = [this] { return pending_.empty() || driving_ || waiters_ != 0; };
   while (!leaving_ || !pending_.empty()) {
-    if (stands_back()) {
+    if (has_nothing_to_do()) {
       work_.wait(lock);
     } else if (const Deadline due = due_; Clock::now() < due) {
       work_.wait_until(lock, due);
     } else {
-      if (funnel_ != nullptr) funnel_->await_server(lock);
-      if (!stands_back()) drive(lock);
+      if (funnel_ != nullptr) funnel_->await_poller(lock);
+      if (!has_nothing_to_do()) drive(lock);
     }
   }
 }
 
-// It may return early.
+// Waits for another thread to finish something. It may return early.
 void Scheduler::await_change(Lock& lock, Deadline deadline) {
-  if (funnel_ != nullptr) return funnel_->serve(lock);
+  if (funnel_ != nullptr) return funnel_->poll_while_waiting(lock);
   changed_.wait_until(lock, deadline);
 }
 
@@ -264,32 +271,32 @@ template <class Done>
 void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
   if (done()) return;
   ++waiters_;
-  // The driver names the missing ranks, so it gets a moment to time out first.
-  Deadline patience = std::min(deadline, deadline_in(forever)) + 1s;
+  // The thread that runs the round can name the missing ranks, so it gets to time out first.
+  Deadline give_up = std::min(deadline, deadline_in(forever)) + 1s;
   while (!done()) {
-    if (!driving_ && (has_news_ || Clock::now() >= resting_until_)) {
+    if (!driving_ && (has_news_ || Clock::now() >= backoff_end_)) {
       drive(lock);
     } else if (!driving_) {
-      await_change(lock, resting_until_);
-    } else if (const auto left = patience - job_.activity.clock.now(); left > 0s) {
+      await_change(lock, backoff_end_);
+    } else if (const auto left = give_up - activity_.clock.now(); left > 0s) {
       await_change(lock, Clock::now() + left);
     } else {
-      // The driver is held in a round that began before this deadline was known.
+      // Another thread is stuck in a round that began before this deadline was known.
       const std::string waiting = name_pending();
       lock.unlock();
-      const Job::Unseen unseen;
-      job_.report(
-          {Failure::Kind::timeout, -1,
-           fmt::format("rank {} timed out waiting for {}\n{}", job_.rank, waiting, job_report())});
+      const FailureLatch::CaughtInternally caught;
+      job_.watchdog.report({Failure::Kind::timeout, -1,
+                            fmt::format("rank {} timed out waiting for {}\n{}", job_.placement.rank,
+                                        waiting, job_report())});
       lock.lock();
-      patience = deadline_in(forever);
+      give_up = deadline_in(forever);
     }
   }
   if (--waiters_ == 0 && !pending_.empty()) work_.notify_one();
 }
 
 void Scheduler::drive(Lock& lock) {
-  const Job::Unseen unseen;
+  const FailureLatch::CaughtInternally caught;
   driving_ = true;
   due_ = Deadline::max();
   try {
@@ -297,11 +304,11 @@ void Scheduler::drive(Lock& lock) {
   } catch (...) {
     // The ranks' copies of the state may no longer agree, so nobody can go on.
     if (lock) lock.unlock();
-    const std::exception_ptr cause = with_join_hint(fail_job(job_, std::current_exception()));
+    const std::exception_ptr cause = fail_job(job_, std::current_exception());
     lock.lock();
-    fail_pending(cause);
+    fail_pending(cause, lock);
   }
-  if (!pending_.empty()) due_ = std::min(due_, Clock::now() + rest_);
+  if (!pending_.empty()) due_ = std::min(due_, Clock::now() + backoff_);
   driving_ = false;
   changed_.notify_all();
 }
@@ -320,30 +327,32 @@ void Scheduler::run_round(Lock& lock) {
   CallOptions options = join_ ? join_->options : agenda_.most_urgent()->options;
   options.timeout = options.timeout.value_or(settings_.timeout);
   GroupPeers peers(*group_, options);
-  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, job_.activity.clock.now());
+  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, activity_.clock.now());
   check_stalls(round);
   for (const auto& slots : round.batches) {
-    const Activity::Working working(job_.activity);
+    const Activity::Working working(activity_);
     run(slots, options);
   }
   if (!round.last_to_join.empty()) {
-    const Activity::Working working(job_.activity);
+    const Activity::Working working(activity_);
     join_->last = find_last_to_join(*group_, round.last_to_join, options);
   }
   lock.lock();
 
-  // A rank that waits goes straight into the next round, and blocks there, as long as some rank is
-  // still at work: that one sets the pace.
-  const bool quiet = (round.flags & no_news) != 0;
-  rest_ = quiet ? std::clamp<Clock::duration>(2 * rest_, shortest_rest, longest_rest) : 0s;
-  resting_until_ = (round.flags & is_waiting) != 0 ? Clock::now() + rest_ : Deadline();
+  // Waiting threads back off only if all ranks are waiting. Otherwise they enter the next round at
+  // once, and block in it until the busy rank comes.
+  const bool was_idle = (round.flags & no_news) != 0;
+  backoff_ =
+      was_idle ? std::clamp<Clock::duration>(2 * backoff_, shortest_backoff, longest_round_backoff)
+               : 0s;
+  backoff_end_ = (round.flags & is_waiting) != 0 ? Clock::now() + backoff_ : Deadline();
 }
 
 void Scheduler::check_stalls(const Agenda::Round& round) const {
   const auto describe = [this](const Agenda::Item& item, const Absence& absence) {
     return fmt::format("tensor {} at {} has waited {} for {}", quote(item.request.name),
-                       name_place(item.options.file, item.options.line),
-                       name_duration(job_.activity.clock.now() - item.submitted),
+                       name_call_site(item.options),
+                       name_duration(activity_.clock.now() - item.submitted),
                        name_ranks(absence.missing));
   };
   if (round.expired != nullptr) {
@@ -369,38 +378,31 @@ void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& 
     std::vector<Form> forms;
     forms.reserve(slots.size());
     for (const std::uint32_t slot : slots) forms.push_back(agenda_.negotiator().at(slot).form);
-    shadow_batch(*group_, forms, divisor, options);
+    run_batch_without_data(*group_, forms, divisor, options);
     return;
   }
 
   std::vector<const Submission*> batch;
   batch.reserve(slots.size());
   for (const std::uint32_t slot : slots) batch.push_back(&agenda_.at(slot));
-  Tracer* const tracer = job_.tracer.get();
-  const auto start = tracer != nullptr ? Clock::now() : Clock::time_point();
+  if (job_.tracer != nullptr) batch_start_ = Clock::now();
   run_batch(*group_, batch, divisor);
 
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   for (const std::uint32_t slot : slots) {
     Task& task = static_cast<Task&>(agenda_.at(slot));
     agenda_.remove(task);
-    if (tracer != nullptr) {
-      tracer->record_tensor(task.request.name, task.request.form.operation, task.created, start);
-    }
     pending_.erase(task.request.name);
-    task.finished.store(true, std::memory_order_release);
+    task.pending.finish(nullptr, lock);
   }
   changed_.notify_all();
 }
 
-void Scheduler::fail_pending(const std::exception_ptr& error) {
+void Scheduler::fail_pending(const std::exception_ptr& error, Lock& lock) {
   // No round follows a failure, so the agenda never looks at these tasks again.
   failure_ = error;
   submitted_.clear();
-  for (const auto& [name, task] : std::exchange(pending_, {})) {
-    task->error = failure_;
-    task->finished.store(true, std::memory_order_release);
-  }
+  for (const auto& [name, task] : std::exchange(pending_, {})) task->pending.finish(error, lock);
 }
 
 std::optional<std::vector<std::uint64_t>> Scheduler::hash_pending() {

@@ -1,4 +1,6 @@
-// The Coordinator's threads and clocks, around its Agenda.
+// Runs the Coordinator's rounds, in which the ranks find the named operations that all of them have
+// submitted, and then runs those operations. `Agenda` holds the logic of a round; this class adds
+// the threads and the clock.
 //
 // A rank takes part in rounds only while it has something pending or has joined: nothing can become
 // ready without it anyway, so an idle coordinator causes no traffic. One thread at a time drives
@@ -13,10 +15,10 @@
 #include <thread>
 #include <unordered_map>
 
+#include "group/group.hpp"
 #include "os/deadline.hpp"
-#include "plugin/funnel.hpp"
 #include "training/agenda.hpp"
-#include "training/job.hpp"
+#include "training/job_helpers.hpp"
 
 namespace cohort::detail {
 
@@ -54,11 +56,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void await_change(Lock& lock, Deadline deadline);
   void drive(Lock& lock);
   void run_round(Lock& lock);
-  void fail_pending(const std::exception_ptr& error);
+  void fail_pending(const std::exception_ptr& error, Lock& lock);
   void schedule(Deadline due);
   [[nodiscard]] std::string name_pending() const;
 
-  // The parts of a round, which run without it.
+  // The parts of a round, which run without the lock.
   void check_stalls(const Agenda::Round& round) const;
   void run(const std::vector<std::uint32_t>& slots, const CallOptions& options);
 
@@ -68,41 +70,43 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] std::optional<std::vector<std::uint64_t>> hash_pending();
 
   Communicator parent_;
-  Group& parent_group_;  // These three live as long as `parent_`.
+  Group& parent_group_;  // These four live as long as `parent_`.
   Job& job_;
+  Activity& activity_;
   Funnel* funnel_;  // Null unless the backend needs the application's threads.
   TrainingSettings settings_;
   AverageOver average_over_;
   pid_t process_;
-  std::shared_ptr<Scheduler>
-      disowned_;  // Itself, in a forked child, where it must not be destroyed.
+  // Points to this object in a forked child, where its destructor would join a missing thread.
+  std::shared_ptr<Scheduler> leaked_in_child_;
   std::optional<Communicator> group_;
-  Group* inner_ = nullptr;  // What is behind `group_`, even once the scope has ended.
+  Group* group_state_ = nullptr;  // Behind `group_`. It can be reached after the scope has ended.
 
   std::mutex mutex_;
-  std::condition_variable changed_;  // For waiting threads: the driver has finished something.
+  std::condition_variable changed_;  // For waiting threads: an operation or a round has ended.
   std::condition_variable work_;     // For the background thread.
   std::unordered_map<std::string_view, Task*> pending_;
   std::vector<Task*> submitted_;  // The pending tasks that no round has seen yet.
   std::exception_ptr failure_;
   bool has_news_ = false;  // Something was submitted, or this rank joined, since the last round.
-  bool driving_ = false;
-  bool leaving_ = false;  // Nothing more may be submitted.
+  bool driving_ = false;   // Some thread is running a round.
+  bool leaving_ = false;   // Nothing more may be submitted.
   int waiters_ = 0;
   Deadline due_ = Deadline::max();  // When the background thread starts a round.
-  Deadline resting_until_;          // Waiting threads start none before this, short of news.
-  Clock::duration rest_{};
+  Deadline backoff_end_;            // Waiting threads start none before this, unless `has_news_`.
+  Clock::duration backoff_{};
 
   struct Join {
     CallOptions options;
     std::optional<int> last{};
   };
   bool joining_ = false;
-  std::optional<Join> join_;  // It comes and goes only between rounds.
+  std::optional<Join> join_;  // It is set and cleared only between rounds.
 
   // Only the driving thread touches these.
   Agenda agenda_;
   std::vector<Task*> arrived_;
+  Clock::time_point batch_start_;  // For the trace.
 
   std::thread thread_;
 };

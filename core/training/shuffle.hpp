@@ -9,8 +9,8 @@
 
 namespace cohort::detail {
 
-/// SplitMix64. The standard's shuffle and distributions differ between libraries, so they are out.
-/// Its state is a counter, so any of its numbers can be had without those before it.
+/// SplitMix64. The standard's shuffle and distributions differ between libraries, so they are not
+/// used. Its state is a counter, so any of its numbers can be had without those before it.
 class EpochRandom {
  public:
   // Two rounds of mixing keep (seed, epoch + 1) apart from (seed + 1, epoch).

@@ -1,3 +1,4 @@
+// What the header-only libtorch adapter needs from the library.
 #include "cohort/detail/tensor_calls.hpp"
 
 #include <fmt/format.h>
@@ -5,6 +6,7 @@
 
 #include <atomic>
 
+#include "call/description.hpp"
 #include "group/access.hpp"
 
 namespace cohort::detail {
@@ -30,7 +32,7 @@ void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
   job.settings.log.warning(fmt::format(
       "{0} at {1} on rank {2} got a tensor that needs a gradient, but autograd does not record "
       "this call; inside a loss use cohort::autograd::{0}, and otherwise pass tensor.detach()",
-      operation, name_place(options.file, options.line), job.rank));
+      operation, name_call_site(options), job.placement.rank));
 }
 
 void warn_on_first_rank(std::string_view text, const Communicator& comm) {

@@ -5,8 +5,9 @@
 
 namespace cohort {
 namespace detail {
-class Completion;
-}
+class PendingCall;
+struct WorkAccess;
+}  // namespace detail
 
 /// An operation in progress. Leave its buffers alone until `wait()` returns or `done()` is true.
 class [[nodiscard, gnu::visibility("default")]] Work {
@@ -14,7 +15,7 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   /// Nothing to wait for.
   Work() noexcept = default;
   /// Takes over the operation, and leaves `other` with nothing to wait for.
-  Work(Work&& other) noexcept : completion_(std::exchange(other.completion_, nullptr)) {}
+  Work(Work&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
 
@@ -36,11 +37,11 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   void order_stream(void* stream);
 
  private:
-  friend class detail::Completion;
+  friend struct detail::WorkAccess;
 
-  explicit Work(detail::Completion* completion) noexcept : completion_(completion) {}
+  explicit Work(detail::PendingCall* call) noexcept : call_(call) {}
 
-  detail::Completion* completion_ = nullptr;
+  detail::PendingCall* call_ = nullptr;
 };
 
 }  // namespace cohort

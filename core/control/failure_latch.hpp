@@ -1,0 +1,73 @@
+// Holds the first failure of a job, once this rank has learnt of it, and tracks whether the
+// application has been told. Any thread may use it.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "control/failure.hpp"
+
+namespace cohort::detail {
+
+/// Undoes the call that returned it when it is dropped.
+using Registration = std::shared_ptr<void>;
+
+class FailureLatch {
+ public:
+  /// While it lives, cohort itself catches what this thread throws, so throwing the failure does
+  /// not tell the application. That is always so on cohort's own threads.
+  class CaughtInternally {
+   public:
+    CaughtInternally() noexcept { ++depth_; }
+    CaughtInternally(const CaughtInternally&) = delete;
+    CaughtInternally& operator=(const CaughtInternally&) = delete;
+    ~CaughtInternally() { --depth_; }
+
+   private:
+    friend FailureLatch;
+    static inline thread_local int depth_ = 0;
+  };
+
+  /// Runs the abort handlers, and then shows the failure to all threads. Call it at most once.
+  void set(const Failure& failure);
+
+  [[nodiscard]] bool is_set() const noexcept { return is_set_.load(std::memory_order_acquire); }
+  /// Only once it is set.
+  [[nodiscard]] const Failure& get() const noexcept { return failure_; }
+
+  /// Throws the failure if there is one, and counts that as telling the application.
+  void check() const {
+    if (is_set()) [[unlikely]]
+      raise();
+  }
+  [[noreturn]] void raise() const;
+
+  /// Notes that the application is being told in another way, such as by a stored exception.
+  void mark_told() const noexcept;
+
+  /// `abort` runs when the latch is set, or at once if it has been.
+  [[nodiscard]] Registration on_failure(std::function<void()> abort);
+
+  /// Keeps the first error that arises as this rank closes its part, such as from a backend's
+  /// `finalize`. Such an error does not fail the other ranks.
+  void note_closing_error(const std::string& message, int rank);
+
+  /// For the end of a scope: throws the failure if the application has not been told of it, and
+  /// otherwise the closing error, if there is one.
+  void raise_if_untold();
+
+ private:
+  Failure failure_;
+  std::atomic<bool> is_set_ = false;
+  mutable std::atomic<bool> is_told_ = false;
+
+  std::mutex mutex_;  // Held while handlers run, so that none runs after its registration ends.
+  std::list<std::function<void()>> aborts_;
+  Failure closing_error_;
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,52 @@
+#include "device/staging_buffers.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+#include "os/deadline.hpp"
+
+namespace cohort::detail {
+namespace {
+
+struct StagingPool {
+  std::mutex mutex;
+  std::list<StagingBuffers> spare;
+};
+
+StagingPool& staging_pool() {
+  static auto* const pool = new StagingPool;
+  return *pool;
+}
+
+bool is_idle(const StagingBuffers& buffers) {
+  if (!buffers.was_interrupted) return true;
+  buffers.gpu.record(buffers.event(0), buffers.stream.get());
+  const Deadline give_up = deadline_in(std::chrono::milliseconds(10));
+  while (!buffers.gpu.has_passed(buffers.event(0))) {
+    if (Clock::now() > give_up) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+StagingLease::StagingLease(const Gpu& gpu) {
+  {
+    auto& [mutex, spare] = staging_pool();
+    const std::lock_guard lock(mutex);
+    const auto found = std::ranges::find_if(spare, [&](const StagingBuffers& buffers) {
+      return buffers.gpu.device() == gpu.device() && is_idle(buffers);
+    });
+    if (found != spare.end()) held_.splice(held_.end(), spare, found);
+  }
+  if (held_.empty()) held_.emplace_back(gpu);
+}
+
+StagingLease::~StagingLease() {
+  held_.front().was_interrupted = std::uncaught_exceptions() > exceptions_at_start_;
+  auto& [mutex, spare] = staging_pool();
+  const std::lock_guard lock(mutex);
+  spare.splice(spare.begin(), held_);
+}
+
+}  // namespace cohort::detail

@@ -1,0 +1,193 @@
+#include "group/call_queue.hpp"
+
+#include <utility>
+
+#include "os/threads.hpp"
+
+namespace cohort::detail {
+
+void throw_scope_ended() {
+  throw Error("this communicator was used after finalize, or after its Parallel scope ended");
+}
+
+class CallQueue::AsyncCall final : public PendingCall::Driver {
+ public:
+  explicit AsyncCall(CallQueue& queue) : pending(*this, queue.watchdog_), queue_(queue) {}
+
+  void run_until_finished() override {
+    Lock lock(queue_.mutex_);
+    queue_.run_calls_until(lock, [this] { return pending.is_finished(); });
+  }
+
+  bool poll() override {
+    if (queue_.funnel_ == nullptr) return false;
+    Lock lock(queue_.mutex_);
+    queue_.funnel_->poll_while_waiting(lock);
+    return false;
+  }
+
+  void recycle() noexcept override {
+    // Dropping the owner may destroy the queue, so that comes after the mutex is released.
+    const std::shared_ptr<void> last_owner = std::move(owner);
+    const Lock lock(queue_.mutex_);
+    node.next = std::exchange(queue_.spare_, &node);
+  }
+
+  Node node{this};
+  StoredRequest request;
+  PendingCall pending;
+  std::shared_ptr<void> owner;
+
+ private:
+  CallQueue& queue_;
+};
+
+CallQueue::CallQueue(Wait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
+                     Perform perform)
+    : recorder(std::move(identity), &name),
+      watchdog_(watchdog),
+      watched_(watchdog.watch(recorder)),
+      funnel_(funnel),
+      perform_(std::move(perform)) {}
+
+CallQueue::~CallQueue() { close(); }
+
+void CallQueue::wait_for_turn() {
+  const Activity::Waiting waiting(watchdog_.activity);
+  Lock lock(mutex_);
+  if (is_closed_) throw_scope_ended();
+  Node turn;
+  append(turn);
+  run_calls_until(lock, [&] { return !is_running_ && first_ == &turn; });
+  first_ = turn.next;
+  last_ = first_ != nullptr ? last_ : nullptr;
+  is_running_ = true;
+}
+
+void CallQueue::end_turn() noexcept {
+  const Lock lock(mutex_);
+  gate_ = needs_mutex;
+  become_idle();
+}
+
+PendingCall::Ptr CallQueue::push(const Request& request, DeviceWork::Ptr device_work,
+                                 std::shared_ptr<void> owner) {
+  Lock lock(mutex_);
+  ensure_worker();
+  AsyncCall& call = take_spare(std::move(device_work), std::move(owner));
+  call.request.assign(request);
+  append(call.node);
+  const bool wakes_worker = !is_running_;
+  lock.unlock();
+  if (wakes_worker) has_work_.notify_one();
+  return PendingCall::Ptr(&call.pending);
+}
+
+PendingCall::Ptr CallQueue::wrap(DeviceWork::Ptr device_work, std::shared_ptr<void> owner) {
+  Lock lock(mutex_);
+  AsyncCall& call = take_spare(std::move(device_work), std::move(owner));
+  call.pending.finish(nullptr, lock);
+  return PendingCall::Ptr(&call.pending);
+}
+
+void CallQueue::start_worker() {
+  const Lock lock(mutex_);
+  ensure_worker();
+}
+
+void CallQueue::ensure_worker() {
+  if (is_closed_) throw_scope_ended();
+  if (!worker_.joinable()) worker_ = start_thread("cohort-async", [this] { work(); });
+}
+
+CallQueue::AsyncCall& CallQueue::take_spare(DeviceWork::Ptr device_work,
+                                            std::shared_ptr<void> owner) {
+  if (spare_ == nullptr)
+    spare_ = &all_calls_.emplace_back(std::make_unique<AsyncCall>(*this))->node;
+  AsyncCall& call = *std::exchange(spare_, spare_->next)->call;
+  call.pending.device_work = std::move(device_work);
+  call.owner = std::move(owner);
+  return call;
+}
+
+void CallQueue::require_mutex() noexcept {
+  if (gate_.fetch_or(needs_mutex) == in_use) is_running_ = true;
+}
+
+void CallQueue::append(Node& node) noexcept {
+  require_mutex();
+  node.next = nullptr;
+  (first_ == nullptr ? first_ : last_->next) = &node;
+  last_ = &node;
+}
+
+bool CallQueue::can_run_async_call() const noexcept {
+  return !is_running_ && first_ != nullptr && first_->call != nullptr;
+}
+
+void CallQueue::run_next(Lock& lock) noexcept {
+  AsyncCall& call = *std::exchange(first_, first_->next)->call;
+  is_running_ = true;
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    const FailureLatch::CaughtInternally caught;
+    perform_(*this, call.request.get(), call.pending.device_work.get());
+  } catch (...) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  call.pending.finish(std::move(error), lock);
+  become_idle();
+}
+
+void CallQueue::become_idle() noexcept {
+  is_running_ = false;
+  if (first_ == nullptr && !is_closed_) gate_ = 0;
+  if (waiting_threads_ != 0) {
+    call_ended_.notify_all();
+  } else if (first_ != nullptr) {
+    has_work_.notify_one();
+  }
+}
+
+template <class Condition>
+void CallQueue::run_calls_until(Lock& lock, Condition condition) noexcept {
+  ++waiting_threads_;
+  while (!condition()) {
+    if (can_run_async_call()) {
+      run_next(lock);
+    } else if (funnel_ != nullptr) {
+      funnel_->poll_while_waiting(lock);
+    } else {
+      call_ended_.wait(lock);
+    }
+  }
+  if (--waiting_threads_ == 0 && can_run_async_call()) has_work_.notify_one();
+}
+
+// The worker leaves the calls to any thread that is waiting, which needs no wake-up to run them.
+void CallQueue::work() noexcept {
+  Lock lock(mutex_);
+  const auto has_call = [&] { return can_run_async_call() && waiting_threads_ == 0; };
+  while (true) {
+    has_work_.wait(lock, [&] { return is_closed_ || has_call(); });
+    if (!is_closed_ && funnel_ != nullptr) funnel_->await_poller(lock);
+    if (is_closed_) return;
+    if (has_call()) run_next(lock);
+  }
+}
+
+void CallQueue::close() noexcept {
+  Lock lock(mutex_);
+  is_closed_ = true;
+  require_mutex();
+  run_calls_until(lock, [&] { return !is_running_ && first_ == nullptr; });
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+  has_work_.notify_one();
+  if (funnel_ != nullptr) funnel_->wake();
+  if (worker.joinable()) worker.join();
+}
+
+}  // namespace cohort::detail

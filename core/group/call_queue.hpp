@@ -1,0 +1,124 @@
+// Keeps calls in first-in, first-out order, and lets one run at a time. A communicator has one
+// queue for its collectives, and one for each rank that it sends to or receives from.
+//
+// A blocking call waits for its turn and then runs on its caller's thread. An async call is run by
+// any thread that is waiting on this queue or, if none is, by the queue's worker thread.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "call/request.hpp"
+#include "group/pending_call.hpp"
+#include "health/watchdog.hpp"
+#include "plugin/funnel.hpp"
+
+namespace cohort::detail {
+
+class CallQueue {
+ public:
+  /// Runs an async call, and throws its error.
+  using Perform = std::function<void(CallQueue&, Request&, DeviceWork*)>;
+
+  /// While it lives, the calling thread has the queue to itself.
+  class Turn {
+   public:
+    /// Waits for the calls before it. Throws if the queue is closed.
+    explicit Turn(CallQueue& queue) : queue_(queue) {
+      unsigned idle = 0;
+      if (!queue.gate_.compare_exchange_strong(idle, in_use, std::memory_order_acquire))
+        queue.wait_for_turn();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      unsigned alone = in_use;
+      if (!queue_.gate_.compare_exchange_strong(alone, 0, std::memory_order_release))
+        queue_.end_turn();
+    }
+
+   private:
+    CallQueue& queue_;
+  };
+
+  /// `identity` and `name` are for the recorder. `funnel` is the backend's, or null.
+  CallQueue(Wait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
+            Perform perform);
+  CallQueue(const CallQueue&) = delete;
+  CallQueue& operator=(const CallQueue&) = delete;
+  ~CallQueue();
+
+  /// Queues a copy of the request. The call holds `owner`, which must keep this queue alive.
+  PendingCall::Ptr push(const Request& request, DeviceWork::Ptr device_work,
+                        std::shared_ptr<void> owner);
+  /// For a call whose host part has run already, and of which only `device_work` is left.
+  PendingCall::Ptr wrap(DeviceWork::Ptr device_work, std::shared_ptr<void> owner);
+
+  /// `push` does this too. Throws `Error` if there can be no more threads.
+  void start_worker();
+
+  /// Finishes what is queued. Later calls throw.
+  void close() noexcept;
+
+  /// Whether no call is running or queued.
+  [[nodiscard]] bool is_empty() const noexcept { return gate_ == 0; }
+
+  Recorder recorder;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  class AsyncCall;
+
+  // A position in the queue: an async call, or a thread that waits for its `Turn`.
+  struct Node {
+    AsyncCall* call = nullptr;
+    Node* next = nullptr;
+  };
+
+  // The bits of `gate_`, which lets a `Turn` on an empty queue skip the mutex.
+  static constexpr unsigned in_use = 1;       // Such a turn is running.
+  static constexpr unsigned needs_mutex = 2;  // Something is queued, or the queue is closed.
+
+  void wait_for_turn();
+  void end_turn() noexcept;
+  void work() noexcept;
+
+  // These need the mutex.
+  void ensure_worker();
+  AsyncCall& take_spare(DeviceWork::Ptr device_work, std::shared_ptr<void> owner);
+  void require_mutex() noexcept;
+  void append(Node& node) noexcept;
+  [[nodiscard]] bool can_run_async_call() const noexcept;
+  void run_next(Lock& lock) noexcept;
+  void become_idle() noexcept;
+  template <class Condition>
+  void run_calls_until(Lock& lock, Condition condition) noexcept;
+
+  Watchdog& watchdog_;
+  Registration watched_;
+  Funnel* funnel_;
+  Perform perform_;
+  std::atomic<unsigned> gate_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable call_ended_;  // For waiting threads.
+  std::condition_variable has_work_;    // For the worker.
+  int waiting_threads_ = 0;
+  bool is_running_ = false;  // Valid while `needs_mutex` is set.
+  bool is_closed_ = false;
+  Node* first_ = nullptr;
+  Node* last_ = nullptr;
+  Node* spare_ = nullptr;  // Async calls are reused, so the steady state allocates nothing.
+  std::vector<std::unique_ptr<AsyncCall>> all_calls_;
+  std::thread worker_;
+};
+
+/// What a communicator throws once its scope has ended.
+[[noreturn]] void throw_scope_ended();
+
+}  // namespace cohort::detail

@@ -1,0 +1,79 @@
+// What all of one rank's communicators share for the length of a scope. It only gathers the parts;
+// the layers below are handed the ones that they need.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "control/server.hpp"
+#include "health/departure.hpp"
+#include "health/watchdog.hpp"
+#include "plugin/instance.hpp"
+#include "tracing/tracer.hpp"
+
+namespace cohort::detail {
+
+class Group;
+
+class Job {
+ public:
+  explicit Job(Settings chosen) : settings(std::move(chosen)) {}
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() { disconnect(); }
+
+  // These are set while the rank joins, and constant from then on.
+
+  const Settings settings;
+  Placement placement;
+  Backend backend;
+  std::map<std::string, std::string> backend_settings;
+  std::unique_ptr<Tracer> tracer;  ///< Null unless a trace or a summary is wanted.
+  /// Only for the world of one that a process has outside any scope: throws if using it would be a
+  /// mistake.
+  void (*check_use_outside_scope)() = nullptr;
+
+  FailureLatch failure;
+  std::unique_ptr<Server> server;  ///< Null except on the rank that hosts the control plane.
+  Client control{failure};
+  Watchdog watchdog{control, settings};
+  Departure departure{control, watchdog, settings};
+
+  /// What `device()` reports.
+  std::atomic<Device> device{};
+
+  /// Throws if no call may be made, because the job has failed or there is no real one.
+  void check() const {
+    if (check_use_outside_scope != nullptr) [[unlikely]]
+      check_use_outside_scope();
+    failure.check();
+  }
+
+  [[nodiscard]] PluginServices plugin_services() {
+    return {settings, backend_settings, placement, control};
+  }
+
+  /// The job knows its groups other than the world, without keeping them alive.
+  void add_subgroup(const std::shared_ptr<Group>& group);
+  [[nodiscard]] std::vector<std::shared_ptr<Group>> subgroups();
+
+  /// Closes the world at the server, waits for the other ranks to do so, and writes the trace.
+  void leave(Close close) noexcept;
+
+  /// Ends the client's thread and connection, and the server if it runs here.
+  void disconnect();
+
+  /// In a forked child: closes the copies of the sockets, which would hide this process's death.
+  /// Returns the subgroups without taking a lock, which another thread may have held at the fork.
+  const std::vector<std::weak_ptr<Group>>& abandon_in_child() noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Group>> subgroups_;
+};
+
+}  // namespace cohort::detail

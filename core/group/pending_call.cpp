@@ -1,0 +1,105 @@
+#include "group/pending_call.hpp"
+
+#include <tuple>
+#include <utility>
+
+namespace cohort::detail {
+namespace {
+
+// Runs a wait of the application's. What it throws may be a stored copy of the job's failure.
+template <class Wait>
+void wait_as_application(Watchdog& watchdog, const Wait& wait) try {
+  const Activity::Waiting waiting(watchdog.activity);
+  wait();
+} catch (...) {
+  if (watchdog.failure().is_set()) watchdog.failure().mark_told();
+  throw;
+}
+
+}  // namespace
+
+PendingCall::HookNode PendingCall::no_more_hooks;
+
+void PendingCall::Release::operator()(PendingCall* call) const noexcept {
+  try {
+    if (!call->is_finished()) call->driver_.run_until_finished();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): only in a forked child, where nothing runs it.
+  }
+  call->included_ = nullptr;
+  call->device_work = nullptr;
+  call->error_ = nullptr;
+  call->hooks_.store(nullptr, std::memory_order_relaxed);
+  call->is_finished_.store(false, std::memory_order_relaxed);
+  call->driver_.recycle();
+}
+
+// No error is thrown before all host parts have ended, since they use the caller's buffers.
+void PendingCall::finish_host_parts() {
+  if (!is_finished()) driver_.run_until_finished();
+  if (included_ != nullptr) included_->finish_host_parts();
+  if (error_) std::rethrow_exception(error_);
+}
+
+void PendingCall::wait_for_result() {
+  finish_host_parts();
+  if (device_work != nullptr) device_work->wait();
+  if (included_ != nullptr) included_->wait_for_result();
+}
+
+void PendingCall::order_result(void* stream) {
+  finish_host_parts();
+  if (watchdog_.failure().is_set()) return wait_for_result();
+  if (device_work != nullptr) device_work->order_stream(stream);
+  if (included_ != nullptr) included_->order_result(stream);
+}
+
+void PendingCall::wait() {
+  wait_as_application(watchdog_, [this] { wait_for_result(); });
+}
+
+void PendingCall::order_stream(void* stream) {
+  wait_as_application(watchdog_, [this, stream] { order_result(stream); });
+}
+
+void PendingCall::wait_without_throwing() noexcept {
+  const FailureLatch::CaughtInternally caught;
+  try {
+    const Activity::Waiting waiting(watchdog_.activity);
+    if (std::uncaught_exceptions() != 0) watchdog_.wait_while_unwinding([this] { return done(); });
+    wait_for_result();
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+bool PendingCall::done() {
+  if (!is_finished()) return driver_.poll();
+  return (device_work == nullptr || device_work->done()) &&
+         (included_ == nullptr || included_->done());
+}
+
+void PendingCall::on_finish(Hook hook) {
+  if (included_ != nullptr) {
+    hook = [other = included_.get(), both = std::move(hook)](const std::exception_ptr& first) {
+      other->on_finish([first, both](const auto& second) { both(second ? second : first); });
+    };
+  }
+  std::unique_ptr<HookNode> node(new HookNode{std::move(hook), hooks_.load()});
+  while (node->next != &no_more_hooks) {
+    if (!hooks_.compare_exchange_weak(node->next, node.get())) continue;
+    std::ignore = node.release();  // `finish` deletes it.
+    return;
+  }
+  node->run(error_);
+}
+
+void PendingCall::finish(std::exception_ptr error, std::unique_lock<std::mutex>& lock) noexcept {
+  error_ = std::move(error);
+  if (std::unique_ptr<HookNode> node{hooks_.exchange(&no_more_hooks)}) {
+    lock.unlock();
+    for (; node != nullptr; node.reset(node->next)) node->run(error_);
+    lock.lock();
+  }
+  is_finished_.store(true, std::memory_order_release);
+}
+
+}  // namespace cohort::detail

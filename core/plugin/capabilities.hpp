@@ -1,0 +1,51 @@
+// What a backend instance does itself, and how that is agreed among the ranks.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "cohort/plugin.h"
+#include "cohort/types.hpp"
+
+namespace cohort::detail {
+
+/// The most bytes that are staged to or from a GPU at once.
+inline constexpr std::size_t staging_chunk_bytes = 4 << 20;
+
+struct Capabilities : cohort_capabilities {
+  /// Takes the place of the 0 by which a plugin says that it has no limit.
+  static constexpr std::uint64_t no_limit = std::uint64_t{1} << 62U;
+
+  /// What every backend must be able to do.
+  static Capabilities mandatory();
+
+  /// Brings what a plugin has reported into the ranges that core relies on. With `only_mandatory`,
+  /// as under the setting force_fallbacks, it drops all that core can derive.
+  void normalise(bool only_mandatory);
+
+  /// Keeps only what another rank can do too.
+  void intersect(const Capabilities& other);
+
+  [[nodiscard]] bool has(cohort_capability_flag flag) const { return (flags & flag) != 0; }
+  [[nodiscard]] bool has(cohort_operation operation) const {
+    return (operations >> static_cast<unsigned>(operation) & 1U) != 0;
+  }
+  [[nodiscard]] bool has(Operation operation) const {
+    return has(static_cast<cohort_operation>(operation));
+  }
+  [[nodiscard]] bool reduces(DataType type, Op op) const {
+    return (reductions[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) != 0;
+  }
+
+  /// What `Communicator::support` answers.
+  [[nodiscard]] Support support(Operation operation) const;
+  [[nodiscard]] Support support(DataType type, Op op) const;
+
+  /// Sends and receives go in chunks of this size, so that an end that is staged through a GPU
+  /// matches one that is not.
+  [[nodiscard]] std::size_t transfer_chunk_bytes() const {
+    return std::bit_floor(std::min<std::size_t>(staging_chunk_bytes, max_bytes));
+  }
+};
+
+}  // namespace cohort::detail

@@ -1,0 +1,100 @@
+// One communicator's instance of a backend: the C++ wrapper of the plugin table in plugin.h, and
+// the services that core offers the plugin in return.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "control/client.hpp"
+#include "plugin/funnel.hpp"
+#include "plugin/loader.hpp"
+#include "plugin/transport.hpp"
+
+namespace cohort::detail {
+
+/// What the instances of one job share. All of it outlives them.
+struct PluginServices {
+  const Settings& settings;
+  const std::map<std::string, std::string>& backend_settings;
+  const Placement& placement;
+  Client& control;
+};
+
+class BackendInstance final : public Transport {
+ public:
+  /// Creates the instance, collectively among the members of `topology`. A group gives its parent,
+  /// and each member's rank there. Throws `BackendFailure`.
+  BackendInstance(const PluginServices& services, Backend backend, Topology topology,
+                  const BackendInstance* parent = nullptr, std::vector<int> parent_ranks = {});
+
+  /// Finalizes the instance unless the job has failed, and destroys it.
+  ~BackendInstance();
+
+  /// Collective, and needed before `capabilities()`. Checks that the instance agrees with the
+  /// topology, and finds out what all members can do.
+  void agree_on_capabilities();
+
+  /// For a backend with its own world, which is created before the ranks' nodes are known.
+  void replace_topology(Topology topology);
+
+  /// Returns when the output is complete or, on a stream-ordered backend, when the call is
+  /// enqueued.
+  void submit(const cohort_call& call) const override {
+    if (funnel_ != nullptr) [[unlikely]]
+      return submit_through_funnel(call);
+    invoke(backend_.table.submit, &call, nullptr);
+  }
+
+  // For a stream-ordered backend. `request` is the plugin's handle for an enqueued call.
+
+  [[nodiscard]] void* enqueue(const cohort_call& call) const;
+  [[nodiscard]] bool has_finished(void* request) const;
+  /// Makes the stream wait for the request. Throws `Error`.
+  void order_stream(void* request, void* stream) const;
+  void free_request(void* request) const { backend_.table.request_free(handle_, request); }
+  /// Throws `BackendFailure` if the backend has failed in the background.
+  void check_background_errors() const;
+
+  /// Collective. Returns zeroed host memory, from the backend if it has its own kind.
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const;
+
+  /// As the plugin itself counts them.
+  [[nodiscard]] int reported_rank() const { return backend_.table.get_rank(handle_); }
+  [[nodiscard]] int reported_size() const { return backend_.table.get_world_size(handle_); }
+
+  [[nodiscard]] const Backend& backend() const { return backend_; }
+  [[nodiscard]] const PluginServices& services() const { return services_; }
+  [[nodiscard]] FailureLatch& failure() const { return services_.control.failure(); }
+  /// Null unless the backend needs the application's threads. The world and its groups share one.
+  [[nodiscard]] const std::shared_ptr<Funnel>& funnel() const { return funnel_; }
+
+ private:
+  // Calls an entry of the table on this instance, and throws if that fails.
+  template <class Entry, class... Args>
+  void invoke(Entry entry, Args... args) const {
+    cohort_text error;
+    error.text[0] = '\0';
+    const int status = entry(handle_, args..., &error);
+    if (status != COHORT_PLUGIN_OK) raise(status, error);
+  }
+  [[noreturn]] void raise(int status, const cohort_text& error) const;
+
+  void submit_through_funnel(const cohort_call& call) const;
+  void describe_ranks_to_plugin();
+  void offer_services();
+  void require_same_ranks() const;
+  [[nodiscard]] std::string store_key(const char* key) const;
+
+  PluginServices services_;
+  Backend backend_;
+  std::vector<int> parent_ranks_;
+  cohort_host host_{};
+  void* handle_ = nullptr;
+  std::shared_ptr<Funnel> funnel_;
+  bool needs_finalize_ = false;
+  Registration abort_on_failure_;
+};
+
+}  // namespace cohort::detail
