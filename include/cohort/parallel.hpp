@@ -1,4 +1,4 @@
-// Starting and ending a job. docs/getting-started.md shows each way.
+// Starts and ends a job. docs/getting-started.md shows each way to do so.
 #pragma once
 
 #include <functional>
@@ -14,10 +14,12 @@
 
 namespace cohort {
 
-/// The scope of a job. A process has at most one open at a time.
+/// The scope of a job: the time during which this process is one of its ranks, or spawns them. A
+/// process has at most one scope open at a time.
 ///
-/// With `nproc_per_node`, each `run` spawns that many workers and this process only supervises.
-/// Without it, the constructor joins the job that the launcher describes, or a world of one.
+/// With `nproc_per_node`, each `run` spawns that many workers and this process only supervises
+/// them. Without it, the constructor joins the job that the launcher describes. If there is no
+/// launcher either, this process is the only rank.
 class COHORT_API Parallel {
  public:
   /// `backend` is a name, "auto", or the path of a plugin. Collective when it joins. Throws `Error`
@@ -26,17 +28,18 @@ class COHORT_API Parallel {
   Parallel(const Parallel&) = delete;
   Parallel& operator=(const Parallel&) = delete;
 
-  /// Leaves as `finalize()` does, but prints what that would throw, and then the process exits
-  /// with status 1 where it would with 0. During unwinding it fails the job instead, so that no
-  /// other rank waits for this one.
+  /// Leaves the job as `finalize()` does. It prints an error instead of throwing it, and the
+  /// process then exits with status 1 instead of 0. During stack unwinding it fails the job, so
+  /// that no other rank waits for this one.
   ~Parallel();
 
   /// Calls `fn(local_rank, args...)` on every rank, and returns all ranks' results in rank order,
   /// or nothing if `fn` returns void. Results need a `Codec`.
   ///
-  /// Spawned workers are forks: they see captures, but their changes stay their own, and a failure
-  /// is thrown here as `SpawnError`. In a joined job an exception from `fn` fails the job and
-  /// passes through, and a failure that no call in `fn` has thrown is thrown here.
+  /// Spawned workers are forks: they see what `fn` captures, but this process does not see their
+  /// changes, and a failure is thrown here as `SpawnError`. In a joined job every rank calls `run`.
+  /// An exception from `fn` then fails the job and propagates, and if the job has failed without
+  /// any call in `fn` throwing, that failure is thrown here.
   template <class Fn, class... Args>
     requires std::is_invocable_v<Fn&, int, Args...>
   auto run(Fn&& fn, Args&&... args) {
@@ -74,18 +77,19 @@ class COHORT_API Parallel {
   std::unique_ptr<State> state_;
 };
 
-/// `Parallel(backend, options).run(fn, args...)`.
+/// Short for `Parallel(backend, options).run(fn, args...)`, and throws as those do.
 template <class Fn, class... Args>
 auto spawn(const std::string& backend, Fn&& fn, const Options& options = {}, Args&&... args) {
   return Parallel(backend, options).run(std::forward<Fn>(fn), std::forward<Args>(args)...);
 }
 
-/// Joins a job as `Parallel` does, without a scope object. Collective. It never spawns.
+/// Collective. Joins a job and throws as `Parallel`'s constructor does, but the scope lasts until
+/// `finalize`. It never spawns.
 COHORT_API void initialize(const std::string& backend, const Options& options = {});
 
-/// Leaves the job that `initialize` joined, after pending operations. It waits for the other ranks
-/// to leave too, at most for the timeout. Throws the job's failure if no call has thrown it yet.
-/// Does nothing outside a job.
+/// Collective. Leaves the job that `initialize` has joined, after its pending operations. It waits
+/// for the other ranks to leave too, at most for the timeout. Throws the job's failure if no call
+/// has thrown it yet. Does nothing outside a job.
 COHORT_API void finalize();
 
 /// Whether this process is a rank of an open job.

@@ -9,10 +9,11 @@ class PendingCall;
 struct WorkAccess;
 }  // namespace detail
 
-/// An operation in progress. Leave its buffers alone until `wait()` returns or `done()` is true.
+/// An operation in progress. It borrows the operation's buffers, so do not touch or free them until
+/// `wait()` returns or `done()` is true. None of its methods is collective.
 class [[nodiscard, gnu::visibility("default")]] Work {
  public:
-  /// Nothing to wait for.
+  /// An empty handle, which has nothing to wait for.
   Work() noexcept = default;
   /// Takes over the operation, and leaves `other` with nothing to wait for.
   Work(Work&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
@@ -22,18 +23,20 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   /// Waits for the operation that this handle held, as the destructor does.
   Work& operator=(Work&& other) noexcept;
 
-  /// Waits. It cannot throw: a failure surfaces at the next call, or when the scope ends. If an
-  /// exception is passing and no rank can go on, it fails the job instead.
+  /// Waits for the operation. It cannot throw, so the next call or the end of the job reports a
+  /// failure. During stack unwinding, if no rank can make progress, it fails the job and returns.
   ~Work();
 
-  /// Returns once the result is visible to the host. Throws the operation's error, once.
+  /// Returns once the result is visible to the host. If the operation has failed, the first call
+  /// throws its error.
   void wait();
 
   /// Whether `wait()` would return or throw at once.
   [[nodiscard]] bool done() const;
 
-  /// Makes later work on `stream`, a `cudaStream_t`, run after this operation. It blocks the host
-  /// only where the host takes part in the operation. Throws as `wait()` does.
+  /// Makes later work on `stream`, a `cudaStream_t`, run after this operation. It blocks only if
+  /// the operation needs the CPU, as one that passes through host memory does. Throws as `wait()`
+  /// does.
   void order_stream(void* stream);
 
  private:
