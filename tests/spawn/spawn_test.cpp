@@ -161,6 +161,15 @@ TEST(SpawnedMpi, SaysWhyMpiCouldNotStart) {
   EXPECT_THAT(ended.output, ContainsRegex("said:\n.*(MPI|ORTE)"));
 }
 
+TEST(SpawnedMpi, QuotesALauncherThatCannotStartOnce) {
+  SKIP_UNLESS(has_backend("mpi"), "MPI");
+  const Ended ended = run_command(
+      fault_job("mpi", "none", 0),
+      {{"COHORT_NPROC_PER_NODE", "2"}, {"OMPI_MCA_state", "absent"}, {"PRTE_MCA_state", "absent"}});
+  EXPECT_THAT(ended.output, HasSubstr("ended before the workers did"));
+  EXPECT_EQ(occurrences(ended.output, " said:\n"), 1) << ended.output;
+}
+
 TEST(MpiLimits, ASpawnNamesALimitThatKeepsMpiFromStarting) {
   SKIP_UNLESS(has_backend("mpi"), "MPI");
   const Ended ended = run_command(
