@@ -25,13 +25,13 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
-// Where the data would flow. Nothing if only the meeting itself can tell.
+// Where the data would flow. Nothing if only the rendezvous itself can tell.
 std::optional<Interface> data_interface(const Launch& launch, const Settings& settings,
                                         const Environment& environment) {
   const bool one_node = launch.one_node || launch.world_size == 1;
-  auto landmark = launch.master_addr;
-  if (!landmark && launch.horovod_store) landmark = launch.horovod_store->host;
-  const auto toward = landmark && !one_node ? address_toward(*landmark) : std::nullopt;
+  auto server = launch.master_addr;
+  if (!server && launch.horovod_store) server = launch.horovod_store->host;
+  const auto toward = server && !one_node ? address_toward(*server) : std::nullopt;
   const std::vector<Interface> interfaces = list_interfaces();
   if (!one_node && !toward) return chosen_interface(settings, environment, interfaces, "");
   const std::string address = data_address(settings, environment, one_node, toward.value_or(""));
@@ -45,7 +45,7 @@ Json gather_facts() {
   const Environment environment = current_environment();
   const Settings settings = resolve_settings({}, environment);
   Launch launch = apply_settings(current_launch(), settings);
-  if (launch.obstacle) launch.warnings.push_back(*launch.obstacle);
+  if (launch.join_error) launch.warnings.push_back(*launch.join_error);
   for (const auto& [name, hint] : misspelt_variables(environment)) {
     launch.warnings.push_back(
         fmt::format("the variable {} is no setting of core{}", quote(name), hint));
@@ -59,12 +59,12 @@ Json gather_facts() {
       launch.warnings.push_back(text_of(std::current_exception()));
     }
   };
-  std::optional<std::string> meeting;
+  std::optional<std::string> rendezvous;
   std::optional<Interface> interface;
-  if (launch.world_size > 1 && !launch.obstacle) {
-    const ShareText unused = [](const std::string& text) { return text; };
+  if (launch.world_size > 1 && !launch.join_error) {
+    const BroadcastText unused = [](const std::string& text) { return text; };
     attempt([&] {
-      meeting = make_rendezvous(launch, settings, environment, unused, false)->describe();
+      rendezvous = make_rendezvous(launch, settings, environment, unused, false)->describe();
     });
   }
   attempt([&] { interface = data_interface(launch, settings, environment); });
@@ -82,7 +82,7 @@ Json gather_facts() {
   facts["nnodes"] = or_null(launch.nnodes);
   facts["master_addr"] = or_null(launch.master_addr);
   facts["master_port"] = or_null(launch.master_port);
-  facts["rendezvous"] = or_null(meeting);
+  facts["rendezvous"] = or_null(rendezvous);
   facts["interface"] = interface ? Json(interface->name) : Json();
   facts["address"] = interface ? Json(interface->address) : Json();
   facts["warnings"] = launch.warnings;

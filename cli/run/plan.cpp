@@ -99,8 +99,8 @@ class Planner {
     } catch (const Error&) {
       // Variables that place no process need not stop the job, since the workers get new ones.
       outer_ = nodes && nodes->world_size > 1 ? *nodes : Launch{};
-      outer_.sign_of_wider_job = text_of(std::current_exception()) +
-                                 ". This job stays on one node; add --nnodes, or --standalone";
+      outer_.single_node_warning = text_of(std::current_exception()) +
+                                   ". This job stays on one node; add --nnodes, or --standalone";
     }
     // Vertex AI sets plain variables beside its own, and those count nodes too.
     const bool agree = nodes && outer_.launcher == "env" && outer_.world_size == nodes->world_size;
@@ -130,7 +130,7 @@ class Planner {
   }
 
   int count_nodes_around() {
-    if (is_under_service_ && !outer_.knows_size) throw Error(outer_.obstacle.value());
+    if (is_under_service_ && !outer_.knows_size) throw Error(outer_.join_error.value());
     if (is_under_service_) return outer_.world_size;
     if (outer_.world_size > 1 || !outer_.knows_size) {
       const std::string count = outer_.knows_size ? std::to_string(outer_.world_size) : "N";
@@ -138,8 +138,8 @@ class Planner {
           "this is process {0} of {1} under the launcher {2} ({3}), and each will run a job of its "
           "own; add --nnodes {1} to make them one job, or --standalone if they are to be separate",
           outer_.rank, count, quote(outer_.launcher), outer_.reason));
-    } else if (outer_.sign_of_wider_job) {
-      settings_.log.warning(*outer_.sign_of_wider_job);
+    } else if (outer_.single_node_warning) {
+      settings_.log.warning(*outer_.single_node_warning);
     }
     return 1;
   }

@@ -17,10 +17,12 @@
 #include "cohort/error.hpp"
 #include "os/frames.hpp"
 #include "os/log.hpp"
+#include "os/signals.hpp"
 #include "os/socket.hpp"
 #include "os/stopwatch.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::cli {
 namespace {

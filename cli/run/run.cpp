@@ -5,7 +5,7 @@
 #include <csignal>
 #include <memory>
 
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "run/flags.hpp"
 #include "run/output.hpp"
 #include "run/plan.hpp"
@@ -26,9 +26,9 @@ struct NodeJob {
   NodePlan plan;
 };
 
-// Prints a line, unless the reader of standard error has gone or is still stalled after `patience`.
-void print_if_read(const std::string& message, Seconds patience) {
-  if (can_print(patience)) print_line(message);
+// Prints a line, unless the reader of standard error has gone or is still stalled after `timeout`.
+void print_if_read(const std::string& message, Seconds timeout) {
+  if (can_print(timeout)) print_line(message);
 }
 
 JobOutcome supervise(const NodeJob& job, std::optional<Relay>& relay) {
@@ -50,7 +50,7 @@ JobOutcome supervise(const NodeJob& job, std::optional<Relay>& relay) {
 
 // A job that has succeeded waits for a stalled reader, as any program does. One that has failed
 // must be able to restart, and one that was told to stop must do so.
-Seconds patience_with_readers(const JobOutcome& outcome, const Settings& settings) {
+Seconds timeout_for_readers(const JobOutcome& outcome, const Settings& settings) {
   if (outcome.signal != 0) return settings.grace;
   return outcome.failure ? std::chrono::seconds(10) : forever;
 }
@@ -61,7 +61,7 @@ JobOutcome run_once(const NodeJob& job) {
   if (job.output.needs_relay()) relay.emplace();
   JobOutcome outcome = supervise(job, relay);
   const auto loss =
-      relay ? relay->finish(patience_with_readers(outcome, job.settings)) : std::nullopt;
+      relay ? relay->finish(timeout_for_readers(outcome, job.settings)) : std::nullopt;
   if (!loss) return outcome;
   if (!outcome.failure) {
     outcome.failure = Failure{.message = loss->message};

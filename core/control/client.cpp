@@ -12,6 +12,7 @@
 #include "control/report.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -18,6 +18,7 @@
 #include "os/frames.hpp"
 #include "os/keepalive.hpp"
 #include "os/system.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstdlib>
 
 #include "os/frames.hpp"
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "os/records.hpp"
 #include "os/socket.hpp"
 

@@ -7,6 +7,7 @@
 #include "call/description.hpp"
 #include "call/validation.hpp"
 #include "os/text.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 namespace {

@@ -8,6 +8,7 @@
 #include "control/report.hpp"
 #include "os/forced_exit.hpp"
 #include "os/text.hpp"
+#include "os/thread_survey.hpp"
 
 namespace cohort::detail {
 namespace {

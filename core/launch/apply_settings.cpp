@@ -69,8 +69,8 @@ Launch with_rank(const Launch& alone, int rank, int world_size, const char* reas
   launch.reason = reason;
   launch.rank = rank;
   launch.world_size = world_size;
-  launch.has_neighbours = alone.has_neighbours;
-  if (alone.launcher == "none" || alone.launcher == "env" || alone.obstacle) {
+  launch.is_in_cluster = alone.is_in_cluster;
+  if (alone.launcher == "none" || alone.launcher == "env" || alone.join_error) {
     launch.bad_master_addr = alone.bad_master_addr;
     launch.bad_master_port = alone.bad_master_port;
     launch.master_addr = alone.master_addr;
@@ -91,7 +91,7 @@ Launch apply_settings(Launch launch, const Settings& settings) {
   const std::string url = settings.init_method.value_or("env://");
   const InitMethod method = parse_init_method(url);
   // The user's settings also override a service that starts one process on each node.
-  const bool lacks_rank = launch.world_size == 1 || launch.obstacle || launch.is_per_node;
+  const bool lacks_rank = launch.world_size == 1 || launch.join_error || launch.is_per_node;
   if (method.rank && lacks_rank) {
     launch = with_rank(launch, *method.rank, *method.world_size, "init_method gives the rank");
   } else if (method.rank &&
@@ -128,7 +128,7 @@ Launch apply_settings(Launch launch, const Settings& settings) {
     launch.master_port = port;
     launch.bad_master_port.reset();
   }
-  launch.meeting_file = method.file;
+  launch.rendezvous_file = method.file;
   // With only RANK and WORLD_SIZE and no file, the master's address is the only way to rank 0.
   if (launch.launcher == "env" && launch.world_size > 1 && !method.file) check_master(launch);
   return launch;

@@ -43,7 +43,7 @@ void complete_kubeflow(const Variables& variables, Launch& launch) {
     launch.local_size = 1;
     return;
   }
-  launch.obstacle = fmt::format(
+  launch.join_error = fmt::format(
       "{}, which is meant for a launcher, but none has started this pod's ranks; put "
       "`cohort run --` before the command. To run alone, set WORLD_SIZE=1",
       variables.phrase(has_one_process ? "PET_NNODES" : per_pod));
@@ -101,7 +101,7 @@ void complete_vertex(const Variables& variables, Launch& launch) {
     throw Error(variables.phrase("CLUSTER_SPEC") + ", but must be JSON with a cluster and a task");
   }
   if (own) return set_node(hosts, *own, "CLUSTER_SPEC", launch);
-  launch.sign_of_wider_job = fmt::format(
+  launch.single_node_warning = fmt::format(
       "CLUSTER_SPEC gives this node the task {}, which is none of those that train, so it runs "
       "apart from the others",
       quote(type));

@@ -128,17 +128,17 @@ Launch read_without_launcher(const Variables& variables, const std::optional<Lau
 
   const std::int64_t allocated = count_allocated_nodes(variables);
   if (const auto stray = find_stray_variable(variables)) {
-    launch.sign_of_wider_job =
+    launch.single_node_warning =
         variables.phrase(*stray) +
         ", but no variable gives this process a place in a job, so it runs apart from any others; "
         "set RANK and WORLD_SIZE, or nnodes and node_rank";
   } else if (allocated > 1) {
-    launch.sign_of_wider_job = fmt::format(
+    launch.single_node_warning = fmt::format(
         "the scheduler has set {} nodes aside, but this job runs on one; start it on all of them, "
         "with srun, mpirun or the like",
         allocated);
   } else if (nodes) {
-    launch.sign_of_wider_job = nodes->sign_of_wider_job;
+    launch.single_node_warning = nodes->single_node_warning;
   }
 
   const bool is_slurm = variables.has("SLURM_JOB_ID") || variables.has("SLURM_NTASKS");
@@ -149,8 +149,8 @@ Launch read_without_launcher(const Variables& variables, const std::optional<Lau
         "this Slurm job has room for {} tasks, but the program was not started by srun and "
         "runs as one rank; put srun before the command",
         tasks));
-  } else if (launch.sign_of_wider_job) {
-    launch.warnings.push_back(*launch.sign_of_wider_job);
+  } else if (launch.single_node_warning) {
+    launch.warnings.push_back(*launch.single_node_warning);
   } else if (variables.has("PET_NPROC_PER_NODE") && variables.integer("PET_NPROC_PER_NODE") != 1 &&
              !nodes) {
     launch.warnings.push_back(
@@ -164,7 +164,7 @@ Launch read_without_launcher(const Variables& variables, const std::optional<Lau
 // wrong. If the winner makes a job of one rank while another launcher has several, prefer that
 // other launcher or warn of it.
 Launch recheck_job_of_one(const Variables& variables, Launch launch) {
-  if (launch.world_size > 1 || launch.obstacle || launch.launcher == "cohort" ||
+  if (launch.world_size > 1 || launch.join_error || launch.launcher == "cohort" ||
       launch.launcher == "env") {
     return launch;
   }
@@ -197,7 +197,7 @@ Launch read_innermost(const Environment& environment, const std::optional<Launch
       variables.get("WORLD_SIZE").value_or("1") != "1") {
     return plain_launcher().read(variables);
   }
-  if (nodes && (nodes->world_size > 1 || nodes->obstacle) && !variables.has("WORLD_SIZE"))
+  if (nodes && (nodes->world_size > 1 || nodes->join_error) && !variables.has("WORLD_SIZE"))
     return *nodes;
   return read_without_launcher(variables, nodes);
 }
@@ -215,7 +215,7 @@ std::optional<Launch> detect_nodes(const Environment& environment) {
     Launch launch;
     launch.launcher = service->name;
     launch.reason = fmt::format("{} is set", service->marker);
-    launch.obstacle = text_of(std::current_exception());
+    launch.join_error = text_of(std::current_exception());
     launch.knows_size = false;
     read_master(variables, launch);
     return launch;
@@ -225,7 +225,7 @@ std::optional<Launch> detect_nodes(const Environment& environment) {
 Launch detect_launch(const Environment& environment) {
   const std::optional<Launch> nodes = detect_nodes(environment);
   Launch launch = read_innermost(environment, nodes);
-  launch.has_neighbours =
+  launch.is_in_cluster =
       lookup(environment, "KUBERNETES_SERVICE_HOST") || (nodes && nodes->world_size > 1);
   // Without a launcher or a size, MPI may yet reveal ranks on other nodes.
   if (launch.launcher != "none" && launch.knows_size) {

@@ -26,7 +26,7 @@ struct Launch {
 
   int rank = 0;
   int world_size = 1;
-  /// If not, `world_size` is a lower bound, and `obstacle` is set until MPI has told the size.
+  /// If not, `world_size` is a lower bound, and `join_error` is set until MPI has told the size.
   bool knows_size = true;
   std::optional<int> local_rank;
   std::optional<int> local_size;
@@ -39,7 +39,7 @@ struct Launch {
   bool is_per_node = false;
   /// Whether the process is in a pod or on a node of a cloud's job, so that other nodes may connect
   /// to a master that it knows as localhost.
-  bool has_neighbours = false;
+  bool is_in_cluster = false;
 
   /// Whether MPI can start its world from this launcher.
   bool starts_mpi = false;
@@ -55,16 +55,16 @@ struct Launch {
   bool agent_holds_port = false;
   std::optional<Endpoint> horovod_store;
   /// The path of a file:// init_method.
-  std::optional<std::string> meeting_file;
+  std::optional<std::string> rendezvous_file;
 
   /// Printed when the process joins its job.
   std::vector<std::string> warnings;
   /// Set if the process belongs to a larger job but has no rank in it, so that it must neither join
   /// nor run alone. It holds the message of that error.
-  std::optional<std::string> obstacle;
+  std::optional<std::string> join_error;
   /// Set if no launcher was found but the variables hint at other nodes: the warning to give if the
   /// job stays on this one.
-  std::optional<std::string> sign_of_wider_job;
+  std::optional<std::string> single_node_warning;
   /// What is wrong with the variable that should give the address, or the port. It is an error only
   /// in a job that needs it.
   std::optional<std::string> bad_master_addr;

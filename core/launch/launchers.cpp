@@ -45,7 +45,7 @@ void complete_horovod(const Variables& variables, Launch& launch) {
   const auto port = variables.number("HOROVOD_GLOO_RENDEZVOUS_PORT", 1, 65535);
   if (host && port) launch.horovod_store = Endpoint{*host, *port};
   if (parse_switch(variables.text("HOROVOD_ELASTIC")) != true) return;
-  launch.obstacle =
+  launch.join_error =
       "HOROVOD_ELASTIC is set, and horovodrun's elastic mode renumbers running workers, which "
       "cohort cannot follow; leave out --min-np, --max-np and --host-discovery-script";
 }
@@ -191,7 +191,7 @@ void read_ranks(const Launcher& row, const Variables& variables, Launch& launch)
   if (launch.knows_size) return;
   launch.world_size =
       std::max({launch.rank + 1, launch.local_rank.value_or(0) + 1, launch.local_size.value_or(1)});
-  launch.obstacle = fmt::format(
+  launch.join_error = fmt::format(
       "{}, but the launcher does not say how many ranks there are; set WORLD_SIZE on all ranks{}, "
       "or use the backend \"mpi\", built for the launcher's MPI",
       variables.phrase(row.rank), advice_to_pass(row, "WORLD_SIZE", "N"));
@@ -202,12 +202,12 @@ void read_ranks(const Launcher& row, const Variables& variables, Launch& launch)
 void mark_as_node(const Launcher& row, const Variables& variables, Launch& launch) {
   launch.is_per_node = true;
   launch.nnodes = launch.world_size;
-  if (launch.local_size == 1 || launch.obstacle) return;
+  if (launch.local_size == 1 || launch.join_error) return;
   launch.node_rank = launch.rank;
   launch.local_rank = 0;
   launch.local_size = 1;
   if (launch.world_size == 1) return;
-  launch.obstacle = fmt::format(
+  launch.join_error = fmt::format(
       "{}, so this is node {} of {}, but nothing has started its ranks; put `cohort run --` before "
       "the command. To run alone, set WORLD_SIZE=1",
       variables.phrase(row.marker), launch.rank, launch.world_size);

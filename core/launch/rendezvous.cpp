@@ -83,21 +83,22 @@ struct PublishedAddress {
 // Carries the address in a collective call of MPI, which happens once however often a rank reads.
 class MpiStore final : public AddressStore {
  public:
-  explicit MpiStore(ShareText share) : AddressStore("MPI"), share_(std::move(share)) {}
+  explicit MpiStore(BroadcastText broadcast)
+      : AddressStore("MPI"), broadcast_(std::move(broadcast)) {}
 
   bool write(const std::string& text, Deadline /*deadline*/, std::string& /*reason*/) override {
-    share_(text);
+    broadcast_(text);
     return true;
   }
 
   std::optional<std::string> read(Deadline /*deadline*/, std::string& /*reason*/) override {
-    if (!received_) received_ = share_("");
+    if (!received_) received_ = broadcast_("");
     if (PublishedAddress::parse(*received_)) return received_;
     throw Error("rank 0 sent no address; all ranks must run one version of cohort", 0);
   }
 
  private:
-  ShareText share_;
+  BroadcastText broadcast_;
   std::optional<std::string> received_;
 };
 
@@ -225,10 +226,10 @@ std::string advice_on_master(const Launch& launch) {
       launch.rank, launch.world_size, launch.how_to_pass_master);
 }
 
-ShareText with_advice(ShareText share, std::string advice) {
-  return [share = std::move(share), advice = std::move(advice)](const std::string& text) {
+BroadcastText with_advice(BroadcastText broadcast, std::string advice) {
+  return [broadcast = std::move(broadcast), advice = std::move(advice)](const std::string& text) {
     try {
-      return share(text);
+      return broadcast(text);
     } catch (const Error&) {
       throw Error(fmt::format("{}. MPI could not carry the address: {}", advice,
                               text_of(std::current_exception())));
@@ -239,14 +240,14 @@ ShareText with_advice(ShareText share, std::string advice) {
 }  // namespace
 
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,
-                                            const Environment& environment, ShareText share,
+                                            const Environment& environment, BroadcastText broadcast,
                                             bool mpi_is_running) {
   StoreRendezvous::Options options{launch.one_node, 0, std::nullopt, settings, environment};
   const auto through = [&](std::unique_ptr<AddressStore> store) {
     return std::make_unique<StoreRendezvous>(options, std::move(store));
   };
-  if (mpi_is_running) return through(std::make_unique<MpiStore>(std::move(share)));
-  if (launch.meeting_file) return through(shared_file(*launch.meeting_file));
+  if (mpi_is_running) return through(std::make_unique<MpiStore>(std::move(broadcast)));
+  if (launch.rendezvous_file) return through(shared_file(*launch.rendezvous_file));
 
   const int port = launch.master_port.value_or(default_master_port);
   const std::string host = launch.master_addr.value_or("");
@@ -265,7 +266,7 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
   }
   if (launch.master_addr) {
     // Kubeflow and many scripts give the master's own node no better name than localhost.
-    const bool spans_nodes = launch.has_neighbours || launch.nnodes.value_or(1) > 1;
+    const bool spans_nodes = launch.is_in_cluster || launch.nnodes.value_or(1) > 1;
     return std::make_unique<FixedRendezvous>(
         Endpoint{host, port}, !is_loopback(host) || (spans_nodes && host == "localhost"));
   }
@@ -275,9 +276,9 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
     options.store_host = launch.horovod_store->host;
     return through(horovod_store(*launch.horovod_store));
   }
-  if (!launch.starts_mpi || !share) throw Error(advice_on_master(launch));
+  if (!launch.starts_mpi || !broadcast) throw Error(advice_on_master(launch));
   return through(
-      std::make_unique<MpiStore>(with_advice(std::move(share), advice_on_master(launch))));
+      std::make_unique<MpiStore>(with_advice(std::move(broadcast), advice_on_master(launch))));
 }
 
 std::string admission_token(const Launch& launch, const Settings& settings) {

@@ -41,12 +41,12 @@ class Rendezvous {
 
 /// A collective call that returns rank 0's text on every rank, by way of MPI. It throws `Error` if
 /// no MPI backend can run.
-using ShareText = std::function<std::string(const std::string& text)>;
+using BroadcastText = std::function<std::string(const std::string& text)>;
 
-/// Chooses the rendezvous for a job of several ranks, without communicating. `share` is the last
-/// resort, unless `mpi_is_running`, in which case it is used whatever the launcher.
+/// Chooses the rendezvous for a job of several ranks, without communicating. `broadcast` is the
+/// last resort, unless `mpi_is_running`, in which case it is used whatever the launcher.
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,
-                                            const Environment& environment, ShareText share,
+                                            const Environment& environment, BroadcastText broadcast,
                                             bool mpi_is_running);
 
 /// What a rank must present to be admitted: the `token` setting, or else the job's id.

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "os/stopwatch.hpp"
-#include "os/system.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 

@@ -53,6 +53,17 @@ MountedGroup find_mount(const fs::path& group, bool unified, std::string_view co
   return {unified ? usual : usual / controller, group.relative_path()};
 }
 
+// cgroup v2 keeps "quota period" in one file, and v1 in two.
+double quota_in(const std::filesystem::path& folder) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : 0;
+}
+
 }  // namespace
 
 std::vector<Cgroup> cgroups_of(std::string_view controller, const fs::path& root) {
@@ -72,6 +83,15 @@ std::vector<Cgroup> cgroups_of(std::string_view controller, const fs::path& root
     }
   }
   return groups;
+}
+
+double cpu_quota(const std::filesystem::path& root) {
+  double tightest = 0;
+  for (const Cgroup& group : cgroups_of("cpu", root)) {
+    const double quota = quota_in(group.folder);
+    if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;
+  }
+  return tightest;
 }
 
 }  // namespace cohort::detail

@@ -1,17 +1,14 @@
 #include "os/process.hpp"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <iostream>
-#include <system_error>
+#include <string_view>
 
-#include "os/deadline.hpp"
 #include "os/fd.hpp"
 #include "os/text.hpp"
 
@@ -24,18 +21,6 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   for (std::string& text : strings) pointers.push_back(text.data());
   pointers.push_back(nullptr);
   return pointers;
-}
-
-// The state of a C++ stream says nothing, since programs set it to silence all ranks but one. Such
-// a stream either writes through the C stream, or keeps what it could not write and tries again.
-std::optional<std::string> find_loss(const char* name, std::ostream& stream, std::FILE* file,
-                                     int fd) {
-  // What a program has closed, it does not want written.
-  if (::fcntl(fd, F_GETFD) < 0) return std::nullopt;
-  errno = 0;
-  const bool is_stuck = stream.rdbuf() != nullptr && stream.rdbuf()->pubsync() != 0 && errno != 0;
-  if (!is_stuck && std::fflush(file) == 0 && std::ferror(file) == 0) return std::nullopt;
-  return errno != 0 ? name + (": " + std::generic_category().message(errno)) : name;
 }
 
 struct ProcessStat {
@@ -54,9 +39,6 @@ ProcessStat read_stat(pid_t pid) noexcept {
   if (name_end == start.npos || name_end + 3 >= start.size()) return {};
   return {start[name_end + 2], static_cast<pid_t>(std::strtol(&text[name_end + 3], nullptr, 10))};
 }
-
-// The errno of a failed `write_output`, or 0.
-std::atomic<int> unbuffered_loss = 0;
 
 }  // namespace
 
@@ -95,42 +77,5 @@ ProcessState state_of(pid_t pid) noexcept {
 }
 
 pid_t parent_of(pid_t pid) noexcept { return read_stat(pid).parent; }
-
-bool can_print(Seconds patience) {
-  pollfd entry{STDERR_FILENO, POLLOUT, 0};
-  const Deadline deadline = deadline_in(patience);
-  while (::poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
-  }
-  return entry.revents == POLLOUT;
-}
-
-void flush_output() {
-  std::cout.flush();
-  std::clog.flush();
-  std::fflush(nullptr);
-}
-
-void write_output(int fd, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = ::write(fd, text.data(), text.size());
-    if (written >= 0) {
-      text.remove_prefix(written);
-    } else if (errno == EAGAIN) {
-      pollfd entry{fd, POLLOUT, 0};
-      ::poll(&entry, 1, -1);
-    } else if (errno != EINTR) {
-      unbuffered_loss = errno;
-      return;
-    }
-  }
-}
-
-std::optional<std::string> find_lost_output() {
-  if (unbuffered_loss != 0 && ::fcntl(STDOUT_FILENO, F_GETFD) >= 0) {
-    return "standard output: " + std::generic_category().message(unbuffered_loss);
-  }
-  if (auto loss = find_loss("standard output", std::cout, stdout, STDOUT_FILENO)) return loss;
-  return find_loss("standard error", std::clog, stderr, STDERR_FILENO);
-}
 
 }  // namespace cohort::detail

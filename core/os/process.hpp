@@ -1,16 +1,13 @@
-// Making processes, and looking at them.
+// Starts processes, and reads their state from /proc.
 #pragma once
 
 #include <sys/types.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "cohort/types.hpp"
 #include "os/environment.hpp"
 
 namespace cohort::detail {
@@ -25,7 +22,7 @@ class ProcessImage {
   /// Replaces this process. If that fails it says why, and returns.
   void try_exec() const noexcept;
 
-  /// The same, but it exits with `cannot_execute` instead of returning.
+  /// Like `try_exec`, but it exits with `cannot_execute` instead of returning.
   [[noreturn]] void exec() const noexcept;
 
   /// The status that a shell gives for a program that it cannot run.
@@ -40,7 +37,7 @@ class ProcessImage {
 };
 
 /// Calls `fork`, or a function like it. The child starts with all signals blocked, so that none
-/// finds the parent's handlers there. `mask` is set to the caller's signal mask.
+/// runs one of the parent's handlers there. `mask` is set to the caller's signal mask.
 pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)() = ::fork) noexcept;
 
 /// A zombie has ended. A process that a debugger holds counts as running.
@@ -50,18 +47,5 @@ ProcessState state_of(pid_t pid) noexcept;
 
 /// 0 for a process that is gone.
 pid_t parent_of(pid_t pid) noexcept;
-
-/// Whether standard error takes a line within `patience`: its reader has neither stalled nor gone.
-bool can_print(Seconds patience);
-
-/// Flushes the C and C++ streams, which a fork would double and `_exit` would lose.
-void flush_output();
-
-/// Writes to standard output or a copy of it, past the streams. `find_lost_output` sees a failure.
-void write_output(int fd, std::string_view text);
-
-/// Flushes standard output and standard error. If a write to one has ever failed, returns which
-/// and, if that is still known, why: "standard output: No space left on device".
-std::optional<std::string> find_lost_output();
 
 }  // namespace cohort::detail

@@ -33,14 +33,9 @@ void SignalHandlers::restore() noexcept {
   for (const auto& [signal, action] : previous_) ::sigaction(signal, &action, nullptr);
 }
 
-bool SignalHandlers::is_ignored(int signal) noexcept {
+sighandler_t handler_of(int signal) noexcept {
   struct sigaction action{};
-  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
-bool SignalHandlers::has_default_action(int signal) noexcept {
-  struct sigaction action{};
-  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+  return ::sigaction(signal, nullptr, &action) == 0 ? action.sa_handler : SIG_DFL;
 }
 
 bool set_signal_blocked(int signal, bool blocked) noexcept {

@@ -22,15 +22,15 @@ class SignalHandlers {
   /// Puts the previous handlers back, unless it has already. A forked child may call it.
   void restore() noexcept;
 
-  static bool is_ignored(int signal) noexcept;
-  static bool has_default_action(int signal) noexcept;
-
  private:
   void install(int signal, const struct sigaction& action);
 
   std::map<int, struct sigaction> previous_;
   bool is_restored_ = false;
 };
+
+/// The present handler, SIG_IGN, or SIG_DFL, which it also returns for a number that is no signal.
+sighandler_t handler_of(int signal) noexcept;
 
 /// Blocks or unblocks one signal in the calling thread. Returns whether it was blocked before.
 bool set_signal_blocked(int signal, bool blocked) noexcept;

@@ -6,30 +6,13 @@
 #include <unistd.h>
 
 #include <array>
-#include <filesystem>
-#include <fstream>
-#include <system_error>
+#include <cerrno>
+#include <cstdint>
 
 #include "cohort/detail/limits.hpp"
 #include "cohort/error.hpp"
-#include "os/cgroup.hpp"
 
 namespace cohort::detail {
-namespace {
-
-// cgroup v2 keeps "quota period" in one file, and v1 in two.
-double quota_in(const std::filesystem::path& folder) {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
-    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(folder / "cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? quota / period : 0;
-}
-
-}  // namespace
-
 void throw_errno(std::string_view action) {
   const int code = errno;
   throw Error(fmt::format("{}: {}", action, describe_errno(code)));
@@ -55,15 +38,6 @@ std::vector<int> allowed_cpus() {
     if (CPU_ISSET_S(cpu, sizeof sets, sets.data())) cpus.push_back(cpu);
   }
   return cpus;
-}
-
-double cpu_quota(const std::filesystem::path& root) {
-  double tightest = 0;
-  for (const Cgroup& group : cgroups_of("cpu", root)) {
-    const double quota = quota_in(group.folder);
-    if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;
-  }
-  return tightest;
 }
 
 }  // namespace cohort::detail

@@ -1,12 +1,9 @@
-// Facts about this process and machine, and helpers around system calls.
+// Thin wrappers of single system calls, and the error for one that fails.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "os/threads.hpp"
 
 namespace cohort::detail {
 
@@ -21,9 +18,5 @@ std::string random_token();
 
 /// The CPUs that this thread may run on.
 std::vector<int> allowed_cpus();
-
-/// How many CPUs' worth of time this process's cgroup grants; 0 for no limit. `root` is where
-/// /proc and /sys are.
-double cpu_quota(const std::filesystem::path& root = "/");
 
 }  // namespace cohort::detail

@@ -1,11 +1,10 @@
-// Starts cohort's threads, and tells them and the backends' from the application's. Only the
-// application's threads make calls, so a rank whose every such thread is blocked cannot go on.
+// Starts cohort's threads, and keeps track of which threads are cohort's, a backend's or the
+// application's.
 #pragma once
 
 #include <sys/types.h>
 
 #include <csignal>
-#include <cstdint>
 #include <functional>
 #include <set>
 #include <thread>
@@ -19,9 +18,6 @@ pid_t this_thread_id() noexcept;
 /// Throws an `Error` that names the limit if there can be no more threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-/// How many threads this process has, or 0 without /proc.
-int thread_count();
-
 /// Whether the calling thread came from `start_thread`.
 bool is_cohort_thread() noexcept;
 
@@ -33,20 +29,22 @@ class BackendThreads {
   BackendThreads& operator=(const BackendThreads&) = delete;
   ~BackendThreads();
 
+  /// The signal that is blocked meanwhile. A thread inherits the signal mask of the one that starts
+  /// it, so this marks the backend's threads and none that another thread starts at the same time.
+  static int mark() { return SIGRTMAX - 5; }
+
  private:
   std::set<pid_t> earlier_;
   bool was_marked_ = false;
 };
 
-struct ThreadSurvey {
-  /// The application's threads that run, or that a timer, a signal, a file or another process may
-  /// wake.
-  int free = 0;
-  /// The same in two surveys only if none of the application's sleeping threads ran in between.
-  std::uint64_t stamp = 0;
+struct ThreadList {
+  std::set<pid_t> all;  ///< Empty without /proc.
+  std::set<pid_t> of_cohort;
+  /// Those that appeared while a backend started. Only the ones that block the mark are its own.
+  std::set<pid_t> of_backends;
 };
 
-/// Looks at the application's threads, of which those in `blocked` are known to wait in cohort.
-ThreadSurvey survey_threads(const std::set<pid_t>& blocked);
+ThreadList list_threads();
 
 }  // namespace cohort::detail

@@ -11,7 +11,7 @@
 #include "control/supervisor_link.hpp"
 #include "os/alarm.hpp"
 #include "os/forced_exit.hpp"
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "os/text.hpp"
 
 namespace cohort::detail {

@@ -8,6 +8,7 @@
 #include "control/store_client.hpp"
 #include "launch/interfaces.hpp"
 #include "os/alarm.hpp"
+#include "os/cgroup.hpp"
 #include "os/forced_exit.hpp"
 #include "os/frames.hpp"
 #include "os/system.hpp"
@@ -90,13 +91,13 @@ class Joiner {
         rendezvous_(std::move(rendezvous)) {}
 
   std::shared_ptr<Group> join() {
-    if (launch_.obstacle && (launch_.knows_size || !launch_.starts_mpi))
-      throw Error(*launch_.obstacle);
+    if (launch_.join_error && (launch_.knows_size || !launch_.starts_mpi))
+      throw Error(*launch_.join_error);
     if (const Backend* backend = choice_.own_world()) {
       start_own_world(*backend);
     } else if (!launch_.knows_size) {
       // An MPI that does not suit the launcher may end the process, which is worse than the error.
-      if (!launch_.has_pmi_server) throw Error(launch_.obstacle.value());
+      if (!launch_.has_pmi_server) throw Error(launch_.join_error.value());
       adopt_ranks_of(*start_temporary_mpi());
     }
     SupervisorLink::Joining joining(launch_.world_size, settings_);
@@ -124,8 +125,8 @@ class Joiner {
       return std::make_unique<BackendInstance>(job_->plugin_services(), backend,
                                                Topology::world(announced));
     } catch (const BackendFailure& failure) {
-      if (!launch_.obstacle) throw Error(failure.what());
-      throw Error(fmt::format("{}. MPI could not tell: {}", *launch_.obstacle, failure.what()));
+      if (!launch_.join_error) throw Error(failure.what());
+      throw Error(fmt::format("{}. MPI could not tell: {}", *launch_.join_error, failure.what()));
     }
   }
 
@@ -150,7 +151,7 @@ class Joiner {
     }
     launch_.rank = rank;
     launch_.world_size = size;
-    launch_.obstacle.reset();
+    launch_.join_error.reset();
   }
 
   // A job on another backend may need MPI just to learn its ranks, or to find the server.
@@ -158,7 +159,7 @@ class Joiner {
     for (const Backend& backend : automatic_backends(settings_)) {
       if (backend.has(COHORT_OWN_WORLD)) return start_before_control_plane(backend);
     }
-    throw Error(launch_.obstacle.value_or("no MPI plugin can run here"));
+    throw Error(launch_.join_error.value_or("no MPI plugin can run here"));
   }
 
   // Returns rank 0's text on every rank.

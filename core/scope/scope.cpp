@@ -9,7 +9,7 @@
 
 #include "group/access.hpp"
 #include "group/values.hpp"
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "os/text.hpp"
 #include "scope/join.hpp"
 

@@ -44,7 +44,8 @@ NodePlan plan_this_node(const Settings& settings, const Launch& outer) {
     if (master) plan.master_port = outer.master_port.value_or(default_master_port);
     plan.job_id = outer.world_size > 1 ? outer.job_id : "";
   }
-  if (outer.sign_of_wider_job && !settings.nnodes) settings.log.warning(*outer.sign_of_wider_job);
+  if (outer.single_node_warning && !settings.nnodes)
+    settings.log.warning(*outer.single_node_warning);
 
   // Applying the settings as a worker will checks init_method, and takes an address from it.
   Launch worker;
@@ -68,10 +69,10 @@ std::string with_absolute_folders(const std::string& search_path) {
 bool should_spawn(const Settings& settings, const Launch& launch) {
   if (!settings.nproc_per_node) return false;
   if (launch.world_size == 1 && launch.knows_size) return true;
-  if (settings.nnodes && (launch.is_per_node || (launch.obstacle && settings.node_rank)))
+  if (settings.nnodes && (launch.is_per_node || (launch.join_error && settings.node_rank)))
     return true;
-  if (launch.obstacle) {
-    throw Error(*launch.obstacle + ". To spawn on each node, give nnodes and node_rank");
+  if (launch.join_error) {
+    throw Error(*launch.join_error + ". To spawn on each node, give nnodes and node_rank");
   }
   const int nproc = *settings.nproc_per_node;
   const bool whole_matches = launch.world_size == nproc * settings.nnodes.value_or(1);

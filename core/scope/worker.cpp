@@ -9,7 +9,7 @@
 
 #include "cohort/worker.hpp"
 #include "control/supervisor_link.hpp"
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "os/records.hpp"
 #include "os/text.hpp"
 #include "scope/scope.hpp"

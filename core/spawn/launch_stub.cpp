@@ -16,7 +16,7 @@
 #include "os/socket.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "spawn/handover.hpp"
+#include "spawn/stub_message.hpp"
 
 namespace {
 
@@ -36,7 +36,7 @@ int stand_in_for_worker(const std::string& name, const Fd& parent) {
   }
   if (!rank) throw std::runtime_error("the MPI launcher did not say which rank this is");
   // If the worker has died already, the spawning process will report that.
-  if (const Fd worker = connect_to(name + '-' + *rank)) send_handover(worker, environment);
+  if (const Fd worker = connect_to(name + '-' + *rank)) send_stub_message(worker, environment);
   wait_for(parent.get(), POLLIN, deadline_in(forever));
   return 0;
 }

@@ -17,8 +17,8 @@
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "plugin/folders.hpp"
-#include "spawn/handover.hpp"
 #include "spawn/outer_job.hpp"
+#include "spawn/stub_message.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -127,16 +127,16 @@ void adopt_stub_environment(const Fd& listener, Seconds timeout) {
     stub = accept_from(listener.get(), until);
     return stub.get() >= 0;
   });
-  auto handover = stub ? receive_handover(stub, deadline_in(timeout)) : std::nullopt;
-  if (!handover)
+  auto message = stub ? receive_stub_message(stub, deadline_in(timeout)) : std::nullopt;
+  if (!message)
     throw TimeoutError("start-up timed out, waiting for the MPI launcher to start its ranks");
   for (const auto& [name, value] : current_environment()) {
     if (is_mpi_job_variable(name)) ::unsetenv(name.c_str());
   }
   // MPI owns the socket from here on.
-  if (handover->pmi_socket)
-    handover->environment[pmi_socket_variable] = std::to_string(handover->pmi_socket.release());
-  for (const auto& [name, value] : handover->environment) {
+  if (message->pmi_socket)
+    message->environment[pmi_socket_variable] = std::to_string(message->pmi_socket.release());
+  for (const auto& [name, value] : message->environment) {
     if (name == "TMPDIR") continue;  // That folder is removed when the launcher ends.
     // Only MPI's variables replace those that this worker has already.
     const bool is_mpi = name.find("MPI") != name.npos || name.starts_with("PMI");

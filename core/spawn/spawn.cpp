@@ -18,6 +18,7 @@
 #include "os/signals.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "os/threads.hpp"
 #include "plugin/folders.hpp"
 #include "spawn/mpi_launcher.hpp"
 #include "spawn/supervisor.hpp"
@@ -58,10 +59,11 @@ void refuse_unsafe_fork() {
 // their threads by then.
 void warn_of_threads(const Log& log) {
   static std::atomic<bool> warned = false;
-  if (warned || thread_count() <= 1) return;
+  const auto count_others = [] { return std::ssize(list_threads().all) - 1; };
+  if (warned || count_others() <= 0) return;
   // A thread stays listed for a moment after it has been joined.
   std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  const int others = thread_count() - 1;
+  const auto others = count_others();
   if (others <= 0 || warned.exchange(true)) return;
   log.warning(
       fmt::format("forked workers from a process with {} other thread{}, whose locks stay "

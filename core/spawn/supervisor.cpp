@@ -11,6 +11,7 @@
 
 #include "control/supervisor_link.hpp"
 #include "os/frames.hpp"
+#include "os/printing.hpp"
 #include "os/records.hpp"
 #include "os/socket.hpp"
 #include "os/system.hpp"

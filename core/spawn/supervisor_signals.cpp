@@ -37,7 +37,7 @@ SupervisorSignals::SupervisorSignals() : queue_(socket_pair()) {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) also_catch(signal);
   // An application that handles these does its own job control, and so do its workers.
   for (const int signal : {SIGTSTP, SIGTTIN, SIGCONT}) {
-    if (SignalHandlers::has_default_action(signal)) handlers_.install(signal, note_job_control);
+    if (handler_of(signal) == SIG_DFL) handlers_.install(signal, note_job_control);
   }
 }
 
@@ -48,7 +48,7 @@ SupervisorSignals::~SupervisorSignals() {
 }
 
 void SupervisorSignals::also_catch(int signal) {
-  if (!SignalHandlers::is_ignored(signal)) handlers_.install(signal, queue_signal);
+  if (handler_of(signal) != SIG_IGN) handlers_.install(signal, queue_signal);
 }
 
 std::optional<int> SupervisorSignals::next() {

@@ -10,7 +10,7 @@
 #include "os/deadline.hpp"
 #include "os/fd.hpp"
 #include "os/output_file.hpp"
-#include "os/process.hpp"
+#include "os/printing.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "training/job_helpers.hpp"
@@ -121,7 +121,7 @@ void force_print(std::string_view line) {
   const std::lock_guard lock(state.mutex);
   flush_output();
   const int output = state.real_output ? state.real_output.get() : STDOUT_FILENO;
-  detail::write_output(output, std::string(line) + '\n');
+  detail::write_unbuffered(output, std::string(line) + '\n');
 }
 
 }  // namespace cohort

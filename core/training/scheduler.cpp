@@ -12,8 +12,8 @@
 #include "cohort/info.hpp"
 #include "group/access.hpp"
 #include "os/records.hpp"
-#include "os/system.hpp"
 #include "os/text.hpp"
+#include "os/threads.hpp"
 #include "training/join_order.hpp"
 
 namespace cohort::detail {

@@ -41,7 +41,7 @@ void fuzz(std::string_view input) {
     const Launch launch = apply_settings(detected, settings);
     require_sound(launch);
     // Making the meeting does not communicate.
-    const ShareText share = [](const std::string& text) { return text; };
+    const BroadcastText share = [](const std::string& text) { return text; };
     require(!make_rendezvous(launch, settings, environment, share, false)->describe().empty(),
             "a meeting can be described");
     chosen_interface(settings, environment, {{"lo", "127.0.0.1"}, {"eth0", "fd00::1"}}, "");

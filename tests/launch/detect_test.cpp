@@ -27,7 +27,7 @@ Launch detect(const std::string& text, const Options& options = {}) {
 }
 
 std::string meeting(const std::string& text, const Options& options = {}) {
-  const ShareText share = [](const std::string& shared) { return shared; };
+  const BroadcastText share = [](const std::string& shared) { return shared; };
   return make_rendezvous(detect(text, options), {}, {}, share, false)->describe();
 }
 
@@ -133,7 +133,7 @@ TEST(Detect, ReadsLaunchersThatGiveAWholePlace) {
   for (const auto& [name, text] : cases) {
     const Launch launch = detect(text);
     EXPECT_EQ(std::tuple(launch.launcher, launch.rank, launch.world_size, launch.local_rank,
-                         launch.obstacle),
+                         launch.join_error),
               std::tuple(name, 3, 4, 1, std::nullopt))
         << text;
   }
@@ -150,10 +150,10 @@ TEST(Detect, ARankWithoutASizeIsAnObstacle) {
       {step + "PRTE_LAUNCHED=1 PMIX_RANK=9", "PMIX_RANK"},
   };
   for (const auto& [text, phrase] : cases) {
-    EXPECT_THAT(detect(text, {.nnodes = 1}).obstacle.value_or(""), HasSubstr(phrase)) << text;
+    EXPECT_THAT(detect(text, {.nnodes = 1}).join_error.value_or(""), HasSubstr(phrase)) << text;
   }
   EXPECT_EQ(detect(step + "ALPS_APP_PE=6 PALS_RANKID=6").launcher, "slurm");
-  EXPECT_FALSE(detect("PMIX_RANK=0 WORLD_SIZE=1").obstacle);
+  EXPECT_FALSE(detect("PMIX_RANK=0 WORLD_SIZE=1").join_error);
 }
 
 TEST(Detect, NumbersACloudsNodesFromTheMaster) {
@@ -170,22 +170,23 @@ TEST(Detect, NumbersACloudsNodesFromTheMaster) {
     EXPECT_EQ(std::tuple(launch.node_rank, launch.nnodes, launch.master_addr),
               std::tuple(2, 3, "a"))
         << text;
-    EXPECT_THAT(launch.obstacle.value_or(""), HasSubstr("cohort run"));
+    EXPECT_THAT(launch.join_error.value_or(""), HasSubstr("cohort run"));
 
     for (const Launch& own : {detect(text + " WORLD_SIZE=1"), detect(text + " RANK=0 WORLD_SIZE=1"),
                               detect(text, {.nnodes = 1})}) {
-      EXPECT_EQ(std::tuple(own.world_size, own.obstacle), std::tuple(1, std::nullopt)) << text;
+      EXPECT_EQ(std::tuple(own.world_size, own.join_error), std::tuple(1, std::nullopt)) << text;
     }
     for (const Launch& own :
          {detect(text + " RANK=1 WORLD_SIZE=2"), detect(text, {.nnodes = 2, .node_rank = 1}),
           detect(text, {.init_method = "env://?rank=1&world_size=2"})}) {
-      EXPECT_EQ(std::tuple(own.rank, own.world_size, own.obstacle), std::tuple(1, 2, std::nullopt))
+      EXPECT_EQ(std::tuple(own.rank, own.world_size, own.join_error),
+                std::tuple(1, 2, std::nullopt))
           << text;
     }
   }
   EXPECT_THAT(detect(spec + R"({"type":"workerpool2","index":0}})").warnings,
               ElementsAre(HasSubstr("workerpool2")));
-  EXPECT_THAT(detect("SM_HOSTS=[a,b]").obstacle.value_or(""), HasSubstr("SM_HOSTS is \"[a,b]\""));
+  EXPECT_THAT(detect("SM_HOSTS=[a,b]").join_error.value_or(""), HasSubstr("SM_HOSTS is \"[a,b]\""));
 }
 
 TEST(Detect, AJobOfOneIsAloneWithoutAWord) {
@@ -194,7 +195,7 @@ TEST(Detect, AJobOfOneIsAloneWithoutAWord) {
         "SKYPILOT_NUM_NODES=1 SKYPILOT_NODE_RANK=0", "PET_NNODES=1:1 PET_NPROC_PER_NODE=1",
         "LSB_JOBID=1 LOCAL_RANK=0", "PMIX_RANK=0 PMIX_NAMESPACE=singleton.a.1"}) {
     const Launch launch = detect(text);
-    EXPECT_EQ(std::tuple(launch.launcher, launch.obstacle, launch.warnings.size()),
+    EXPECT_EQ(std::tuple(launch.launcher, launch.join_error, launch.warnings.size()),
               std::tuple("none", std::nullopt, 0U))
         << text;
   }
@@ -211,7 +212,7 @@ TEST(Detect, WarnsOfSignsThatPlaceNothing) {
 TEST(Detect, AJobOfOneHidesNoLargerOne) {
   const std::string shell = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 ";
   EXPECT_EQ(detect(shell + "PMI_RANK=3 PMI_SIZE=4").rank, 3);
-  EXPECT_THAT(detect(shell + "ALPS_APP_PE=3").obstacle.value_or(""), HasSubstr("ALPS_APP_PE"));
+  EXPECT_THAT(detect(shell + "ALPS_APP_PE=3").join_error.value_or(""), HasSubstr("ALPS_APP_PE"));
   EXPECT_EQ(detect(shell + "PMI_RANK=0 PMI_SIZE=1 PMIX_RANK=0").launcher, "slurm");
   for (const char* one : {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1",
                           "TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=1"}) {
@@ -223,12 +224,12 @@ TEST(Detect, AJobOfOneHidesNoLargerOne) {
 TEST(Detect, PlacesAPodThatIsMeantForOneProcess) {
   const std::string pod = "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=head PET_MASTER_PORT=7 ";
   const Launch launch = detect(pod + "PET_NPROC_PER_NODE=1");
-  EXPECT_EQ(std::tuple(launch.rank, launch.world_size, launch.local_rank, launch.obstacle),
+  EXPECT_EQ(std::tuple(launch.rank, launch.world_size, launch.local_rank, launch.join_error),
             std::tuple(1, 2, 0, std::nullopt));
   EXPECT_EQ(meeting(pod), "at head:7");
   for (const std::string& text : Words{pod + "PET_NPROC_PER_NODE=2", pod + "PET_NNODES=1:2",
                                        "PET_NNODES=2", "PET_NNODES=1 PET_NPROC_PER_NODE=2"}) {
-    EXPECT_THAT(detect(text).obstacle.value_or(""), HasSubstr("cohort run")) << text;
+    EXPECT_THAT(detect(text).join_error.value_or(""), HasSubstr("cohort run")) << text;
   }
 }
 

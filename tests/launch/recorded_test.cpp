@@ -90,7 +90,7 @@ TEST(Detect, FindsCohortsWorkersInsideEveryComposedEnvironment) {
     Environment inner = detail::worker_environment({3, 2, 1, "head", 1234, "job"}, 2, outer);
     inner.insert(outer.begin(), outer.end());
     const auto launch = detail::detect_launch(inner);
-    EXPECT_EQ(std::tuple(launch.launcher, launch.rank, launch.local_rank, launch.obstacle),
+    EXPECT_EQ(std::tuple(launch.launcher, launch.rank, launch.local_rank, launch.join_error),
               std::tuple("cohort", 5, 2, std::nullopt))
         << sample["name"];
   }
@@ -105,7 +105,7 @@ TEST(Detect, NoMissingVariableMakesALaterRankRunAloneInSilence) {
       environment.erase(dropped.key());
       try {
         const auto launch = detail::detect_launch(environment);
-        EXPECT_TRUE(launch.world_size > 1 || launch.obstacle || !launch.warnings.empty())
+        EXPECT_TRUE(launch.world_size > 1 || launch.join_error || !launch.warnings.empty())
             << sample["name"] << " without " << dropped.key();
       } catch (const Error& error) {
         EXPECT_THAT(error.what(), HasSubstr(dropped.key()));

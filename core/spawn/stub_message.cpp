@@ -1,4 +1,4 @@
-#include "spawn/handover.hpp"
+#include "spawn/stub_message.hpp"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -30,7 +30,7 @@ struct DescriptorMessage {
 
 }  // namespace
 
-void send_handover(const Fd& worker, const Environment& environment) {
+void send_stub_message(const Fd& worker, const Environment& environment) {
   DescriptorMessage message;
   if (const auto number = parse_integer(lookup(environment, pmi_socket_variable).value_or(""))) {
     const int descriptor = static_cast<int>(*number);
@@ -49,7 +49,7 @@ void send_handover(const Fd& worker, const Environment& environment) {
   }
 }
 
-std::optional<Handover> receive_handover(const Fd& stub, Deadline deadline) {
+std::optional<StubMessage> receive_stub_message(const Fd& stub, Deadline deadline) {
   constexpr std::size_t environment_limit = 16 << 20;
   DescriptorMessage message;
   if (!wait_for(stub.get(), POLLIN, deadline) ||
@@ -66,7 +66,7 @@ std::optional<Handover> receive_handover(const Fd& stub, Deadline deadline) {
   Fd pmi_socket(descriptor);
   const auto frame = receive_frame(stub.get(), environment_limit, deadline);
   if (!frame) return std::nullopt;
-  return Handover{decode<Environment>(*frame), std::move(pmi_socket)};
+  return StubMessage{decode<Environment>(*frame), std::move(pmi_socket)};
 }
 
 }  // namespace cohort::detail

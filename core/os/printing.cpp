@@ -1,0 +1,72 @@
+#include "os/printing.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <iostream>
+#include <system_error>
+
+#include "os/deadline.hpp"
+
+namespace cohort::detail {
+namespace {
+
+// The errno of a failed `write_unbuffered`, or 0.
+std::atomic<int> unbuffered_loss = 0;
+
+// The state of a C++ stream cannot be trusted, since programs set it to silence all ranks but one.
+// But a stream either writes through the C stream, or keeps what it could not write and tries
+// again.
+std::optional<std::string> find_loss(const char* name, std::ostream& stream, std::FILE* file,
+                                     int fd) {
+  // Output to a descriptor that the program has closed does not count as lost.
+  if (::fcntl(fd, F_GETFD) < 0) return std::nullopt;
+  errno = 0;
+  const bool is_stuck = stream.rdbuf() != nullptr && stream.rdbuf()->pubsync() != 0 && errno != 0;
+  if (!is_stuck && std::fflush(file) == 0 && std::ferror(file) == 0) return std::nullopt;
+  return errno != 0 ? name + (": " + std::generic_category().message(errno)) : name;
+}
+
+}  // namespace
+
+bool can_print(Seconds timeout) {
+  pollfd entry{STDERR_FILENO, POLLOUT, 0};
+  const Deadline deadline = deadline_in(timeout);
+  while (::poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
+  }
+  return entry.revents == POLLOUT;
+}
+
+void flush_output() {
+  std::cout.flush();
+  std::clog.flush();
+  std::fflush(nullptr);
+}
+
+void write_unbuffered(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = ::write(fd, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd entry{fd, POLLOUT, 0};
+      ::poll(&entry, 1, -1);
+    } else if (errno != EINTR) {
+      unbuffered_loss = errno;
+      return;
+    }
+  }
+}
+
+std::optional<std::string> find_lost_output() {
+  if (unbuffered_loss != 0 && ::fcntl(STDOUT_FILENO, F_GETFD) >= 0) {
+    return "standard output: " + std::generic_category().message(unbuffered_loss);
+  }
+  if (auto loss = find_loss("standard output", std::cout, stdout, STDOUT_FILENO)) return loss;
+  return find_loss("standard error", std::clog, stderr, STDERR_FILENO);
+}
+
+}  // namespace cohort::detail
