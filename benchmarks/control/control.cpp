@@ -83,7 +83,7 @@ std::vector<Fd> run_job(const Endpoint& server, int clients) {
     send(ranks[rank], Hello{.token = token,
                             .rank = rank,
                             .world_size = clients,
-                            .host = fmt::format("node{}", rank / 8),
+                            .hostname = fmt::format("node{}", rank / 8),
                             .cpus = {0, 1, 2, 3, 4, 5, 6, 7}});
   }
   for (int rank = 0; rank < clients; ++rank) {

@@ -7,6 +7,7 @@
 #include "cohort/world.hpp"
 #include "group/access.hpp"
 #include "os/system.hpp"
+#include "os/text.hpp"
 #include "scope/scope.hpp"
 
 namespace cohort {
@@ -54,8 +55,9 @@ std::string job_report() {
     return *report;
   client.forget(request);
   if (client.failure().is_set()) return "the job has failed: " + client.failure().get().message;
-  return client.is_retired() ? "rank 0 has left its scope"
-                             : "rank 0 is not responding (stopped or cut off)";
+  return name_ranks({client.server_rank()}) + (client.has_server_left()
+                                                   ? " has left its scope"
+                                                   : " is not responding (stopped or cut off)");
 }
 
 }  // namespace cohort

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -21,26 +19,14 @@ using namespace std::chrono_literals;
 
 constexpr auto tick_period = 50ms;
 
-// Sends what the socket takes, and keeps the rest. A rank must not block on a stopped server.
-void send_some(int fd, std::string& unsent) {
-  std::size_t done = 0;
-  while (done < unsent.size()) {
-    const ssize_t sent =
-        ::send(fd, unsent.data() + done, unsent.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent < 0 && (errno == EAGAIN || errno == EINTR)) break;
-    done = sent < 0 ? unsent.size() : done + sent;
-  }
-  unsent.erase(0, done);
-}
-
 }  // namespace
 
 bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,
                  Deadline deadline, std::string& reason) {
   const auto not_cohort = [&] {
     reason = fmt::format("what listens on {} is not a cohort job", server);
-    // An address that came with a meeting's name may be a leftover, which rank 0 will replace.
-    if (hello.meeting.empty())
+    // An address that came with a rendezvous id may be stale, and the server rank will replace it.
+    if (hello.rendezvous_id.empty())
       throw Error(reason + "; choose another port with COHORT_MASTER_PORT");
     return false;
   };
@@ -65,9 +51,11 @@ bool is_admitted(const Fd& connection, const Hello& hello, const std::string& se
 
 Client::~Client() { stop(); }
 
-void Client::start(Fd connection, int rank, Seconds node_timeout, Log log, Observer& observer) {
+void Client::start(Fd connection, int rank, int server_rank, Seconds node_timeout, Log log,
+                   Observer& observer) {
   connection_ = std::move(connection);
   rank_ = rank;
+  server_rank_ = server_rank;
   node_timeout_ = node_timeout;
   keepalive_.emplace(connection_.get(), node_timeout);
   log_ = log;
@@ -75,7 +63,7 @@ void Client::start(Fd connection, int rank, Seconds node_timeout, Log log, Obser
   wake_.reset(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake_) throw_errno("cannot make an eventfd");
   try {
-    thread_ = start_thread("cohort-watch", [this] { serve(); });
+    thread_ = start_thread("cohort-watch", [this] { run(); });
   } catch (const Error&) {
     // The other ranks would otherwise learn only that this one has gone.
     send(Failed{{Failure::Kind::other, rank,
@@ -94,19 +82,19 @@ void Client::stop() {
   wake_.reset();
 }
 
-void Client::send(Message message) {
-  const std::string frame = make_frame(encode_message(std::move(message)));
+void Client::send(const Message& message) {
+  auto frame = std::make_shared<const std::string>(make_frame(encode_message(message)));
   const std::lock_guard lock(sending_);
-  unsent_ += frame;
-  send_some(connection_.get(), unsent_);
-  if (!unsent_.empty()) ::eventfd_write(wake_.get(), 1);
+  output_.push(std::move(frame));
+  output_.write_to(connection_.get());
+  if (!output_.empty()) ::eventfd_write(wake_.get(), 1);
 }
 
-Welcome Client::await_welcome() {
+std::shared_ptr<const Membership> Client::await_membership() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return welcome_ || failure_.is_set(); });
-  if (!welcome_) failure_.get().raise();
-  return std::move(*welcome_);
+  changed_.wait(lock, [&] { return membership_ != nullptr || failure_.is_set(); });
+  if (membership_ == nullptr) failure_.get().raise();
+  return membership_;
 }
 
 std::uint64_t Client::new_request() {
@@ -120,7 +108,7 @@ std::optional<std::string> Client::await_reply(std::uint64_t request, Deadline d
   const auto reply = replies_.find(request);
   if (reply == replies_.end()) return std::nullopt;
   changed_.wait_until(lock, deadline,
-                      [&] { return reply->second || failure_.is_set() || retired_; });
+                      [&] { return reply->second || failure_.is_set() || has_server_left_; });
   if (!reply->second) return std::nullopt;
   return std::move(replies_.extract(reply).mapped());
 }
@@ -130,13 +118,13 @@ void Client::forget(std::uint64_t request) {
   replies_.erase(request);
 }
 
-void Client::send_fatal(Message message, Failure fallback) {
+void Client::send_fatal(const Message& message, Failure fallback) {
   {
     const std::lock_guard lock(mutex_);
-    const Deadline due = retired_ ? Clock::now() : Clock::now() + server_patience;
+    const Deadline due = has_server_left_ ? Clock::now() : Clock::now() + server_answer_timeout;
     if (!fallback_) fallback_.emplace(due, std::move(fallback));
   }
-  send(std::move(message));
+  send(message);
 }
 
 const Failure& Client::await_failure() {
@@ -145,14 +133,14 @@ const Failure& Client::await_failure() {
   return failure_.get();
 }
 
-void Client::serve() {
+void Client::run() {
   bool connected = true;
   Deadline next_tick = Clock::now() + tick_period;
   while (!stopping_) {
     std::array<pollfd, 2> polled{{{wake_.get(), POLLIN, 0}, {connection_.get(), POLLIN, 0}}};
     if (const std::lock_guard lock(sending_); connected) {
-      send_some(connection_.get(), unsent_);
-      if (!unsent_.empty()) polled[1].events |= POLLOUT;
+      output_.write_to(connection_.get());
+      if (!output_.empty()) polled[1].events |= POLLOUT;
     }
     ::poll(polled.data(), connected ? 2 : 1, milliseconds_until(next_tick));
     eventfd_t wakes = 0;
@@ -166,31 +154,40 @@ void Client::serve() {
     next_tick = Clock::now() + tick_period;
     observer_->tick();
     if (connected) keepalive_->look();
-    look_at_server();
+    check_server();
   }
 }
 
-void Client::look_at_server() {
+void Client::check_server() {
   if (keepalive_->silence() >= node_timeout_) lose_server(true);
   std::unique_lock lock(mutex_);
   if (!fallback_ || Clock::now() < fallback_->first) return;
   lock.unlock();
-  // A neighbour that has given up on the lost node a moment sooner breaks this rank's call.
-  const bool is_echo = fallback_->second.kind == Failure::Kind::other;
-  if (is_echo && keepalive_->silence() > 0s) lose_server(true);
-  set_failure(fallback_->second, rank_ == 1);
+  // This rank's call may have failed only because a peer gave up on the server's node first.
+  const bool is_backend_error = fallback_->second.kind == Failure::Kind::other;
+  if (is_backend_error && keepalive_->silence() > 0s) lose_server(true);
+  set_failure(fallback_->second, rank_ == deputy_of(server_rank_));
 }
 
+// It reads `membership_` without the mutex, since only this thread writes it.
 void Client::lose_server(bool is_unreachable) {
-  if (retired_) return;
-  if (is_unreachable) {
-    set_failure(explain_unreachable(ranks_with_server_, server_host_, node_timeout_),
-                is_first_on_node_);
-  } else {
-    set_failure({Failure::Kind::peer, 0, "rank 0 died or lost its connection"}, rank_ == 1);
+  if (has_server_left_) return;
+  const std::string server = name_ranks({server_rank_});
+  if (!is_unreachable) {
+    return set_failure({Failure::Kind::peer, server_rank_, server + " died or lost its connection"},
+                       rank_ == deputy_of(server_rank_));
   }
+  if (membership_ == nullptr)
+    return set_failure(explain_unreachable({server_rank_}, "of " + server, node_timeout_), false);
+  // The server's whole node is lost. The first rank on each other node prints that.
+  const Membership& job = *membership_;
+  Failure failure = explain_unreachable(
+      job.ranks_beside(server_rank_), job.hostnames.at(job.nodes.at(server_rank_)), node_timeout_);
+  failure.rank = server_rank_;
+  set_failure(failure, job.ranks_beside(rank_).front() == rank_);
 }
 
+// Returns false if the connection has ended or is no longer usable.
 bool Client::read_messages() {
   if (input_.read_from(connection_.get()) == FrameReader::Read::ended) return false;
   while (const auto body = input_.next()) {
@@ -208,27 +205,20 @@ void Client::handle(Message& message) {
   if (const auto* warning = std::get_if<Warning>(&message)) return log_.warning(warning->text);
   const std::lock_guard lock(mutex_);
   if (auto* welcome = std::get_if<Welcome>(&message)) {
-    const std::vector<int>& nodes = welcome->nodes;
-    for (int rank = 1; std::cmp_less(rank, nodes.size()); ++rank) {
-      if (nodes[rank] == nodes[0]) ranks_with_server_.push_back(rank);
-    }
-    server_host_ = welcome->master_host;
-    is_first_on_node_ =
-        std::find(nodes.begin(), nodes.end(), nodes.at(rank_)) - nodes.begin() == rank_;
-    welcome_ = std::move(*welcome);
+    membership_ = std::make_shared<const Membership>(std::move(welcome->membership));
   } else if (auto* reply = std::get_if<Reply>(&message)) {
     const auto wanted = replies_.find(reply->request);
     if (wanted != replies_.end()) wanted->second = std::move(reply->value);
-  } else if (std::holds_alternative<Retired>(message)) {
-    retired_ = true;
+  } else if (std::holds_alternative<ServerLeft>(message)) {
+    has_server_left_ = true;
   }
   changed_.notify_all();
 }
 
-void Client::set_failure(const Failure& failure, bool speaks) {
+void Client::set_failure(const Failure& failure, bool must_print) {
   if (failure_.is_set()) return;
-  // The observer goes first: the cause is on record before any call can throw it.
-  observer_->failed(failure, speaks);
+  // The observer is told first, so that the supervisor has the cause before any call can throw it.
+  observer_->failed(failure, must_print);
   failure_.set(failure);
   const std::lock_guard lock(mutex_);
   changed_.notify_all();

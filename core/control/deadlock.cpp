@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "control/report.hpp"
 #include "control/tally.hpp"
 #include "os/text.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The two polls are the proof. Waiting this long as well lets a shorter timeout speak first, and
+// Two polls prove a deadlock. Waiting this long as well lets a shorter timeout expire first, and
 // keeps programs with several threads from being warned of every pause.
 constexpr Seconds least_blocked_time = 2500ms;
 
@@ -24,20 +25,20 @@ constexpr Seconds least_blocked_time = 2500ms;
 constexpr Clock::duration shortest_poll_period = 250ms;
 constexpr Clock::duration longest_poll_period = 1500ms;
 
-bool is_blocked_or_gone(const RankView& rank) { return rank.left || rank.blocked.seconds > 0; }
+bool is_blocked_or_left(const RankView& rank) { return rank.left || rank.blocked.seconds > 0; }
 
 // Who waits for whom, as of one poll.
 class WaitGraph {
  public:
   struct Edge {
-    const Wait* wait;
+    const CallWait* wait;
     const std::vector<int>* awaited;
   };
 
   explicit WaitGraph(const RankViews& ranks) : ranks_(ranks), edges_(ranks.size()) {
     for (int rank = 0; rank < size(); ++rank) {
-      for (const Position& at : ranks[rank].blocked.positions) {
-        positions_[{rank, at.group, at.kind, at.peer}] = at.calls;
+      for (const CallCount& count : ranks[rank].blocked.counts) {
+        counts_[{rank, count.group, count.kind, count.peer}] = count.calls;
       }
     }
     for (int rank = 0; rank < size(); ++rank) {
@@ -45,87 +46,89 @@ class WaitGraph {
     }
   }
 
-  /// Whether some call has all of its ranks, and so is only slow.
+  /// Whether some call has been entered by all of its ranks, and so is only slow.
   [[nodiscard]] bool can_move() const { return can_move_; }
   [[nodiscard]] const std::vector<Edge>& edges_of(int rank) const { return edges_[rank]; }
 
  private:
-  using Key = std::tuple<int, std::string, Wait::Kind, int>;
+  using Key = std::tuple<int, std::string, CallKind, int>;
 
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
 
   void add_waits_of(int rank) {
     const RankView& view = ranks_[rank];
-    for (const NamedWait& named : view.blocked.named) {
-      add(rank, named.wait, lists_.emplace_back(ranks_without(rank, named)));
+    for (const CoordinatorWait& coordinator : view.blocked.coordinators) {
+      add(rank, coordinator.wait, lists_.emplace_back(ranks_yet_to_submit(rank, coordinator)));
     }
-    for (const Wait& wait : view.waits) {
-      const std::vector<int>& awaited = ranks_outside(rank, wait);
-      if (find_named(view, wait.group) == nullptr) {
+    for (const CallWait& wait : view.waits) {
+      const std::vector<int>& awaited = ranks_yet_to_enter(rank, wait);
+      if (find_coordinator(view, wait.group) == nullptr) {
         add(rank, wait, awaited);
       } else if (awaited.empty() && wait.seconds > 0) {
-        // A coordinator's rounds go on though they bring no news. Only a long one may bring some.
+        // A coordinator keeps making short rounds even in a deadlock. Only a round that all ranks
+        // have entered and that lasts can be moving tensors.
         can_move_ = true;
       }
     }
     can_move_ = can_move_ || edges_[rank].empty();
   }
 
-  void add(int rank, const Wait& wait, const std::vector<int>& awaited) {
+  void add(int rank, const CallWait& wait, const std::vector<int>& awaited) {
     can_move_ = can_move_ || awaited.empty();
     edges_[rank].push_back({&wait, &awaited});
   }
 
-  // A rank that has closed a communicator made the call, or else the hub has failed the job.
-  [[nodiscard]] bool has_entered(int rank, const Wait& wait, Wait::Kind kind, int peer) const {
-    if (ranks_[rank].left || !positions_.contains({rank, wait.group, Wait::Kind::collective, -1})) {
+  // A rank with no count for the communicator has closed it. It must have made the call first, or
+  // `Closings` would have failed the job.
+  [[nodiscard]] bool has_entered(int rank, const CallWait& wait, CallKind kind, int peer) const {
+    if (ranks_[rank].left || !counts_.contains({rank, wait.group, CallKind::collective, -1})) {
       return true;
     }
-    const auto found = positions_.find({rank, wait.group, kind, peer});
-    return found != positions_.end() && found->second >= wait.call.number;
+    const auto found = counts_.find({rank, wait.group, kind, peer});
+    return found != counts_.end() && found->second >= wait.call.number;
   }
 
   // The ranks that have yet to make their part of a call.
-  const std::vector<int>& ranks_outside(int rank, const Wait& wait) {
+  const std::vector<int>& ranks_yet_to_enter(int rank, const CallWait& wait) {
     if (wait.peer >= 0) {
-      const auto other_end = wait.kind == Wait::Kind::send ? Wait::Kind::recv : Wait::Kind::send;
+      const auto other_end = wait.kind == CallKind::send ? CallKind::recv : CallKind::send;
       return lists_.emplace_back(has_entered(wait.peer, wait, other_end, rank) ? 0 : 1, wait.peer);
     }
-    if (wait.kind != Wait::Kind::collective) return lists_.emplace_back();
-    const auto [place, is_new] = outside_.try_emplace({wait.group, wait.call.number});
-    if (!is_new) return place->second;
+    if (wait.kind != CallKind::collective) return lists_.emplace_back();
+    const auto [entry, is_new] = yet_to_enter_.try_emplace({wait.group, wait.call.number});
+    if (!is_new) return entry->second;
     for (const int member : members_of(wait, size())) {
-      if (!has_entered(member, wait, wait.kind, -1)) place->second.push_back(member);
+      if (!has_entered(member, wait, wait.kind, -1)) entry->second.push_back(member);
     }
-    return place->second;
+    return entry->second;
   }
 
-  static const NamedWait* find_named(const RankView& rank, const std::string& group) {
-    for (const NamedWait& named : rank.blocked.named) {
-      if (named.wait.group == group) return &named;
+  static const CoordinatorWait* find_coordinator(const RankView& rank, const std::string& group) {
+    for (const CoordinatorWait& coordinator : rank.blocked.coordinators) {
+      if (coordinator.wait.group == group) return &coordinator;
     }
     return nullptr;
   }
 
-  // The ranks that have not joined, and lack one of these tensors or this join.
-  [[nodiscard]] std::vector<int> ranks_without(int rank, const NamedWait& ours) const {
+  // The other members whose coordinators are not in `join` and have not submitted all of our
+  // tensors. If ours is in `join`, all that are not.
+  [[nodiscard]] std::vector<int> ranks_yet_to_submit(int rank, const CoordinatorWait& ours) const {
     std::vector<int> lacking;
     for (const int member : members_of(ours.wait, size())) {
-      const NamedWait* theirs = find_named(ranks_[member], ours.wait.group);
+      const CoordinatorWait* theirs = find_coordinator(ranks_[member], ours.wait.group);
       const bool is_there =
-          theirs != nullptr &&
-          (theirs->names.empty() ||
-           (!ours.names.empty() && std::includes(theirs->names.begin(), theirs->names.end(),
-                                                 ours.names.begin(), ours.names.end())));
+          theirs != nullptr && (theirs->name_hashes.empty() ||
+                                (!ours.name_hashes.empty() &&
+                                 std::ranges::includes(theirs->name_hashes, ours.name_hashes)));
       if (member != rank && !is_there) lacking.push_back(member);
     }
     return lacking;
   }
 
   const RankViews& ranks_;
-  std::map<Key, std::uint64_t> positions_;
-  std::map<std::pair<std::string, std::uint64_t>, std::vector<int>> outside_;
-  std::deque<std::vector<int>> lists_;
+  std::map<Key, std::uint64_t> counts_;
+  std::map<std::pair<std::string, std::uint64_t>, std::vector<int>> yet_to_enter_;
+  std::deque<std::vector<int>> lists_;  ///< Owns the other lists that edges point to.
   std::vector<std::vector<Edge>> edges_;
   bool can_move_ = false;
 };
@@ -168,25 +171,22 @@ int find_odd_rank(const RankViews& ranks, const WaitGraph& graph) {
   return -1;
 }
 
-// Tells one deadlock from another by the places in the program, whichever step it is in.
-std::string places_of(const RankViews& ranks) {
-  std::set<std::string> places;
+// These tell one deadlock from another, in whichever training step it occurs.
+std::set<std::string> call_sites_of(const RankViews& ranks) {
+  std::set<std::string> sites;
   for (const RankView& rank : ranks) {
-    const auto add = [&](const std::string& where) {
-      places.insert(where.substr(0, where.find(' ')));
-    };
-    for (const Wait& wait : rank.waits) add(wait.call.where);
-    for (const NamedWait& named : rank.blocked.named) add(named.wait.call.where);
+    for (const CallWait& wait : rank.waits) sites.insert(wait.call.call_site);
+    for (const CoordinatorWait& its : rank.blocked.coordinators)
+      sites.insert(its.wait.call.call_site);
   }
-  return join({places.begin(), places.end()}, " ");
+  return sites;
 }
 
 }  // namespace
 
 bool DeadlockDetector::wants_poll(const RankViews& ranks, Deadline now) {
-  const auto has_left = [](const RankView& rank) { return rank.left; };
-  if (!std::all_of(ranks.begin(), ranks.end(), is_blocked_or_gone) ||
-      std::all_of(ranks.begin(), ranks.end(), has_left)) {
+  if (!std::ranges::all_of(ranks, is_blocked_or_left) ||
+      std::ranges::all_of(ranks, &RankView::left)) {
     blocked_since_.reset();
     return false;
   }
@@ -202,26 +202,26 @@ bool DeadlockDetector::wants_poll(const RankViews& ranks, Deadline now) {
 
 std::optional<DeadlockDetector::Finding> DeadlockDetector::conclude(const RankViews& ranks) {
   std::vector<std::uint64_t> progress;
-  std::vector<std::uint64_t> sleeps;
+  std::vector<std::uint64_t> wakeups;
   std::vector<int> with_free_threads;
   int unwinding = -1;
   Seconds blocked_time = forever;
   for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
     const RankView& view = ranks[rank];
     if (view.left) continue;
-    if (view.silent || !is_blocked_or_gone(view)) {
+    if (view.unresponsive || !is_blocked_or_left(view)) {
       progress_.clear();
       return std::nullopt;
     }
     progress.push_back(view.blocked.progress);
-    sleeps.push_back(view.blocked.sleeps);
+    wakeups.push_back(view.blocked.wakeups);
     if (view.blocked.free_threads != 0) with_free_threads.push_back(rank);
     if (view.blocked.unwinding && unwinding < 0) unwinding = rank;
     blocked_time = std::min(blocked_time, Seconds(view.blocked.seconds));
   }
   // The ranks answer at different times. With nothing changed between two answers of each, all
   // were in these states at once.
-  const bool threads_slept = std::exchange(sleeps_, sleeps) == sleeps;
+  const bool threads_slept = std::exchange(wakeups_, wakeups) == wakeups;
   if (std::exchange(progress_, progress) != progress || progress.empty()) return std::nullopt;
   const bool is_certain = with_free_threads.empty();
   if (is_certain && !threads_slept) return std::nullopt;
@@ -232,12 +232,12 @@ std::optional<DeadlockDetector::Finding> DeadlockDetector::conclude(const RankVi
   Tally states;
   for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
     states.add(fmt::format("{} [host {}]", describe_blocked(ranks[rank], graph.edges_of(rank)),
-                           ranks[rank].host),
+                           ranks[rank].hostname),
                rank);
   }
   const std::string details = indented(states.lines(": "));
   if (!is_certain) {
-    if (!warned_.insert(places_of(ranks)).second) return std::nullopt;
+    if (!warned_.insert(call_sites_of(ranks)).second) return std::nullopt;
     return Finding{false,
                    {.message = fmt::format("possible deadlock: every rank is waiting for another, "
                                            "unless another thread of {} makes the missing call{}",

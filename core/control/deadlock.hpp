@@ -1,5 +1,4 @@
-// Decides from the ranks' answers to polls whether they wait for each other for good. Like the hub
-// that owns it, it has no socket, thread or clock.
+// Decides from the ranks' answers to polls whether they wait for each other for good.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "control/report.hpp"
+#include "control/rank_view.hpp"
 #include "os/deadline.hpp"
 
 namespace cohort::detail {
@@ -25,16 +24,18 @@ class DeadlockDetector {
   [[nodiscard]] bool wants_poll(const RankViews& ranks, Deadline now);
 
   /// Takes the answers to that poll. There is a finding only if nothing has moved since the poll
-  /// before, and every call lacks a rank. The same warning is not given twice.
+  /// before, and every call still waits for some rank to enter it. The same warning is not given
+  /// twice.
   [[nodiscard]] std::optional<Finding> conclude(const RankViews& ranks);
 
  private:
   std::optional<Deadline> blocked_since_;
   Deadline next_poll_{};
-  /// Of each rank at the last poll, if all were blocked: `Blocked::progress` and `Blocked::sleeps`.
+  /// Of each rank at the last poll, if all were blocked: `Blocked::progress` and
+  /// `Blocked::wakeups`.
   std::vector<std::uint64_t> progress_;
-  std::vector<std::uint64_t> sleeps_;
-  std::set<std::string> warned_;
+  std::vector<std::uint64_t> wakeups_;
+  std::set<std::set<std::string>> warned_;  ///< The call sites of each warning given.
 };
 
 }  // namespace cohort::detail

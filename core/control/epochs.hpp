@@ -1,9 +1,10 @@
-// Finds ranks whose data loaders are in different epochs, from their reports of their passes.
+// Finds ranks whose data loaders are in different epochs, from the passes that they report.
 //
-// Only passes over like loaders that began at the same moment are compared, so a loader that one
-// rank uses alone is compared with nothing. Passes during which the ranks made a collective must
-// start at the same place. Quiet passes, which had none, are compared as sets once a rank has moved
-// on: a rank may make more of them than another, as for an evaluation, but not different ones.
+// Two passes are compared only if their loaders have the same options and they began at the same
+// sync point, that is, after the same collectives. So a loader that one rank uses alone is compared
+// with nothing. Passes during which the ranks made a collective must start at the same epoch and
+// batch. Local passes, which made none, are compared as sets once a rank is at a later sync point:
+// a rank may make more of them than another, as for an evaluation, but not different ones.
 #pragma once
 
 #include <cstdint>
@@ -26,31 +27,33 @@ class EpochComparison {
 
  private:
   using Start = std::pair<std::uint64_t, std::uint64_t>;  ///< An epoch, and a batch in it.
-  using Key = std::pair<std::uint64_t, std::uint64_t>;    ///< A loader, and a moment.
+  using Key = std::pair<std::uint64_t, std::uint64_t>;    ///< A loader, and a sync point.
 
   struct Passes {
     int rank = -1;
     std::set<Start> starts;
   };
-  struct Moment {
-    /// A rank can read several like loaders side by side, so its n-th pass is compared with the
-    /// n-th of the rank that got so far first.
+  /// What the ranks have reported of one loader at one sync point.
+  struct Reports {
+    /// A rank can read several equal loaders side by side, so its n-th pass is compared with the
+    /// n-th pass of the first rank that reported so many.
     std::vector<Passes> with_collectives;
-    std::map<int, std::size_t> reported;
-    Passes quiet;  ///< Of the rank that made the most.
+    std::map<int, std::size_t> count_by_rank;
+    Passes local;  ///< Of the rank that made the most.
   };
-  struct Unsettled {
-    std::uint64_t moment = 0;
-    Passes quiet;
+  /// A rank's local passes at its current sync point, which cannot be compared yet.
+  struct Deferred {
+    std::uint64_t sync_point = 0;
+    Passes local;
   };
 
-  Moment& moment_of(const Key& key);
-  void settle(std::uint64_t loader, Unsettled& unsettled);
+  Reports& reports_at(const Key& key);
+  void compare_deferred(std::uint64_t loader, Deferred& deferred);
   void compare(std::uint64_t loader, Passes& known, Passes passes);
 
-  std::map<Key, Moment> moments_;
+  std::map<Key, Reports> reports_;
   std::deque<Key> by_age_;
-  std::map<int, std::map<std::uint64_t, Unsettled>> unsettled_;  ///< By rank, then by loader.
+  std::map<int, std::map<std::uint64_t, Deferred>> deferred_;  ///< By rank, then by loader.
   std::set<std::uint64_t> warned_;
   std::vector<std::string> due_;
 };

@@ -1,4 +1,4 @@
-// The one cause of a failed job, in the form in which it reaches every rank.
+// The cause of a failed job, in the form in which it reaches every rank.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@ struct Failure {
   enum class Kind : std::uint8_t {
     other,
     mismatch,
-    peer,  ///< A rank died, threw or became unreachable.
-    timeout,
+    peer,        ///< A rank died, threw or became unreachable.
+    timeout,     ///< A call timed out, or the ranks are deadlocked.
     left_early,  ///< A rank ended normally, but without a call that the others wait for.
   };
 

@@ -1,106 +1,81 @@
-// The decisions of the control plane's server, with no socket, thread or clock of its own.
+// The decisions of the control plane's server. Neither the hub nor its parts have a socket, a
+// thread or a clock: events and the time come in as arguments, and decisions go to an `Output`.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "control/deadlock.hpp"
+#include "control/closings.hpp"
 #include "control/epochs.hpp"
-#include "control/messages.hpp"
-#include "control/report.hpp"
+#include "control/inquiries.hpp"
+#include "control/roster.hpp"
 #include "control/store.hpp"
-#include "os/deadline.hpp"
 
 namespace cohort::detail {
 
-/// Admits the ranks, serves the store, and decides which of several failures came first.
+/// Knows who is on each connection, passes each message to the part that it concerns, and decides
+/// which of several failures came first.
 class Hub {
  public:
-  using Connection = std::uint64_t;
-
-  /// Where the hub's decisions go.
   class Output {
    public:
     virtual ~Output() = default;
     /// Queues a frame's body on each connection.
-    virtual void send(const std::vector<Connection>& to, const std::string& body) = 0;
-    /// Ends a connection after what is queued on it.
-    virtual void drop(Connection connection) = 0;
+    virtual void send(const std::vector<ConnectionId>& to, const std::string& body) = 0;
+    virtual void drop(ConnectionId connection) = 0;
     /// The job's first failure, before any rank is told.
     virtual void failed(const Failure& failure) = 0;
-    /// Nobody else can join. Called before the last ranks are told, so that none of them can come
-    /// back to this server for its next scope.
+    /// All ranks have left, so the server must stop listening. This comes before they are told, so
+    /// that none of them can reach this server in its next scope.
     virtual void finished() = 0;
   };
 
-  Hub(Admission admission, Output& output);
+  Hub(Admission admission, Output& output) : admission_(std::move(admission)), output_(output) {}
+  Hub(const Hub&) = delete;
+  Hub& operator=(const Hub&) = delete;
 
-  /// `local_address` is this end of the connection. An `observer` may only ask for the report.
-  void connected(Connection connection, std::string local_address, bool observer, Deadline now);
-  /// The connection of the rank that hosts the server. It cannot be made again, so it is never
-  /// dropped as a stranger's, however late its hello comes.
-  void connected_to_own_rank(Connection connection);
-  void received(Connection connection, std::string_view body, Deadline now);
-  void disconnected(Connection connection);
+  /// `local_address` is this end of the connection. An observer may only ask for the report.
+  void connected(ConnectionId connection, std::string local_address, bool is_observer,
+                 Deadline now);
+  /// The connection of the server rank. It cannot be made again, so it is never dropped as
+  /// unauthenticated, however late its `Hello` comes.
+  void connected_to_own_rank(ConnectionId connection) { peers_[connection] = {}; }
+  void received(ConnectionId connection, std::string_view body, Deadline now);
+  void disconnected(ConnectionId connection);
 
   /// Runs what has fallen due.
   void tick(Deadline now);
 
-  /// For each connection on which no packet has come for a while, how long that is. The kernel
-  /// answers for a process that is stopped, so this means that its node is down or cut off. It
-  /// replaces the last such list.
-  void unheard(std::map<Connection, Seconds> silences);
+  /// Lists all connections on which no packet has come for a while, and for how long. The kernel
+  /// answers for a process that is stopped, so silence means that a node is down or cut off.
+  void set_silences(std::map<ConnectionId, Seconds> silences);
 
   /// A connection could not be accepted.
   void out_of_descriptors(const std::string& cause, Deadline now);
 
-  /// Tells the remaining ranks that the server is going, though nothing has failed.
-  void retire();
+  /// The server is about to stop.
+  void shut_down();
 
   /// The longest frame that this connection may send.
-  [[nodiscard]] std::size_t limit_for(Connection connection) const;
+  [[nodiscard]] std::size_t limit_for(ConnectionId connection) const {
+    return unauthenticated_.contains(connection) ? hello_limit : frame_limit;
+  }
 
-  /// Whether some rank has yet to hear of a failure at start-up.
-  [[nodiscard]] bool has_news_for_latecomers() const { return failure_ && arrived_ < size(); }
+  /// Whether the job has failed at start-up, and some rank has yet to arrive and learn of it.
+  [[nodiscard]] bool has_news_for_latecomers() const { return failure_ && roster_.missing() != 0; }
 
  private:
   struct Peer {
-    int rank = -1;
-    bool observer = false;
+    int rank = -1;  ///< -1 until it is admitted.
+    bool is_observer = false;
     std::string local_address;
     Deadline since;
   };
-  struct Member {
-    std::optional<Connection> connection;
-    Hello hello;
-    std::string reached_at;
-    std::uint64_t answered_poll = 0;
-  };
-  struct Closing {
-    std::map<int, Close> closed;
-    int earliest = -1;  ///< The rank that made the fewest collectives.
-  };
-  struct OpenInquiry {
-    Connection from;
-    int rank;
-    Inquiry inquiry;
-    std::uint64_t poll;
-    Deadline due;
-  };
 
-  [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
-  [[nodiscard]] bool is_valid(const Wait& wait) const;
-
-  void greet(Connection connection, Hello hello);
-  [[nodiscard]] std::optional<Failure> objection_to(const Hello& hello) const;
-  void welcome();
-  void limit_strangers();
-  void fail_for_unreachable_nodes();
-
+  // Each returns false if the message is malformed.
   bool handle(int rank, const Set& set);
   bool handle(int rank, const Get& get);
   bool handle(int rank, const Erase& erase);
@@ -108,40 +83,34 @@ class Hub {
   bool handle(int rank, Status& status);
   bool handle(int rank, const Close& close);
   bool handle(int rank, const Failed& failed);
+  bool open_inquiry(ConnectionId from, int rank, const Inquiry& inquiry, Deadline now);
 
-  void release(const std::string& group);
-  void fail_if_hopeless(int rank, const Wait& wait);
-  bool open_inquiry(Connection from, int rank, const Inquiry& inquiry, Deadline now);
-  void poll_for(Connection from, int rank, const Inquiry& inquiry, Deadline now);
-  [[nodiscard]] bool is_answered(const OpenInquiry& open) const;
-  void conclude(const OpenInquiry& open);
-  void let_leave(int rank, const Inquiry& inquiry);
-  void conclude_deadlock();
+  void admit(ConnectionId connection, Hello hello);
+  void conclude(const Inquiries::Open& asked);
+  void limit_unauthenticated();
+  bool drop_unauthenticated_before(Deadline time);
+  [[nodiscard]] int staying_rank_on(ConnectionId connection) const;
+  [[nodiscard]] std::optional<Failure> find_unreachable() const;
+  [[nodiscard]] bool is_valid(const CallWait& wait) const;
 
-  void fail(const Failure& failure);
-  void refuse(Connection connection, bool retry, const std::string& reason);
-  void drop(Connection connection);
+  /// Fails the job, unless `failure` is none or the job has failed already.
+  void fail(const std::optional<Failure>& failure);
+  void drop(ConnectionId connection);
   void send(int rank, const Message& message);
   void send_to_all(const Message& message);
 
-  Admission admission_;
+  const Admission admission_;
   Output& output_;
-  std::map<Connection, Peer> peers_;
-  std::set<Connection> strangers_;  ///< Those not admitted yet, oldest first.
-  std::vector<Member> members_;
-  RankViews views_;
-  int arrived_ = 0;
+  std::map<ConnectionId, Peer> peers_;
+  std::set<ConnectionId> unauthenticated_;
+  std::map<ConnectionId, Seconds> silences_;
+  std::optional<Failure> failure_;
+  RankViews ranks_ = RankViews(admission_.world_size);
+  Roster roster_{admission_, ranks_};
+  Inquiries inquiries_{ranks_, admission_.server_rank};
+  Closings closings_;
   Store store_;
   EpochComparison epochs_;
-  std::map<std::string, Closing> closing_;
-  std::vector<OpenInquiry> inquiries_;
-  std::uint64_t poll_ = 0;
-  std::ptrdiff_t awaited_answers_ = 0;  ///< Connected ranks that have not answered the last poll.
-  std::set<std::string> warned_;
-  std::set<int> saw_mismatch_;
-  DeadlockDetector deadlocks_;
-  std::map<Connection, Seconds> silences_;
-  std::optional<Failure> failure_;
 };
 
 }  // namespace cohort::detail

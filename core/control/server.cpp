@@ -36,8 +36,8 @@ constexpr int spare_descriptors = 16384;
 Admission within_descriptor_limit(Admission admission) {
   reserve_descriptors(2 * admission.world_size);
   if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    admission.spare_strangers =
-        std::clamp<std::size_t>(limit.rlim_cur / 32, 2, admission.spare_strangers);
+    admission.spare_connections =
+        std::clamp<std::size_t>(limit.rlim_cur / 32, 2, admission.spare_connections);
   }
   return admission;
 }
@@ -129,7 +129,7 @@ class Server::Loop final : Hub::Output {
   void begin_to_stop() {
     eventfd_t count = 0;
     ::eventfd_read(stop_event_.get(), &count);
-    hub_.retire();
+    hub_.shut_down();
     stop_by_ = Clock::now() + (hub_.has_news_for_latecomers() ? latecomer_grace : flush_grace);
   }
 
@@ -149,11 +149,11 @@ class Server::Loop final : Hub::Output {
     }
     if (!fd || !peer_is_same_user(fd.get())) return;
     const Endpoint local = local_endpoint(fd.get());
-    const Hub::Connection id = adopt(std::move(fd));
+    const ConnectionId id = adopt(std::move(fd));
     hub_.connected(id, local.is_private ? "" : local.host, is_observer, Clock::now());
   }
 
-  Hub::Connection adopt(Fd fd) {
+  ConnectionId adopt(Fd fd) {
     watch(fd, ++last_id_);
     links_.emplace(last_id_, Link{Keepalive(fd.get(), node_timeout_), std::move(fd)});
     return last_id_;
@@ -161,7 +161,7 @@ class Server::Loop final : Hub::Output {
 
   // Returns false if the connection has ended or has announced too long a frame. The link is looked
   // up anew after each message, since the hub may drop it.
-  bool read_frames(Hub::Connection id) {
+  bool read_frames(ConnectionId id) {
     Link* link = find(id);
     if (link != nullptr && link->input.read_from(link->socket.get()) == FrameReader::Read::ended) {
       if (link->keepalive.explains_end(errno)) report_silences(link);
@@ -176,7 +176,7 @@ class Server::Loop final : Hub::Output {
     return true;
   }
 
-  void write_frames(Hub::Connection id) {
+  void write_frames(ConnectionId id) {
     Link* link = find(id);
     if (link == nullptr) return;
     link->output.write_to(link->socket.get());
@@ -188,17 +188,17 @@ class Server::Loop final : Hub::Output {
 
   // `lost` is a connection that the kernel has given up, or null.
   void report_silences(const Link* lost) {
-    std::map<Hub::Connection, Seconds> silences;
+    std::map<ConnectionId, Seconds> silences;
     for (auto& [id, link] : links_) {
       link.keepalive.look();
       const Seconds silence = &link == lost ? node_timeout_ : link.keepalive.silence();
       if (silence > 0s) silences[id] = silence;
     }
     next_keepalive_check_ = deadline_in(Keepalive::look_period(node_timeout_));
-    hub_.unheard(std::move(silences));
+    hub_.set_silences(std::move(silences));
   }
 
-  Link* find(Hub::Connection id) {
+  Link* find(ConnectionId id) {
     const auto found = links_.find(id);
     return found != links_.end() ? &found->second : nullptr;
   }
@@ -224,9 +224,9 @@ class Server::Loop final : Hub::Output {
     if (std::cmp_less(fd.get(), is_open_.size())) is_open_[fd.get()] = is_open;
   }
 
-  void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
+  void send(const std::vector<ConnectionId>& to, const std::string& body) override {
     const auto frame = std::make_shared<const std::string>(make_frame(body));
-    for (const Hub::Connection id : to) {
+    for (const ConnectionId id : to) {
       Link* link = find(id);
       if (link == nullptr) continue;
       link->output.push(frame);
@@ -235,7 +235,7 @@ class Server::Loop final : Hub::Output {
   }
 
   // Only a refusal precedes a drop. It is short, so it has gone into the socket by now.
-  void drop(Hub::Connection id) override {
+  void drop(ConnectionId id) override {
     if (const auto link = links_.extract(id)) close(link.mapped().socket);
   }
 
@@ -256,8 +256,8 @@ class Server::Loop final : Hub::Output {
   Fd rank_listener_;
   Fd report_listener_;
   Fd own_connection_;
-  std::unordered_map<Hub::Connection, Link> links_;
-  Hub::Connection last_id_ = report_listener_key;
+  std::unordered_map<ConnectionId, Link> links_;
+  ConnectionId last_id_ = report_listener_key;
   Deadline next_keepalive_check_{};
   std::optional<Deadline> stop_by_;
   std::thread thread_;

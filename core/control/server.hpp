@@ -1,13 +1,13 @@
-// The control plane's server: the sockets and the thread around a Hub. It runs in rank 0.
+// The control plane's server: the sockets and the thread around a `Hub`. It runs in the process of
+// one rank, the server rank.
 #pragma once
 
 #include <sys/types.h>
 
 #include <functional>
 #include <memory>
-#include <string>
 
-#include "control/messages.hpp"
+#include "control/roster.hpp"
 #include "os/socket.hpp"
 
 namespace cohort::detail {
@@ -23,7 +23,7 @@ class Server {
   /// Delivers what is queued, within a short time, and closes every connection.
   ~Server();
 
-  /// The one connection for the rank in this process.
+  /// The server rank's own connection, which needs no listener. Call it once.
   Fd take_own_connection();
 
   /// In a forked child: closes its copies of the sockets, which would hide this process's death.

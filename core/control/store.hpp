@@ -1,4 +1,4 @@
-// The server's key-value store.
+// The job's key-value store, as the control plane's server keeps it.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,13 @@ class Store {
   /// The most bytes in all keys and values together.
   static constexpr std::size_t capacity = std::size_t{1} << 30U;
 
+  /// A `Get` that waits for its key.
   struct Reader {
     int rank;
     std::uint64_t request;
   };
 
-  /// Returns those who were waiting for the key.
+  /// Returns the readers that were waiting for the key.
   std::vector<Reader> set(const std::string& key, const std::string& value);
 
   /// The value, or null after noting that the reader waits for it.

@@ -34,7 +34,7 @@ std::optional<std::string> StoreClient::try_get(const std::string& key, Seconds 
   const std::uint64_t request = ask_for(key);
   while (true) {
     if (auto value = client_.await_reply(request, deadline_in(timeout))) return value;
-    if (!on_timeout || client_.failure().is_set() || client_.is_retired()) break;
+    if (!on_timeout || client_.failure().is_set() || client_.has_server_left()) break;
     on_timeout();
   }
   client_.forget(request);
@@ -57,8 +57,9 @@ std::string StoreClient::fold(
   return value;
 }
 
-std::string StoreClient::describe_loss() {
-  return "rank 0 has left its scope, and the job's store has gone with it";
+std::string StoreClient::describe_loss() const {
+  return fmt::format("rank {} has left its scope, and the job's store has gone with it",
+                     client_.server_rank());
 }
 
 }  // namespace cohort::detail

@@ -33,7 +33,7 @@ class StoreClient {
                    const std::function<void(std::string&, const std::string&)>& combine) const;
 
   /// Why `get` throws when the server has gone without a failure.
-  [[nodiscard]] static std::string describe_loss();
+  [[nodiscard]] std::string describe_loss() const;
 
  private:
   [[nodiscard]] Client& client() const;

@@ -77,7 +77,7 @@ class SupervisorLink {
 
   static SupervisorLink find();
 
-  /// Closes the socket in a child that a rank has forked, which must not speak for that rank.
+  /// Closes the socket in a child that a rank has forked, so that it cannot report as that rank.
   static void close_in_child() noexcept;
 
   /// The value of `link_variable` for a socket.
@@ -85,7 +85,8 @@ class SupervisorLink {
 
   explicit operator bool() const noexcept;
 
-  /// What to blame if this process ends badly. The first stands, until an empty one takes it back.
+  /// What to blame if this process ends badly. The supervisor keeps the first cause that it gets,
+  /// until one with an empty message clears it.
   void send_cause(const Failure& failure) const;
   void send_result(const std::string& result) const;
 

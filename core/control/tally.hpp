@@ -13,23 +13,18 @@
 
 namespace cohort::detail {
 
-/// A party is the ranks with one text. Parties are in the order of their first ranks.
+/// It has one entry for each distinct text, in the order in which the texts were first added.
 class Tally {
  public:
-  struct Entry {
-    std::string text;
-    std::vector<int> ranks;
-  };
-
   void add(const std::string& text, int rank) {
-    const auto [place, is_new] = places_.emplace(text, entries_.size());
+    const auto [index, is_new] = indices_.emplace(text, entries_.size());
     if (is_new) entries_.push_back({text, {}});
-    entries_[place->second].ranks.push_back(rank);
+    entries_[index->second].ranks.push_back(rank);
   }
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
 
-  /// The first rank of the smallest party.
+  /// The first rank of the entry with the fewest ranks. In a tie the later entry wins.
   [[nodiscard]] int odd_one_out() const {
     const auto smaller = [](const Entry& a, const Entry& b) {
       return a.ranks.size() < b.ranks.size();
@@ -37,19 +32,25 @@ class Tally {
     return std::min_element(entries_.rbegin(), entries_.rend(), smaller)->ranks.front();
   }
 
-  /// "<ranks><link><text>" for each party, as far as a message has room.
-  [[nodiscard]] std::vector<std::string> lines(std::string_view link) const {
+  /// "<ranks><separator><text>" for each entry, as far as a message has room.
+  [[nodiscard]] std::vector<std::string> lines(std::string_view separator) const {
     constexpr std::size_t most = 16;
     std::vector<std::string> lines;
     for (std::size_t i = 0; i < std::min(size(), most); ++i) {
-      lines.push_back(fmt::format("{}{}{}", name_ranks(entries_[i].ranks), link, entries_[i].text));
+      lines.push_back(
+          fmt::format("{}{}{}", name_ranks(entries_[i].ranks), separator, entries_[i].text));
     }
     if (size() > most) lines.push_back(fmt::format("and {} more", size() - most));
     return lines;
   }
 
  private:
-  std::map<std::string, std::size_t> places_;
+  struct Entry {
+    std::string text;
+    std::vector<int> ranks;
+  };
+
+  std::map<std::string, std::size_t> indices_;
   std::vector<Entry> entries_;
 };
 

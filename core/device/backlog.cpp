@@ -31,7 +31,7 @@ Backlog::Backlog(const BackendInstance& instance, Watchdog& watchdog)
 
 bool Backlog::is_compared(const Recorder& recorder) const {
   return settings_.checks && topology_.size() > 1 &&
-         recorder.identity().kind == Wait::Kind::collective;
+         recorder.identity().kind == CallKind::collective;
 }
 
 Backlog::Entry& Backlog::push(Recorder& recorder, const Request& request) {
@@ -167,7 +167,7 @@ void Backlog::compare_batch(Lock& lock) {
   });
   lock.lock();
   if (!verdict) {
-    return fail(queue, *first, Inquiry::Reason::transport, StoreClient::describe_loss());
+    return fail(queue, *first, Inquiry::Reason::transport, comparison_.store().describe_loss());
   }
   for (std::uint64_t i = 0; i < verdict->equal_calls; ++i) compared_ = (first++)->number;
   if (verdict->next_differs == 0) return;

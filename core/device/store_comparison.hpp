@@ -42,6 +42,8 @@ class StoreComparison {
   std::optional<Verdict> compare(std::vector<CallSummary>& calls, Seconds period,
                                  const std::function<void()>& meanwhile);
 
+  [[nodiscard]] const StoreClient& store() const { return store_; }
+
  private:
   StoreClient store_;
   const Topology& topology_;

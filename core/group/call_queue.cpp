@@ -42,7 +42,7 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
   CallQueue& queue_;
 };
 
-CallQueue::CallQueue(Wait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
+CallQueue::CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
                      Perform perform)
     : recorder(std::move(identity), &name),
       watchdog_(watchdog),

@@ -47,7 +47,7 @@ class CallQueue {
   };
 
   /// `identity` and `name` are for the recorder. `funnel` is the backend's, or null.
-  CallQueue(Wait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
+  CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
             Perform perform);
   CallQueue(const CallQueue&) = delete;
   CallQueue& operator=(const CallQueue&) = delete;

@@ -13,7 +13,7 @@ namespace cohort::detail {
 namespace {
 
 // How the control plane knows one of a communicator's queues. `peer` is -1 for the collectives.
-Wait identity_of(const Topology& topology, Wait::Kind kind, int peer) {
+CallWait identity_of(const Topology& topology, CallKind kind, int peer) {
   return {kind, topology.id, topology.is_world() ? std::vector<int>() : topology.members,
           peer < 0 ? -1 : topology.members[peer]};
 }
@@ -53,7 +53,7 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance
       funnel_(instance_->funnel()),
       host_(host_transport(), job_->settings.checks),
       staged_(*instance_, host_),
-      collectives_(identity_of(topology_, Wait::Kind::collective, -1), name_, job_->watchdog,
+      collectives_(identity_of(topology_, CallKind::collective, -1), name_, job_->watchdog,
                    funnel(), async_performer()) {
   if (staging_ == nullptr) return;
   stream_.emplace(*instance_, job_->watchdog, host_, staged_);
@@ -159,7 +159,7 @@ CallQueue& Group::transfer_queue_for(const Request& request) {
     throw refusal(request,
                   fmt::format("the backend {} has no send and recv", quote(job_->backend.name)));
   }
-  const auto kind = request.operation == Operation::send ? Wait::Kind::send : Wait::Kind::recv;
+  const auto kind = request.operation == Operation::send ? CallKind::send : CallKind::recv;
   return transfers_
       .try_emplace(key, identity_of(topology_, kind, peer), name_, job_->watchdog, funnel(),
                    async_performer())

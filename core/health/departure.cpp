@@ -14,7 +14,7 @@ void Departure::close_group(Close close, std::shared_ptr<void> instance,
   constexpr std::chrono::milliseconds wait_for_members(50);
   if (!has_server()) return;
   const std::uint64_t request = close.request = must_outlive_members ? control_.new_request() : 0;
-  control_.send(std::move(close));
+  control_.send(close);
   if (!must_outlive_members || control_.await_reply(request, deadline_in(wait_for_members))) {
     instance = nullptr;
   }
@@ -29,15 +29,15 @@ void Departure::leave(Close close) {
   if (!has_server()) return;
   const std::uint64_t request = close.request = control_.new_request();
   watchdog_.send_status();
-  control_.send(std::move(close));
+  control_.send(close);
 
   Stopwatch waited;
   const auto ends_within = [&](Seconds limit) {
     return waited.wait(limit, [&](Deadline deadline) {
-      return control_.await_reply(request, deadline) || !has_server() || control_.is_retired();
+      return control_.await_reply(request, deadline) || !has_server() || control_.has_server_left();
     });
   };
-  Wait wait{Wait::Kind::leave, std::string(world_id)};
+  CallWait wait{CallKind::leave, std::string(world_id)};
   if (settings_.stall_warning < settings_.timeout) {
     if (ends_within(settings_.stall_warning)) return;
     wait.seconds = settings_.stall_warning.count();
@@ -46,8 +46,8 @@ void Departure::leave(Close close) {
   if (ends_within(settings_.timeout)) return;
   wait.seconds = settings_.timeout.count();
   control_.send(Inquiry{Inquiry::Reason::timeout, request, wait});
-  if (ends_within(waited.elapsed() + server_patience)) return;
-  watchdog_.report(blame_silent_server(wait, true));
+  if (ends_within(waited.elapsed() + server_answer_timeout)) return;
+  watchdog_.report(blame_silent_server(control_, wait, true));
 }
 
 void Departure::drop_kept_instances() {

@@ -1,6 +1,7 @@
 #include "health/recorder.hpp"
 
 #include <span>
+#include <utility>
 
 #include "call/description.hpp"
 
@@ -10,10 +11,9 @@ PastCall describe_call(std::uint64_t number, const cohort_signature& signature, 
                        int line, const std::string& details) {
   std::string arguments = describe_arguments(signature);
   if (!details.empty()) arguments += (arguments.empty() ? "" : ", ") + details;
-  return {number,
-          name_function(static_cast<Operation>(signature.operation),
-                        static_cast<Purpose>(signature.flags & purpose_mask)),
-          std::move(arguments), name_call_site(file, line)};
+  const auto purpose = static_cast<Purpose>(signature.flags & purpose_mask);
+  return {number, name_function(static_cast<Operation>(signature.operation), purpose),
+          std::move(arguments), name_call_site(file, line), purpose == Purpose::results};
 }
 
 void Recorder::set_coordinator(PendingNames names, Seconds stall_warning) {
@@ -22,16 +22,17 @@ void Recorder::set_coordinator(PendingNames names, Seconds stall_warning) {
   pending_names_ = std::move(names);
 }
 
-std::optional<NamedWait> Recorder::named_wait() const {
+std::optional<CoordinatorWait> Recorder::named_wait() const {
   std::unique_lock lock(mutex_);
   auto names = pending_names_ ? pending_names_() : std::nullopt;
   lock.unlock();
   if (!names) return std::nullopt;
   // The rounds and their numbers mean nothing to the application.
-  Wait wait = wait_in(0, Seconds(0));
+  CallWait wait = wait_in(0, Seconds(0));
   const std::vector<PastCall> rounds = history();
-  wait.call = {0, label(0), "", rounds.empty() ? "?" : rounds.back().where};
-  return NamedWait{std::move(wait), std::move(*names)};
+  wait.call = {0, std::exchange(wait.subject, {}), "",
+               rounds.empty() ? "?" : rounds.back().call_site};
+  return CoordinatorWait{std::move(wait), std::move(*names)};
 }
 
 void Recorder::set_labeller(Labeller labeller) {
@@ -89,17 +90,15 @@ std::vector<PastCall> Recorder::history() const {
   return calls;
 }
 
-Wait Recorder::wait_in(std::uint64_t number, Seconds waited) const {
-  Wait wait = identity_;
+CallWait Recorder::wait_in(std::uint64_t number, Seconds waited) const {
+  CallWait wait = identity_;
   wait.seconds = waited.count();
   wait.call.number = number;
   for (PastCall& call : history()) {
     if (call.number == number) wait.call = std::move(call);
   }
   if (name_ != nullptr) wait.group_name = name_->get();
-  if (const std::string text = primary_->label(number); !text.empty()) {
-    wait.call.where += " for " + text;
-  }
+  wait.subject = primary_->label(number);
   return wait;
 }
 

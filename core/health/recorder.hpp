@@ -44,7 +44,7 @@ class GroupName {
 class Recorder {
  public:
   /// `identity` says which queue this is; its `call` and `seconds` are unused.
-  explicit Recorder(Wait identity, const GroupName* name = nullptr)
+  explicit Recorder(CallWait identity, const GroupName* name = nullptr)
       : identity_(std::move(identity)), name_(name) {}
 
   /// A second recorder for a queue whose calls return before a GPU has run them. It shows the
@@ -87,7 +87,7 @@ class Recorder {
   void keep_mismatch(PastCall call);
   [[nodiscard]] bool has_mismatch() const;
 
-  /// The value of `NamedWait::names`, or none while the Coordinator waits for nothing.
+  /// The value of `CoordinatorWait::names`, or none while the Coordinator waits for nothing.
   using PendingNames = std::function<std::optional<std::vector<std::uint64_t>>()>;
 
   /// Marks these calls as a Coordinator's rounds. Those go on even in a deadlock, so they do not
@@ -95,7 +95,7 @@ class Recorder {
   void set_coordinator(PendingNames names, Seconds stall_warning);
   [[nodiscard]] bool is_coordinator() const noexcept { return stall_warning_ >= 0; }
   /// The tensors that the Coordinator waits for, if any.
-  [[nodiscard]] std::optional<NamedWait> named_wait() const;
+  [[nodiscard]] std::optional<CoordinatorWait> named_wait() const;
   /// The Coordinator's own time, or else `usual`.
   [[nodiscard]] Seconds stall_warning(Seconds usual) const noexcept {
     return is_coordinator() ? Seconds(stall_warning_) : usual;
@@ -121,7 +121,7 @@ class Recorder {
   [[nodiscard]] Seconds timeout() const noexcept {
     return Seconds(timeout_.load(std::memory_order_relaxed));
   }
-  [[nodiscard]] const Wait& identity() const noexcept { return identity_; }
+  [[nodiscard]] const CallWait& identity() const noexcept { return identity_; }
   /// False for the second recorder of a queue.
   [[nodiscard]] bool is_primary() const noexcept { return primary_ == this; }
 
@@ -129,7 +129,7 @@ class Recorder {
   [[nodiscard]] std::vector<PastCall> history() const;
 
   /// One of the last calls, as the server is told that it has waited so long.
-  [[nodiscard]] Wait wait_in(std::uint64_t number, Seconds waited) const;
+  [[nodiscard]] CallWait wait_in(std::uint64_t number, Seconds waited) const;
 
  private:
   using Words = std::array<std::uint64_t, 3>;
@@ -139,7 +139,7 @@ class Recorder {
     std::atomic<int> line = 0;
   };
 
-  Wait identity_;
+  CallWait identity_;
   const GroupName* name_;
   const Recorder* primary_ = this;
   std::array<Entry, 64> ring_;

@@ -7,7 +7,6 @@
 
 #include "control/report.hpp"
 #include "os/forced_exit.hpp"
-#include "os/text.hpp"
 #include "os/thread_survey.hpp"
 
 namespace cohort::detail {
@@ -27,50 +26,49 @@ constexpr auto exit_after = 4s;
 // A call that asks for this long a timeout, and more than its scope's, gets no stall warning.
 constexpr auto deliberate_wait = 24h;
 
-bool involves_rank_0(const Wait& wait) {
-  if (wait.peer >= 0) return wait.peer == 0;
-  return wait.members.empty() || std::count(wait.members.begin(), wait.members.end(), 0) != 0;
+bool involves(const CallWait& wait, int rank) {
+  if (wait.peer >= 0) return wait.peer == rank;
+  return wait.members.empty() || std::ranges::count(wait.members, rank) != 0;
 }
 
-// If the server does not answer, only one of the waiting ranks prints the stall warning.
-bool prints_warning(const Wait& wait, int rank) {
-  if (wait.peer >= 0) return true;
-  if (wait.members.empty()) return rank <= 1;
-  const auto is_earlier = [&](int other) { return other != 0 && other < rank; };
-  return std::none_of(wait.members.begin(), wait.members.end(), is_earlier);
-}
-
-std::string name_delay(const Wait& wait, bool timed_out) {
-  return fmt::format("{} {} {}", name_wait(wait),
-                     timed_out ? "timed out after" : "is stalled after",
-                     name_duration(Seconds(wait.seconds)));
+// If the server does not answer, only one of the other waiting ranks prints the stall warning.
+bool prints_warning(const Client& client, const CallWait& wait) {
+  const int server = client.server_rank();
+  if (wait.peer >= 0 || client.rank() == server) return true;
+  if (wait.members.empty()) return client.rank() == deputy_of(server);
+  const auto is_earlier = [&](int other) { return other != server && other < client.rank(); };
+  return std::ranges::none_of(wait.members, is_earlier);
 }
 
 // Once the server has gone, a rank can describe a failure, but cannot tell whose fault it is.
-Failure without_server(Failure failure) {
+Failure without_server(const Client& client, Failure failure) {
   failure.rank = -1;
-  failure.message += "; rank 0 has left its scope, so cohort cannot tell which rank is at fault";
+  failure.message +=
+      fmt::format("; rank {} has left its scope, so cohort cannot tell which rank is at fault",
+                  client.server_rank());
   return failure;
 }
 
 // The cause that a rank gives for a stall or timeout if the server gives none.
-Failure explain_alone(const Client& client, const Wait& wait, bool timed_out) {
-  if (!client.is_retired()) return blame_silent_server(wait, timed_out);
-  return without_server({Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
+Failure explain_alone(const Client& client, const CallWait& wait, bool timed_out) {
+  if (!client.has_server_left()) return blame_silent_server(client, wait, timed_out);
+  return without_server(client, {Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
 }
 
 }  // namespace
 
-Failure blame_silent_server(const Wait& wait, bool timed_out) {
-  return {Failure::Kind::timeout, 0,
-          name_delay(wait, timed_out) + ": rank 0 is not responding (stopped or cut off)"};
+Failure blame_silent_server(const Client& client, const CallWait& wait, bool timed_out) {
+  return {Failure::Kind::timeout, client.server_rank(),
+          fmt::format("{}: rank {} is not responding (stopped or cut off)",
+                      name_delay(wait, timed_out), client.server_rank())};
 }
 
-void Watchdog::start(Fd connection, int rank) {
+void Watchdog::start(Fd connection, int rank, int server_rank) {
   supervisor_ = SupervisorLink::find();
   supervisor_.send_cause({});  // An earlier scope's failure is no longer this process's cause.
   last_tick_ = activity.clock.now();
-  client_.start(std::move(connection), rank, settings_.node_timeout, settings_.log, *this);
+  client_.start(std::move(connection), rank, server_rank, settings_.node_timeout, settings_.log,
+                *this);
 }
 
 Registration Watchdog::watch(const Recorder& recorder) {
@@ -108,13 +106,13 @@ void Watchdog::fail_call(const Recorder& recorder, Inquiry::Reason reason,
 
 void Watchdog::report_call(const Recorder& recorder, Inquiry::Reason reason,
                            const std::string& text) {
-  const Wait wait = recorder.wait_in(recorder.entered(), 0s);
+  const CallWait wait = recorder.wait_in(recorder.entered(), 0s);
   Failure fallback =
       reason == Inquiry::Reason::mismatch
           ? Failure{Failure::Kind::mismatch, -1, name_wait(wait) + " differs between ranks"}
           : Failure{Failure::Kind::other, client_.rank(), name_wait(wait) + " failed: " + text};
   if (!client_.has_started()) fallback.raise();
-  if (client_.is_retired()) fallback = without_server(std::move(fallback));
+  if (client_.has_server_left()) fallback = without_server(client_, std::move(fallback));
   send_status();
   client_.send_fatal(Inquiry{reason, 0, wait, text}, fallback);
 }
@@ -177,15 +175,14 @@ Blocked Watchdog::describe_blocked(bool in_full) {
   Blocked blocked{.seconds = blocked_for_.count(), .progress = progress_};
   if (!in_full) return blocked;
   const ThreadSurvey threads = survey_threads(blocked_threads());
-  blocked.sleeps = threads.stamp;
+  blocked.wakeups = threads.stamp;
   blocked.free_threads = threads.free;
   blocked.unwinding = activity.unwinding != 0;
   for (const auto& [recorder, watch] : watches_) {
     if (!recorder->is_primary()) continue;
-    const Wait& identity = recorder->identity();
-    blocked.positions.push_back(
-        {identity.group, identity.kind, identity.peer, recorder->entered()});
-    if (auto named = recorder->named_wait()) blocked.named.push_back(std::move(*named));
+    const CallWait& identity = recorder->identity();
+    blocked.counts.push_back({identity.group, identity.kind, identity.peer, recorder->entered()});
+    if (auto named = recorder->named_wait()) blocked.coordinators.push_back(std::move(*named));
   }
   return blocked;
 }
@@ -194,10 +191,10 @@ void Watchdog::send_status(std::uint64_t poll) {
   Status status{.poll = poll, .blocked = describe_blocked(poll != 0)};
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t waiting = recorder->in_progress();
-    const Wait& identity = recorder->identity();
+    const CallWait& identity = recorder->identity();
     if (!recorder->is_primary()) {
       watch.reported = recorder->entered();
-    } else if (identity.kind == Wait::Kind::collective &&
+    } else if (identity.kind == CallKind::collective &&
                (recorder->entered() != watch.reported || waiting != 0 ||
                 recorder->has_mismatch())) {
       History history{identity.group, recorder->history()};
@@ -217,7 +214,7 @@ void Watchdog::send_status(std::uint64_t poll) {
     return;
   }
   last_status_ = Clock::now();
-  client_.send(std::move(status));
+  client_.send(status);
 }
 
 void Watchdog::tick() {
@@ -259,15 +256,15 @@ void Watchdog::tick() {
 
 void Watchdog::enforce_timeout(const Recorder& recorder, Watch& watch) {
   const bool needs_departed_server_rank =
-      client_.is_retired() && involves_rank_0(recorder.identity());
+      client_.has_server_left() && involves(recorder.identity(), client_.server_rank());
   if (watch.timed_out || (watch.waited < recorder.timeout() && !needs_departed_server_rank)) return;
   watch.timed_out = true;
-  const Wait wait = recorder.wait_in(watch.call, recorder.timeout());
+  const CallWait wait = recorder.wait_in(watch.call, recorder.timeout());
   Failure fallback = explain_alone(client_, wait, true);
   if (needs_departed_server_rank) {
-    fallback = {
-        Failure::Kind::left_early, 0,
-        fmt::format("rank 0 left its scope early, so {} can never finish", name_wait(wait))};
+    fallback = {Failure::Kind::left_early, client_.server_rank(),
+                fmt::format("rank {} left its scope early, so {} can never finish",
+                            client_.server_rank(), name_wait(wait))};
   }
   client_.send_fatal(Inquiry{Inquiry::Reason::timeout, 0, wait}, fallback);
 }
@@ -281,9 +278,9 @@ void Watchdog::warn_of_stall(const Recorder& recorder, Watch& watch) {
     watch.stall_request = client_.new_request();
     client_.send(
         Inquiry{Inquiry::Reason::stall, watch.stall_request, recorder.wait_in(watch.call, after)});
-  } else if (watch.stall_request != 0 && watch.waited > after + server_patience) {
+  } else if (watch.stall_request != 0 && watch.waited > after + server_answer_timeout) {
     if (!client_.await_reply(watch.stall_request, {}) &&
-        prints_warning(recorder.identity(), client_.rank())) {
+        prints_warning(client_, recorder.identity())) {
       settings_.log.warning(
           explain_alone(client_, recorder.wait_in(watch.call, watch.waited), false).message);
     }
@@ -302,9 +299,9 @@ void Watchdog::exit_if_stuck(const Recorder& recorder, Watch& watch, Seconds ela
   if (watch.since_failure >= exit_after) force_exit(failure_.get().message);
 }
 
-void Watchdog::failed(const Failure& failure, bool speaks) {
+void Watchdog::failed(const Failure& failure, bool must_print) {
   supervisor_.send_cause(failure);
-  if (speaks && !supervisor_) print_line(failure.message);
+  if (must_print && !supervisor_) print_line(failure.message);
 }
 
 }  // namespace cohort::detail

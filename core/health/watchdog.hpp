@@ -18,7 +18,7 @@
 namespace cohort::detail {
 
 /// The cause that a rank gives for a stall or timeout about which the server does not answer.
-Failure blame_silent_server(const Wait& wait, bool timed_out);
+Failure blame_silent_server(const Client& client, const CallWait& wait, bool timed_out);
 
 /// Any thread may use it. Until its client has been started it watches nothing, and a failure is
 /// only thrown, not kept.
@@ -28,7 +28,7 @@ class Watchdog final : private Client::Observer {
       : client_(client), failure_(client.failure()), settings_(settings) {}
 
   /// Starts the client on this rank's admitted connection.
-  void start(Fd connection, int rank);
+  void start(Fd connection, int rank, int server_rank);
 
   [[nodiscard]] Registration watch(const Recorder& recorder);
 
@@ -78,7 +78,7 @@ class Watchdog final : private Client::Observer {
 
   void tick() override;
   void polled(std::uint64_t poll) override;
-  void failed(const Failure& failure, bool speaks) override;
+  void failed(const Failure& failure, bool must_print) override;
 
   // These need the mutex.
   void send_status(std::uint64_t poll);
@@ -118,7 +118,7 @@ class StartupWatch {
   [[nodiscard]] const Recorder& recorder() const { return recorder_; }
 
  private:
-  Recorder recorder_{Wait{Wait::Kind::start, std::string(world_id)}};
+  Recorder recorder_{CallWait{CallKind::start, std::string(world_id)}};
   Registration registration_;
 };
 

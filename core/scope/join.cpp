@@ -21,6 +21,9 @@
 namespace cohort::detail {
 namespace {
 
+// A scope's control plane is served by rank 0, which is where every rendezvous leads.
+constexpr int scope_server_rank = 0;
+
 // The `trace` setting, or else on a backend that negotiates as Horovod does, HOROVOD_TIMELINE.
 std::optional<std::string> trace_path(const Settings& settings, const Backend& backend) {
   const bool is_given = lookup(settings.given, "trace").has_value();
@@ -106,7 +109,7 @@ class Joiner {
 
     const StartupWatch watch(job_->watchdog, settings_.startup_timeout);
     try {
-      take_placement(job_->control.await_welcome());
+      take_placement(*job_->control.await_membership());
       return start_backend();
     } catch (const BackendFailure& failure) {
       job_->watchdog.fail_call(watch.recorder(), Inquiry::Reason::transport, failure.what());
@@ -187,17 +190,17 @@ class Joiner {
                             ? settings_.trace.has_value()
                             : trace_path(settings_, choice_.backend()).has_value();
     Hello hello;
-    hello.meeting = rendezvous_ != nullptr ? rendezvous_->id() : "";
+    hello.rendezvous_id = rendezvous_ != nullptr ? rendezvous_->id() : "";
     hello.token = admission_token(launch_, settings_);
     hello.rank = launch_.rank;
     hello.world_size = launch_.world_size;
-    hello.host = host_name();
+    hello.hostname = host_name();
     hello.launcher_node = launch_.node_rank.value_or(-1);
     hello.launcher_local_rank = launch_.local_rank.value_or(-1);
-    hello.terms = fmt::format("backend={} checks={} force_fallbacks={} trace={} summary={}",
-                              choice_.name() == "auto" ? "auto" : choice_.backend().name,
-                              on_or_off(settings_.checks), on_or_off(settings_.force_fallbacks),
-                              on_or_off(traces), on_or_off(settings_.summary));
+    hello.shared_settings = fmt::format(
+        "backend={} checks={} force_fallbacks={} trace={} summary={}",
+        choice_.name() == "auto" ? "auto" : choice_.backend().name, on_or_off(settings_.checks),
+        on_or_off(settings_.force_fallbacks), on_or_off(traces), on_or_off(settings_.summary));
     hello.backends = choice_.candidates(launch_.starts_mpi);
     hello.cpus = allowed_cpus();
     hello.cpu_quota = cpu_quota();
@@ -211,43 +214,48 @@ class Joiner {
           [this](const std::string& text) { return broadcast_through_mpi(text); },
           instance_ != nullptr);
     }
-    if (launch_.rank != 0)
-      return job_->watchdog.start(search_.connect(*rendezvous_, hello()), launch_.rank);
+    if (launch_.rank != scope_server_rank)
+      return job_->watchdog.start(search_.connect(*rendezvous_, hello()), launch_.rank,
+                                  scope_server_rank);
 
     Fd listener = rendezvous_ != nullptr ? rendezvous_->listen(search_.deadline()) : Fd();
     const Hello greeting = hello();
-    // Other launchers kill the survivors before they can speak, so the cause is printed here. A
+    // Other launchers kill the survivors before they can print, so the cause is printed here. A
     // supervisor of ours reports it itself, and a lone rank has its exception.
     const bool prints = !SupervisorLink::find() && launch_.world_size > 1;
-    job_->server =
-        std::make_unique<Server>(std::move(listener),
-                                 Admission{launch_.world_size, greeting.meeting, greeting.token,
-                                           greeting.terms, settings_.node_timeout},
-                                 [prints](const Failure& failure) {
-                                   if (prints) print_line(failure.message);
-                                 });
+    job_->server = std::make_unique<Server>(
+        std::move(listener),
+        Admission{launch_.world_size, scope_server_rank, greeting.generation,
+                  greeting.rendezvous_id, greeting.token, greeting.shared_settings,
+                  settings_.node_timeout},
+        [prints](const Failure& failure) {
+          if (prints) print_line(failure.message);
+        });
     Fd connection = job_->server->take_own_connection();
     std::string reason;
     send_frame(connection.get(), encode_message(greeting), search_.deadline());
     if (!is_admitted(connection, greeting, "its own server", deadline_in(forever), reason))
       throw Error(reason);
-    job_->watchdog.start(std::move(connection), launch_.rank);
+    job_->watchdog.start(std::move(connection), launch_.rank, scope_server_rank);
   }
 
-  void take_placement(const Welcome& welcome) {
+  void take_placement(const Membership& membership) {
     rendezvous_.reset();
-    Placement placement{.rank = launch_.rank, .nodes = welcome.nodes, .launcher = launch_.launcher};
+    Placement placement{
+        .rank = launch_.rank, .nodes = membership.nodes, .launcher = launch_.launcher};
     const Topology world = Topology::world(placement);
     const int node = world.nodes[world.rank];
-    const bool repeats = std::ranges::count(welcome.nodes_with_repeats, node) != 0;
+    const bool repeats = std::ranges::count(membership.nodes_with_repeated_local_ranks, node) != 0;
     placement.local_rank =
         repeats ? world.local_rank : launch_.local_rank.value_or(world.local_rank);
-    placement.is_oversubscribed = std::ranges::count(welcome.crowded_nodes, node) != 0;
+    placement.is_oversubscribed = std::ranges::count(membership.oversubscribed_nodes, node) != 0;
     // Ranks on the server's node may have reached it over loopback, which the other nodes cannot.
-    placement.address = data_address(settings_, current_environment(), world.node_count == 1,
-                                     node == 0 ? welcome.master_address : search_.local_address());
+    placement.address =
+        data_address(settings_, current_environment(), world.node_count == 1,
+                     node == membership.nodes[membership.server_rank] ? membership.server_address
+                                                                      : search_.local_address());
     job_->placement = std::move(placement);
-    choice_.decide(welcome.backends, welcome.nodes);
+    choice_.decide(membership.backends, membership.nodes);
     choice_.check_shape(world.node_count, world.size());
     job_->backend = choice_.backend();
     if (instance_ == nullptr) job_->backend_settings = choice_.own_settings();

@@ -36,7 +36,7 @@ Fd ServerSearch::connect(Rendezvous& rendezvous, Hello hello) {
       has_gone = is_refused && rendezvous.listens_from_the_start();
       if (is_refused && !server.is_private && !is_loopback(server.host)) reason_ += loopback_hint;
     }
-    hello.meeting = rendezvous.id();
+    hello.rendezvous_id = rendezvous.id();
     if (connection && greet(rendezvous, connection, server, hello)) {
       if (!server.is_private) local_address_ = local_endpoint(connection.get()).host;
       return connection;
@@ -60,7 +60,8 @@ bool ServerSearch::greet(Rendezvous& rendezvous, const Fd& connection, const End
     if (has_answer) break;
     reason_ = "something accepts connections there, but does not answer";
     check_delay(rendezvous);
-    if (rendezvous.locate(deadline_).text() != server.text() || rendezvous.id() != hello.meeting)
+    if (rendezvous.locate(deadline_).text() != server.text() ||
+        rendezvous.id() != hello.rendezvous_id)
       return false;
   }
   return is_admitted(connection, hello, server.text(), deadline_in(attempt_time), reason_);

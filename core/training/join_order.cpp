@@ -16,7 +16,7 @@ std::string join_key(const Communicator& comm) {
 
 bool store_names_this_rank(const Communicator& comm) {
   const StoreClient store(Access::group(comm).job().control);
-  return store.try_get(join_key(comm), server_patience) == std::to_string(comm.get_rank());
+  return store.try_get(join_key(comm), server_answer_timeout) == std::to_string(comm.get_rank());
 }
 
 }  // namespace

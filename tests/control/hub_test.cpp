@@ -34,38 +34,38 @@ class HubTest : public testing::Test, Hub::Output {
     return found;
   }
 
-  static Wait in_call(std::uint64_t number) {
+  static CallWait in_call(std::uint64_t number) {
     return {.group = std::string(world_id), .call = {number, "barrier", "", "a.cpp:1"}};
   }
 
-  void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
+  void send(const std::vector<ConnectionId>& to, const std::string& body) override {
     for (const auto connection : to) sent[connection].push_back(decode_message(body).value());
   }
-  void drop(Hub::Connection connection) override { dropped.push_back(connection); }
+  void drop(ConnectionId connection) override { dropped.push_back(connection); }
   void failed(const Failure& failure) override { failures.push_back(failure); }
   void finished() override {}
 
-  std::map<Hub::Connection, std::vector<Message>> sent;
-  std::vector<Hub::Connection> dropped;
+  std::map<ConnectionId, std::vector<Message>> sent;
+  std::vector<ConnectionId> dropped;
   std::vector<Failure> failures;
   Deadline now{};
-  Hub hub{{3, "", "secret"}, *this};
+  Hub hub{{.world_size = 3, .token = "secret"}, *this};
 };
 
 TEST_F(HubTest, NodesComeFromHostsAndLauncherNumbers) {
-  join(0, {.host = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
-  join(1, {.host = "a", .launcher_node = 1, .backends = {"gloo"}, .cpus = {0}});
-  join(2, {.host = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
-  const Welcome welcome = sent_to<Welcome>(1).at(0);
-  EXPECT_EQ(welcome.nodes, (std::vector{0, 1, 0}));
-  EXPECT_EQ(welcome.crowded_nodes, std::vector{0});
-  EXPECT_EQ(welcome.backends, std::vector<std::string>{"gloo"});
-  EXPECT_EQ(welcome.master_address, "10.0.0.1");
+  join(0, {.hostname = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
+  join(1, {.hostname = "a", .launcher_node = 1, .backends = {"gloo"}, .cpus = {0}});
+  join(2, {.hostname = "a", .launcher_node = 0, .backends = {"nccl", "gloo"}, .cpus = {0}});
+  const Membership membership = sent_to<Welcome>(1).at(0).membership;
+  EXPECT_EQ(membership.nodes, (std::vector{0, 1, 0}));
+  EXPECT_EQ(membership.oversubscribed_nodes, std::vector{0});
+  EXPECT_EQ(membership.backends, std::vector<std::string>{"gloo"});
+  EXPECT_EQ(membership.server_address, "10.0.0.1");
 }
 
-TEST_F(HubTest, ACpuQuotaMakesANodeCrowded) {
+TEST_F(HubTest, ACpuQuotaMakesANodeOversubscribed) {
   for (const int rank : {0, 1, 2}) join(rank, {.cpus = {0, 1, 2, 3}, .cpu_quota = 1.5});
-  EXPECT_EQ(sent_to<Welcome>(0).at(0).crowded_nodes, std::vector{0});
+  EXPECT_EQ(sent_to<Welcome>(0).at(0).membership.oversubscribed_nodes, std::vector{0});
 }
 
 TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
@@ -75,7 +75,7 @@ TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
 }
 
 TEST_F(HubTest, OtherSettingsAreBlamedOnTheirRankThoughItArrivesBeforeRankZero) {
-  join(1, {.terms = "checks=off"});
+  join(1, {.shared_settings = "checks=off"});
   join(0);
   for (const int rank : {0, 1}) {
     const Failure failure = sent_to<Failed>(rank).at(0).failure;
@@ -84,7 +84,7 @@ TEST_F(HubTest, OtherSettingsAreBlamedOnTheirRankThoughItArrivesBeforeRankZero) 
   }
 }
 
-TEST_F(HubTest, AStrangerCannotUseTheStoreOrStay) {
+TEST_F(HubTest, AnUnauthenticatedConnectionCannotUseTheStoreOrStay) {
   join_all();
   tell(0, Set{"key", "value"});
   hub.connected(7, "", false, now);
@@ -92,13 +92,13 @@ TEST_F(HubTest, AStrangerCannotUseTheStoreOrStay) {
   tell(7, Get{1, "key"});
   hub.tick(now + 11s);
   EXPECT_TRUE(sent[7].empty());
-  EXPECT_EQ(dropped, (std::vector<Hub::Connection>{7, 8}));
+  EXPECT_EQ(dropped, (std::vector<ConnectionId>{7, 8}));
   EXPECT_TRUE(failures.empty());
 }
 
-TEST_F(HubTest, RankZeroIsAdmittedHoweverManyStrangersComeBeforeItsHello) {
+TEST_F(HubTest, TheServerRankIsAdmittedHoweverManyConnectionsComeBeforeItsHello) {
   hub.connected_to_own_rank(0);
-  for (int stranger = 10; stranger < 5000; ++stranger) hub.connected(stranger, "", false, now);
+  for (int other = 10; other < 5000; ++other) hub.connected(other, "", false, now);
   hub.out_of_descriptors("too many open files", now + 1s);
   hub.tick(now + 11s);
   join(1);
@@ -140,7 +140,7 @@ TEST_F(HubTest, LeavingFailsOnlyTheCallsThatTheLeaverNeverMade) {
 TEST_F(HubTest, ARankThatAnswersAndLeavesDoesNotEndThePollForTheOthers) {
   join_all();
   for (const int rank : {1, 2}) tell(rank, Close{1, std::string(world_id), 3, 0});
-  tell(2, Inquiry{Inquiry::Reason::timeout, 7, Wait{.kind = Wait::Kind::leave}});
+  tell(2, Inquiry{Inquiry::Reason::timeout, 7, CallWait{.kind = CallKind::leave}});
   tell(1, Status{.poll = 1});
   hub.disconnected(1);
   tell(2, Status{.poll = 1});
@@ -172,10 +172,10 @@ TEST_F(HubTest, AGroupsKeysGoWhenItsLastMemberClosesIt) {
 }
 
 TEST_F(HubTest, AllRanksBehindACutAreNamedThoughOneIsOverdueFirst) {
-  for (const int rank : {0, 1, 2}) join(rank, {.host = "n" + std::to_string(rank)});
-  hub.unheard({{1, 58s}, {2, 59s}});
+  for (const int rank : {0, 1, 2}) join(rank, {.hostname = "n" + std::to_string(rank)});
+  hub.set_silences({{1, 58s}, {2, 59s}});
   EXPECT_TRUE(failures.empty());
-  hub.unheard({{1, 59s}, {2, 60s}});
+  hub.set_silences({{1, 59s}, {2, 60s}});
   EXPECT_THAT(failures.at(0).message,
               HasSubstr("rank 1 and rank 2 have been unreachable for 60 s [host n1, n2]"));
 }
@@ -183,13 +183,13 @@ TEST_F(HubTest, AllRanksBehindACutAreNamedThoughOneIsOverdueFirst) {
 TEST_F(HubTest, ARankThatHasLeftMayBecomeUnreachable) {
   join_all();
   tell(2, Close{1, std::string(world_id), 3, 0});
-  hub.unheard({{2, 60s}});
+  hub.set_silences({{2, 60s}});
   EXPECT_TRUE(failures.empty());
 }
 
 TEST_F(HubTest, ASilentNodeOutranksTheTransportErrorThatItCauses) {
   join_all();
-  hub.unheard({{2, 40s}});
+  hub.set_silences({{2, 40s}});
   tell(0, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "connection timed out"});
   hub.tick(now + 1s);
   EXPECT_THAT(failures.at(0).message, HasSubstr("rank 2 has been unreachable for 40 s"));

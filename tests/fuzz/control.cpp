@@ -60,22 +60,23 @@ class Input {
 };
 
 struct Checker final : Hub::Output {
-  std::set<Hub::Connection> open;
-  std::set<Hub::Connection> gave_token;
+  std::set<ConnectionId> open;
+  std::set<ConnectionId> gave_token;
   int failures = 0;
 
-  void send(const std::vector<Hub::Connection>& to, const std::string& body) override {
+  void send(const std::vector<ConnectionId>& to, const std::string& body) override {
     const auto message = decode_message(body);
     require(message.has_value(), "the server sends only what a rank can read");
     const bool is_for_anyone = std::holds_alternative<Refusal>(*message);
     for (const auto connection : to) {
-      require(is_for_anyone || gave_token.contains(connection), "a stranger learns nothing");
+      require(is_for_anyone || gave_token.contains(connection),
+              "a connection without the token learns nothing");
     }
   }
-  void drop(Hub::Connection connection) override { open.erase(connection); }
+  void drop(ConnectionId connection) override { open.erase(connection); }
   void failed(const Failure& /*failure*/) override {
     require(++failures == 1, "a job fails once");
-    require(!gave_token.empty(), "a stranger cannot fail the job");
+    require(!gave_token.empty(), "a connection without the token cannot fail the job");
   }
   void finished() override {}
 };
@@ -91,12 +92,12 @@ void fuzz(std::string_view input) {
   Checker checker;
   Hub hub({.world_size = world_size, .token = token}, checker);
   Deadline now;
-  std::array<Hub::Connection, 5> slots{};
-  Hub::Connection last = 0;
+  std::array<ConnectionId, 5> slots{};
+  ConnectionId last = 0;
   for (Input events(input); !events.empty();) {
     const int choice = events.byte();
     const int slot = choice % slots.size();
-    Hub::Connection& connection = slots[slot];
+    ConnectionId& connection = slots[slot];
     if (!checker.open.contains(connection)) {
       checker.open.insert(connection = ++last);
       hub.connected(connection, "10.0.0.1", false, now);
@@ -122,7 +123,7 @@ void fuzz(std::string_view input) {
         hub.disconnected(connection);
         break;
       case 4:
-        hub.unheard({{connection, std::chrono::seconds(events.byte())}});
+        hub.set_silences({{connection, std::chrono::seconds(events.byte())}});
         break;
       default:
         deliver(encode_message(events.message(event % std::variant_size_v<Message>)));
