@@ -41,10 +41,7 @@ void accept_interrupts() {
   struct sigaction action{};
   action.sa_handler = [](int /*signal*/) {};
   ::sigaction(interrupt_signal, &action, nullptr);
-  sigset_t only;
-  sigemptyset(&only);
-  sigaddset(&only, interrupt_signal);
-  ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  detail::set_signal_blocked(interrupt_signal, false);
 }
 
 // Returns the relay's end and the worker's. On a pipe the C library holds lines back until it has a
