@@ -29,7 +29,7 @@ class SignalHandlers {
   bool is_restored_ = false;
 };
 
-/// The present handler, SIG_IGN, or SIG_DFL, which it also returns for a number that is no signal.
+/// The signal's present handler, or SIG_IGN or SIG_DFL. An invalid number gives SIG_DFL.
 sighandler_t handler_of(int signal) noexcept;
 
 /// Blocks or unblocks one signal in the calling thread. Returns whether it was blocked before.

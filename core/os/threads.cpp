@@ -95,6 +95,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
+int thread_count() { return static_cast<int>(all_threads().size()); }
+
 bool is_cohort_thread() noexcept { return started_by_cohort; }
 
 BackendThreads::BackendThreads()

@@ -18,6 +18,9 @@ pid_t this_thread_id() noexcept;
 /// Throws an `Error` that names the limit if there can be no more threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
+/// How many threads this process has, or 0 without /proc.
+int thread_count();
+
 /// Whether the calling thread came from `start_thread`.
 bool is_cohort_thread() noexcept;
 

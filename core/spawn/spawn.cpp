@@ -59,11 +59,10 @@ void refuse_unsafe_fork() {
 // their threads by then.
 void warn_of_threads(const Log& log) {
   static std::atomic<bool> warned = false;
-  const auto count_others = [] { return std::ssize(list_threads().all) - 1; };
-  if (warned || count_others() <= 0) return;
+  if (warned || thread_count() <= 1) return;
   // A thread stays listed for a moment after it has been joined.
   std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  const auto others = count_others();
+  const int others = thread_count() - 1;
   if (others <= 0 || warned.exchange(true)) return;
   log.warning(
       fmt::format("forked workers from a process with {} other thread{}, whose locks stay "

@@ -25,7 +25,7 @@ struct WorkerProcess {
   Seconds timeout;
 
   FrameReader input{SIZE_MAX};  ///< A worker checks the size of its result itself.
-  Failure cause{};  ///< What the worker blames if it ends badly. The message is empty if nothing.
+  Failure cause{};              ///< What the worker blames if it ends badly, or an empty message.
   std::optional<std::string> result{};
   std::optional<std::string> lost_output{};
   bool cannot_execute = false;

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <thread>
 
-#include "os/system.hpp"
+#include "os/threads.hpp"
 #include "support/ranks.hpp"
 
 namespace cohort::test {

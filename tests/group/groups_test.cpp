@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "os/system.hpp"
+#include "os/threads.hpp"
 #include "support/ranks.hpp"
 #include "support/resources.hpp"
 

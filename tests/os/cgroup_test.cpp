@@ -3,7 +3,6 @@
 
 #include "os/cgroup.hpp"
 #include "os/memory.hpp"
-#include "os/system.hpp"
 #include "support/command.hpp"
 
 namespace cohort::test {
