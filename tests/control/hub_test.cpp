@@ -74,6 +74,27 @@ TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
   EXPECT_TRUE(failures.empty());
 }
 
+TEST(Messages, ThoseThatTellReleasesApartKeepTheirBytes) {
+  using namespace std::string_literals;
+  const auto hello = decode_message("\0\3\0\0\0the fields of another release"s);
+  EXPECT_EQ(std::get<Hello>(hello.value()).version, 3U);
+  EXPECT_THAT(encode_message(Hello{.version = 7}), ::testing::StartsWith("\0\7\0\0\0"s));
+  EXPECT_EQ(encode_message(Refusal{true, "no"}), "\1\1\2\0\0\0\0\0\0\0no"s);
+}
+
+TEST_F(HubTest, OnlyTheGatherOfResultsMeansThatAFunctionHasReturned) {
+  join_all();
+  const auto report = [&](int rank, const PastCall& call) {
+    tell(rank, Status{.changed = {{std::string(world_id), {call}}}});
+    tell(rank, Inquiry{Inquiry::Reason::mismatch, 0, in_call(1)});
+  };
+  report(0, {1, "run", "", "a.cpp:1"});
+  report(1, {1, "barrier", "", "a.cpp:2"});
+  report(2, {.number = 1, .name = "any name", .gathers_results = true});
+  EXPECT_EQ(failures.at(0).kind, Failure::Kind::left_early);
+  EXPECT_EQ(failures.at(0).rank, 2);
+}
+
 TEST_F(HubTest, OtherSettingsAreBlamedOnTheirRankThoughItArrivesBeforeRankZero) {
   join(1, {.shared_settings = "checks=off"});
   join(0);

@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "control/store_client.hpp"
+#include "health/watchdog.hpp"
 #include "os/frames.hpp"
 
 namespace cohort::detail {
@@ -146,6 +147,23 @@ TEST(ServerRank, IsNamedWhenItHasLeft) {
   EXPECT_THAT([&] { (void)job.ranks[0].store.get("key"); },
               ThrowsMessage<Error>(HasSubstr("rank 1 has left its scope")));
   EXPECT_FALSE(job.ranks[0].failure.is_set());
+}
+
+TEST(ServerRank, IsBlamedByTheWatchdogForACallThatItHasLeftBehind) {
+  LoopbackJob job({"a", "b"}, 1);
+  job.start(1);
+  const Settings settings;
+  Client& client = job.ranks[0].client;
+  Watchdog watchdog(client, settings);
+  Fd connection = job.connect();
+  ASSERT_EQ(job.introduce(connection, job.hello_of(0)), "");
+  watchdog.start(std::move(connection), 0, 1);
+  const StartupWatch watch(watchdog, 120s);
+  job.server.reset();
+  const Failure failure = client.await_failure();
+  client.stop();
+  EXPECT_EQ(failure.rank, 1);
+  EXPECT_EQ(failure.message, "rank 1 left its scope early, so start-up can never finish");
 }
 
 TEST(Generations, OnlyTheServersOwnIsAdmitted) {
