@@ -1,1 +1,1 @@
-cohort_add_test(call_test arguments_test.cpp)
+cohort_add_test(call_test arguments_test.cpp packing_test.cpp)

@@ -3,7 +3,7 @@ set(folder ${PROJECT_BINARY_DIR}/test-plugins)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
 
-cohort_add_test(plugin_test boundary_test.cpp faulty_plugins_test.cpp loading_test.cpp)
+cohort_add_test(plugin_test boundary_test.cpp faulty_plugins_test.cpp forced_exit_test.cpp loading_test.cpp)
 # A backend in it hides virtual functions on purpose, which g++ reports out of a pragma's reach.
 target_compile_options(plugin_test PRIVATE -Wno-overloaded-virtual)
 

@@ -1,0 +1,52 @@
+// Which buffers share a call.
+#include "call/packing.hpp"
+
+#include "support/ranks.hpp"
+
+namespace cohort::test {
+namespace {
+
+using detail::PackCopies;
+using testing::Each;
+using testing::ElementsAre;
+
+TEST(Packing, FillsOnePackForEachKindUntilItWouldOverflow) {
+  detail::Packer<char> packer(10, 4);
+  const std::vector packs{packer.add('a', 4),  packer.add('b', 6), packer.add('a', 1),
+                          packer.add_alone(),  packer.add('b', 4), packer.add('a', 9),
+                          packer.add('b', 11), packer.add('b', 1)};
+  EXPECT_THAT(packs, ElementsAre(0, 1, 2, 3, 1, 2, 4, 5));
+}
+
+TEST(Packing, CopiesSmallBuffersAndPassesLargeOnesAsTheyAre) {
+  std::vector<std::uint8_t> first(3, 1), large(detail::copied_pack_bytes, 2), last(5, 3);
+  detail::Scratch scratch;
+  std::vector<std::size_t> sizes;
+  detail::for_each_pack(std::vector<Buffer>{first, large, last}, scratch, PackCopies::both,
+                        [&](const Buffer& pack) {
+                          sizes.push_back(pack.size_bytes());
+                          EXPECT_EQ(pack.data() == large.data(), pack.count() == large.size());
+                          auto* bytes = static_cast<std::uint8_t*>(pack.data());
+                          for (std::uint8_t& byte : std::span(bytes, pack.count())) byte *= 10;
+                        });
+  EXPECT_THAT(sizes, ElementsAre(8, large.size()));
+  EXPECT_THAT(first, Each(10));
+  EXPECT_THAT(large, Each(20));
+  EXPECT_THAT(last, Each(30));
+}
+
+TEST(Packing, KeepsEveryCopiedPackWithinItsCapacity) {
+  constexpr std::size_t size = 1000;
+  constexpr std::size_t per_pack = detail::copied_pack_bytes / size;
+  std::vector<std::uint8_t> memory(size * (per_pack + 1));
+  std::vector<Buffer> buffers;
+  for (std::size_t i = 0; i <= per_pack; ++i) buffers.emplace_back(&memory[i * size], size);
+  detail::Scratch scratch;
+  std::vector<std::size_t> sizes;
+  detail::for_each_pack(buffers, scratch, PackCopies::in,
+                        [&](const Buffer& pack) { sizes.push_back(pack.size_bytes()); });
+  EXPECT_THAT(sizes, ElementsAre(per_pack * size, size));
+}
+
+}  // namespace
+}  // namespace cohort::test
