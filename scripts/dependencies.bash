@@ -12,6 +12,8 @@ debian_packages() {
   [[ $1 != test ]] || return 0
   echo slurmctld slurmd slurm-client munge mpich libmpich-dev clang-19 clang-format-19 \
     libclang-rt-19-dev shellcheck git file dpkg-dev g++-aarch64-linux-gnu qemu-user
+  # Only release 1.0 needs it, which check-compatibility builds.
+  echo libasio-dev
 }
 
 # conda and micromamba are often shell functions, which leave their programs' paths in variables.
