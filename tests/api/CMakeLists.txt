@@ -8,6 +8,7 @@ foreach(case operations refusals failures joining)
 endforeach()
 
 if(TARGET hello_c)
+  add_dependencies(c_api_test hello_c)
   add_test(NAME CApi.example COMMAND hello_c shm)
   set_tests_properties(CApi.example PROPERTIES
     TIMEOUT 60 LABELS api PASS_REGULAR_EXPRESSION "^the sum over 3 ranks is 6\n$")
