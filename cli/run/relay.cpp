@@ -84,7 +84,7 @@ void Relay::start(detail::Supervisor& supervisor) {
   supervisor.watch(main_end_.get(), [this, &supervisor] {
     const auto message =
         detail::receive_frame(main_end_.get(), longest_line, detail::deadline_in(detail::forever));
-    supervisor.fail(-1, message.value());
+    is_first_cause_ = supervisor.fail(-1, message.value());
     return false;
   });
 }
@@ -99,6 +99,7 @@ std::optional<Relay::Loss> Relay::finish(Seconds grace) {
     ::pthread_kill(thread_.native_handle(), interrupt_signal);
   }
   thread_.join();
+  if (loss_) loss_->is_cause = is_first_cause_ && has_ended_job_with_first_loss_;
   return loss_;
 }
 
@@ -209,7 +210,7 @@ void Relay::write_logs(Stream& stream, std::string_view bytes) {
     if (!log->file || write_all(log->file.get(), bytes)) continue;
     const int error = errno;
     log->file.reset();
-    note_loss(stream, detail::quote(log->path), error);
+    note_loss(stream, -1, detail::quote(log->path), error);
   }
 }
 
@@ -221,23 +222,29 @@ void Relay::write_sink(Stream& stream, std::string_view lines) {
   for (Stream& other : streams_) {
     if (other.sink == sink && error == ETIMEDOUT) other.sink = -1;
   }
-  note_loss(stream, sink == STDOUT_FILENO ? "standard output" : "standard error", error);
+  note_loss(stream, sink, sink == STDOUT_FILENO ? "standard output" : "standard error", error);
   // Unless a log still wants its output, the worker gets the broken pipe as it would without a
   // relay.
   if (error == EPIPE && stream.logs.empty()) stream.source.reset();
 }
 
-void Relay::note_loss(const Stream& stream, const std::string& destination, int error) {
+void Relay::note_loss(const Stream& stream, int sink, const std::string& destination, int error) {
   const std::string message = fmt::format(
       "cannot write the workers' output to {}: {}", destination,
       error == ETIMEDOUT ? "its reader has stalled" : std::generic_category().message(error));
   const bool is_first = !loss_;
-  if (is_first) loss_ = {message, error == EPIPE ? 128 + SIGPIPE : 1};
+  if (is_first) {
+    loss_ = {message, error == EPIPE ? 128 + SIGPIPE : 1};
+    first_sink_and_error_ = {sink, error};
+  }
   if (error == ETIMEDOUT || (error == EPIPE && stream.logs.empty())) return;
   const auto works = [](const Log* log) { return log->file.get() >= 0; };
   if (stream.sink >= 0 || std::ranges::any_of(stream.logs, works)) {
     if (is_first) detail::print_line("warning: " + message);
   } else if (!std::exchange(has_ended_job_, true)) {
+    // Streams share their sink, so several may meet the same loss.
+    has_ended_job_with_first_loss_ =
+        is_first || (sink >= 0 && first_sink_and_error_ == std::pair(sink, error));
     detail::send_frame(thread_end_.get(), message, detail::deadline_in(detail::forever));
   }
 }

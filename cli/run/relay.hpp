@@ -34,6 +34,7 @@ class Relay {
   struct Loss {
     std::string message;
     int exit_status;
+    bool is_cause = false;  ///< Whether the job's outcome gives this loss as its failure.
   };
 
   Relay();
@@ -75,7 +76,7 @@ class Relay {
   bool write_all(int fd, std::string_view bytes);
   void write_logs(Stream& stream, std::string_view bytes);
   void write_sink(Stream& stream, std::string_view lines);
-  void note_loss(const Stream& stream, const std::string& destination, int error);
+  void note_loss(const Stream& stream, int sink, const std::string& destination, int error);
 
   std::map<std::filesystem::path, Log> logs_;
   std::vector<Stream> streams_;
@@ -84,7 +85,10 @@ class Relay {
   detail::Fd main_end_;
   detail::Fd thread_end_;
   std::optional<Loss> loss_;
+  std::pair<int, int> first_sink_and_error_;  ///< Of `loss_`. The sink is -1 for a log.
   bool has_ended_job_ = false;
+  bool has_ended_job_with_first_loss_ = false;
+  bool is_first_cause_ = false;  ///< Whether the job had not failed before the relay ended it.
   std::atomic<bool> made_progress_ = false;
   std::atomic<bool> gives_up_ = false;
   std::thread thread_;

@@ -60,15 +60,15 @@ JobOutcome run_once(const NodeJob& job) {
   std::optional<Relay> relay;
   if (job.output.needs_relay()) relay.emplace();
   JobOutcome outcome = supervise(job, relay);
-  const auto loss =
-      relay ? relay->finish(timeout_for_readers(outcome, job.settings)) : std::nullopt;
+  auto loss = relay ? relay->finish(timeout_for_readers(outcome, job.settings)) : std::nullopt;
   if (!loss) return outcome;
   if (!outcome.failure) {
     outcome.failure = Failure{.message = loss->message};
     outcome.exit_status = loss->exit_status;
+    loss->is_cause = true;
   }
-  const bool is_given_as_cause = outcome.signal == 0 && outcome.failure->message == loss->message;
-  if (!is_given_as_cause) print_if_read(loss->message, Seconds(0));
+  // The job's failure is printed later, unless a signal has ended the job.
+  if (outcome.signal != 0 || !loss->is_cause) print_if_read(loss->message, Seconds(0));
   return outcome;
 }
 
