@@ -12,7 +12,7 @@
 #include "launch/rendezvous.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "settings/misspelt.hpp"
+#include "settings/settings.hpp"
 
 namespace cohort::cli {
 namespace {

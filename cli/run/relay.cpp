@@ -16,7 +16,7 @@
 
 #include "cohort/error.hpp"
 #include "os/frames.hpp"
-#include "os/log.hpp"
+#include "os/printing.hpp"
 #include "os/signals.hpp"
 #include "os/socket.hpp"
 #include "os/stopwatch.hpp"

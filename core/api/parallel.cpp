@@ -11,7 +11,7 @@
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
 #include "scope/spawner.hpp"
-#include "settings/misspelt.hpp"
+#include "settings/settings.hpp"
 
 namespace cohort {
 namespace {

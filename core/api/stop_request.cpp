@@ -26,7 +26,7 @@ struct StopRequest::State {
 
 StopRequest::StopRequest(const std::vector<int>& signals) : state_(std::make_unique<State>()) {
   for (const int signal : signals) {
-    state_->handlers.install(signal, [](int /*signal*/) { requested = true; });
+    state_->handlers.install(signal, [](int, siginfo_t*, void*) { requested = true; });
   }
 }
 

@@ -14,7 +14,7 @@
 #include "control/messages.hpp"
 #include "os/frames.hpp"
 #include "os/keepalive.hpp"
-#include "os/log.hpp"
+#include "os/printing.hpp"
 #include "os/socket.hpp"
 
 namespace cohort::detail {

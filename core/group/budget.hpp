@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "os/memory.hpp"
+#include "os/capacity.hpp"
 
 namespace cohort::detail {
 

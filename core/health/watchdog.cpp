@@ -7,7 +7,7 @@
 
 #include "control/report.hpp"
 #include "os/forced_exit.hpp"
-#include "os/thread_survey.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 namespace {

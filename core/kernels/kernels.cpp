@@ -182,8 +182,7 @@ HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::
 }
 
 template <class T, Op op>
-HWY_NOINLINE void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count,
-                                Scaling scaling) {
+void reduce_as(Outputs outputs, Inputs inputs, std::size_t count, Scaling scaling) {
   const hn::ScalableTag<Wide<T>> whole;
   const hn::CappedTag<Wide<T>, 1> single;
   std::size_t done = 0;
@@ -194,32 +193,18 @@ HWY_NOINLINE void reduce_floats(Outputs outputs, Inputs inputs, std::size_t coun
   reduce_vectors<T, op, 1>(single, outputs, inputs, done, count, scaling);
 }
 
+// By operator. An average is a sum with a `Scaling`.
 template <class T>
-void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, Op op, Scaling scaling) {
-  switch (op) {
-    case Op::product:
-      return reduce_floats<T, Op::product>(outputs, inputs, count, scaling);
-    case Op::min:
-      return reduce_floats<T, Op::min>(outputs, inputs, count, scaling);
-    case Op::max:
-      return reduce_floats<T, Op::max>(outputs, inputs, count, scaling);
-    default:
-      return reduce_floats<T, Op::sum>(outputs, inputs, count, scaling);
-  }
-}
+constexpr std::array float_kernels{reduce_as<T, Op::sum>, reduce_as<T, Op::sum>,
+                                   reduce_as<T, Op::product>, reduce_as<T, Op::min>,
+                                   reduce_as<T, Op::max>};
 
 void reduce_floats(Outputs outputs, Inputs inputs, std::size_t count, DataType type, Op op,
                    Scaling scaling) {
-  switch (type) {
-    case DataType::float16:
-      return reduce_floats<float16>(outputs, inputs, count, op, scaling);
-    case DataType::bfloat16:
-      return reduce_floats<bfloat16>(outputs, inputs, count, op, scaling);
-    case DataType::float32:
-      return reduce_floats<float>(outputs, inputs, count, op, scaling);
-    default:
-      return reduce_floats<double>(outputs, inputs, count, op, scaling);
-  }
+  static constexpr std::array table{float_kernels<float16>, float_kernels<bfloat16>,
+                                    float_kernels<float>, float_kernels<double>};
+  const auto& by_op = table.at(static_cast<std::size_t>(type) - COHORT_FLOAT16);
+  by_op.at(static_cast<std::size_t>(op))(outputs, inputs, count, scaling);
 }
 
 // The integer loops are left to the compiler's vectoriser, since Highway 1.0 cannot multiply lanes

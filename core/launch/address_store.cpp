@@ -32,31 +32,13 @@ class TorchrunStore final : public AddressStore {
   explicit TorchrunStore(const Endpoint& server)
       : AddressStore("torchrun's store at " + server.text()), server_(server) {}
 
-  bool write(const std::string& text, Deadline deadline, std::string& reason) override {
-    // SET has no reply; reading the value back shows that it has arrived.
-    return exchange(set + blob(key) + blob(text), deadline, reason) == text;
-  }
-
-  std::optional<std::string> read(Deadline deadline, std::string& reason) override {
-    return exchange("", deadline, reason);
-  }
-
- private:
-  static constexpr char validate = 0;
-  static constexpr char set = 1;
-  static constexpr char compare_set = 2;
-  static constexpr std::uint32_t magic = 0x3C85F7CE;
-  static constexpr std::string_view key = "/cohort/address";
-
-  static std::string blob(std::string_view text) {
-    return bytes_of<std::uint64_t>(text.size()).append(text);
-  }
-
-  // Sends `request`, and then asks for the key's value. GET would do on the libuv server, but the
-  // older one drops a client that GETs a missing key. A COMPARE_SET that cannot match changes
+  // SET has no reply, so the key's value is always asked for. GET would do on the libuv server, but
+  // the older one drops a client that GETs a missing key. A COMPARE_SET that cannot match changes
   // nothing, and answers with the value or, if there is none, with what was expected.
-  std::optional<std::string> exchange(std::string request, Deadline deadline, std::string& reason) {
+  std::optional<std::string> exchange(const std::string& text, Deadline deadline,
+                                      std::string& reason) override {
     constexpr std::string_view absent = "-";
+    std::string request = text.empty() ? "" : set + blob(key) + blob(text);
     if (!connection_) {
       connection_ = try_connect(server_, deadline, reason);
       if (!connection_) return std::nullopt;
@@ -78,6 +60,17 @@ class TorchrunStore final : public AddressStore {
     return std::nullopt;
   }
 
+ private:
+  static constexpr char validate = 0;
+  static constexpr char set = 1;
+  static constexpr char compare_set = 2;
+  static constexpr std::uint32_t magic = 0x3C85F7CE;
+  static constexpr std::string_view key = "/cohort/address";
+
+  static std::string blob(std::string_view text) {
+    return bytes_of<std::uint64_t>(text.size()).append(text);
+  }
+
   Endpoint server_;
   Fd connection_;
 };
@@ -87,22 +80,14 @@ class HorovodStore final : public AddressStore {
   explicit HorovodStore(const Endpoint& server)
       : AddressStore("horovodrun's store at " + server.text()), server_(server) {}
 
-  bool write(const std::string& text, Deadline deadline, std::string& reason) override {
-    return exchange("PUT", text, deadline, reason).has_value();
-  }
-
-  std::optional<std::string> read(Deadline deadline, std::string& reason) override {
-    return exchange("GET", "", deadline, reason);
-  }
-
- private:
   // In HTTP/1.0 the reply ends where the connection does.
-  std::optional<std::string> exchange(const char* verb, const std::string& body, Deadline deadline,
-                                      std::string& reason) const {
+  std::optional<std::string> exchange(const std::string& text, Deadline deadline,
+                                      std::string& reason) override {
     const Fd connection = try_connect(server_, deadline, reason);
     if (!connection) return std::nullopt;
-    const std::string request = fmt::format(
-        "{} /cohort/address HTTP/1.0\r\nContent-Length: {}\r\n\r\n{}", verb, body.size(), body);
+    const std::string request =
+        fmt::format("{} /cohort/address HTTP/1.0\r\nContent-Length: {}\r\n\r\n{}",
+                    text.empty() ? "GET" : "PUT", text.size(), text);
     std::string reply(2 * longest_address, '\0');
     std::size_t size = 0;
     bool open = send_all(connection.get(), request, deadline);
@@ -117,13 +102,14 @@ class HorovodStore final : public AddressStore {
     if (open || blank == std::string::npos || head.size() < 2) {
       reason = "it does not answer in HTTP";
     } else if (head[1] == "200") {
-      return reply.substr(blank + 4);
+      return text.empty() ? reply.substr(blank + 4) : text;
     } else {
       reason = head[1] == "404" ? not_written : "it answers with status " + quote(head[1]);
     }
     return std::nullopt;
   }
 
+ private:
   Endpoint server_;
 };
 
@@ -134,10 +120,12 @@ class SharedFile final : public AddressStore {
 
   ~SharedFile() override {
     std::string ignored;
-    if (!written_.empty() && SharedFile::read({}, ignored) == written_) ::unlink(path_.c_str());
+    if (!written_.empty() && read(ignored) == written_) ::unlink(path_.c_str());
   }
 
-  bool write(const std::string& text, Deadline /*deadline*/, std::string& /*reason*/) override {
+  std::optional<std::string> exchange(const std::string& text, Deadline /*deadline*/,
+                                      std::string& reason) override {
+    if (text.empty()) return read(reason);
     check_replaceable();
     // After a rename, readers see either all of the text or none, on NFS too.
     const std::string draft = fmt::format("{}.{}", path_, random_token().substr(0, 8));
@@ -147,13 +135,13 @@ class SharedFile final : public AddressStore {
       const int error = errno;
       ::unlink(draft.c_str());
       errno = error;
-      throw_errno("cannot write " + name());
+      throw_errno("cannot write " + name);
     }
-    written_ = text;
-    return true;
+    return written_ = text;
   }
 
-  std::optional<std::string> read(Deadline /*deadline*/, std::string& reason) override {
+ private:
+  std::optional<std::string> read(std::string& reason) const {
     const Fd file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     std::string text(longest_address, '\0');
     const ssize_t size = file ? ::read(file.get(), text.data(), text.size()) : -1;
@@ -165,7 +153,6 @@ class SharedFile final : public AddressStore {
     return text;
   }
 
- private:
   // An earlier job of cohort or PyTorch leaves a small plain file. Anything else may be valuable.
   void check_replaceable() const {
     constexpr off_t largest_leftover = 1 << 20;

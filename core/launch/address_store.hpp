@@ -10,24 +10,18 @@
 
 namespace cohort::detail {
 
-/// Holds one short text. Each call makes one attempt. If a later attempt may succeed, it returns
-/// false or nothing and sets `reason`; if none can, it throws `Error`.
+/// Holds one short text.
 class AddressStore {
  public:
-  explicit AddressStore(std::string name) : name_(std::move(name)) {}
-  AddressStore(const AddressStore&) = delete;
-  AddressStore& operator=(const AddressStore&) = delete;
+  explicit AddressStore(std::string name) : name(std::move(name)) {}
   virtual ~AddressStore() = default;
 
-  /// Replaces the text.
-  virtual bool write(const std::string& text, Deadline deadline, std::string& reason) = 0;
-  virtual std::optional<std::string> read(Deadline deadline, std::string& reason) = 0;
+  /// Stores `text` unless it is empty, and returns what the store then holds. It makes one attempt.
+  /// If a later one may succeed, it returns nothing and sets `reason`; if none can, it throws.
+  virtual std::optional<std::string> exchange(const std::string& text, Deadline deadline,
+                                              std::string& reason) = 0;
 
-  /// For messages, such as "torchrun's store at n1:29500".
-  [[nodiscard]] const std::string& name() const { return name_; }
-
- private:
-  std::string name_;
+  const std::string name;  ///< For messages, such as "torchrun's store at n1:29500".
 };
 
 /// A client of PyTorch's TCPStore, release 2.2 or later.

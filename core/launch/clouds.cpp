@@ -1,5 +1,6 @@
-#include "launch/clouds.hpp"
-
+// Reads the variables of the services that start one process on each node. Each `complete` function
+// sets `world_size` to the number of nodes and `rank` to this node's number, with the master as
+// node 0, or throws an `Error` that names a bad variable.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -28,6 +29,7 @@ void set_node(const Hosts& hosts, std::size_t index, const char* source, Launch&
 
 }  // namespace
 
+// A pod that is meant to run one process becomes a rank. One that is meant for more cannot join.
 void complete_kubeflow(const Variables& variables, Launch& launch) {
   const NodeRange range = parse_node_range("PET_NNODES", variables.text("PET_NNODES"));
   launch.world_size = range.most;
@@ -64,6 +66,7 @@ void complete_sagemaker(const Variables& variables, Launch& launch) {
   set_node(hosts, own - hosts.begin(), "SM_HOSTS", launch);
 }
 
+// AWS Batch does not tell the main node its own address, so `master_addr` stays unset there.
 void complete_aws_batch(const Variables& variables, Launch& launch) {
   const int size = launch.world_size;
   const int main = variables.number("AWS_BATCH_JOB_MAIN_NODE_INDEX", 0, size - 1).value_or(0);
@@ -78,6 +81,7 @@ void complete_skypilot(const Variables& variables, Launch& launch) {
   launch.master_addr = parse_address("the first line of SKYPILOT_NODE_IPS", first).host;
 }
 
+// Whether CLUSTER_SPEC is some other program's variable.
 bool lacks_a_cluster(const Variables& variables) {
   return variables.text("CLUSTER_SPEC").find("\"cluster\"") == std::string::npos;
 }

@@ -28,7 +28,7 @@ bool has_started_us(const Launcher& launcher, const Variables& variables, Launch
 
 // The innermost launcher of this kind, or null.
 const Launcher* find_launcher(const Variables& variables, Launcher::Starts kind) {
-  for (const Launcher& launcher : launchers()) {
+  for (const Launcher& launcher : launchers) {
     if (has_started_us(launcher, variables, kind)) return &launcher;
   }
   return nullptr;
@@ -39,7 +39,7 @@ Launch read_torchrun_or_cohort(const Environment& environment) {
   const bool is_own = variables.text(run_id_variable) == variables.text("TORCHELASTIC_RUN_ID");
   const Launcher* inner = is_own ? find_launcher(variables, Launcher::Starts::ranks) : nullptr;
   if (inner == nullptr) {
-    Launch launch = torchrun_launcher().read(variables);
+    Launch launch = torchrun_launcher.read(variables);
     if (is_own) launch.launcher = "cohort";
     launch.reason = fmt::format("{} is set", is_own ? run_id_variable : "TORCHELASTIC_RUN_ID");
     launch.port_is_chosen = false;
@@ -56,13 +56,6 @@ bool has_rank_and_size(const Variables& variables) {
   return variables.has("RANK") && variables.has("WORLD_SIZE");
 }
 
-std::string describe_conflict(const Variables& variables, const Launcher& launcher,
-                              const Launch& launch) {
-  return fmt::format("{} and {}, but {} ({}) made this rank {}{}", variables.phrase("RANK"),
-                     variables.phrase("WORLD_SIZE"), launch.launcher, launcher.rank, launch.rank,
-                     launch.knows_size ? fmt::format(" of {}", launch.world_size) : "");
-}
-
 [[noreturn]] void refuse_leftovers(const std::string& conflict) {
   throw Error(conflict + "; RANK and WORLD_SIZE are left over from outside the job, so unset them");
 }
@@ -73,7 +66,10 @@ std::string describe_conflict(const Variables& variables, const Launcher& launch
 Launch read_unless_overruled(const Variables& variables, const Launcher& launcher) {
   Launch launch = launcher.read(variables);
   if (!has_rank_and_size(variables)) return launch;
-  const std::string conflict = describe_conflict(variables, launcher, launch);
+  const std::string conflict =
+      fmt::format("{} and {}, but {} ({}) made this rank {}{}", variables.phrase("RANK"),
+                  variables.phrase("WORLD_SIZE"), launch.launcher, launcher.rank, launch.rank,
+                  launch.knows_size ? fmt::format(" of {}", launch.world_size) : "");
   const auto size = variables.integer("WORLD_SIZE");
   if (launch.knows_size && !(size > launch.world_size)) {
     if (size != launch.world_size || variables.integer("RANK") != launch.rank) {
@@ -82,7 +78,7 @@ Launch read_unless_overruled(const Variables& variables, const Launcher& launche
     return launch;
   }
 
-  Launch plain = plain_launcher().read(variables);
+  Launch plain = plain_launcher.read(variables);
   plain.reason = conflict;
   // Whatever starts workers on a node gives them local ranks, and numbers them in the tasks' order.
   const int each =
@@ -108,7 +104,7 @@ std::optional<std::string> find_stray_variable(const Variables& variables) {
   // Each variable, with the value that it has in a job of one rank.
   std::vector<std::pair<const char*, int>> of_one_rank{
       {"LOCAL_RANK", 0}, {"LOCAL_WORLD_SIZE", 1}, {"GROUP_RANK", 0}, {"NODE_RANK", 0}};
-  for (const Launcher& row : launchers()) {
+  for (const Launcher& row : launchers) {
     of_one_rank.insert(of_one_rank.end(),
                        {{row.rank, 0}, {row.local_rank, 0}, {row.local_size, 1}});
   }
@@ -168,7 +164,7 @@ Launch recheck_job_of_one(const Variables& variables, Launch launch) {
       launch.launcher == "env") {
     return launch;
   }
-  for (const Launcher& other : launchers()) {
+  for (const Launcher& other : launchers) {
     if (!has_started_us(other, variables, Launcher::Starts::ranks)) continue;
     const auto size = variables.integer(other.size);
     if (!(size > 1 || variables.integer(other.rank) > 0 || variables.integer(other.local_size) > 1))
@@ -185,7 +181,7 @@ Launch recheck_job_of_one(const Variables& variables, Launch launch) {
 
 Launch read_innermost(const Environment& environment, const std::optional<Launch>& nodes) {
   const Variables variables(environment);
-  if (torchrun_launcher().applies(variables)) {
+  if (torchrun_launcher.applies(variables)) {
     return recheck_job_of_one(variables, read_torchrun_or_cohort(environment));
   }
   if (const Launcher* launcher = find_launcher(variables, Launcher::Starts::ranks)) {
@@ -195,7 +191,7 @@ Launch read_innermost(const Environment& environment, const std::optional<Launch
   // anyway.
   if (has_rank_and_size(variables) || variables.get("RANK").value_or("0") != "0" ||
       variables.get("WORLD_SIZE").value_or("1") != "1") {
-    return plain_launcher().read(variables);
+    return plain_launcher.read(variables);
   }
   if (nodes && (nodes->world_size > 1 || nodes->join_error) && !variables.has("WORLD_SIZE"))
     return *nodes;
@@ -270,7 +266,7 @@ Environment worker_environment(const NodePlan& plan, int local_rank, const Envir
   const std::string run = plan.job_id.empty() ? "none" : plan.job_id;
   const Variables variables(outer);
   std::vector<std::string> outer_launchers;
-  for (const Launcher& launcher : launchers()) {
+  for (const Launcher& launcher : launchers) {
     if (launcher.applies(variables)) outer_launchers.push_back(launcher.fingerprint(variables));
   }
   Environment environment{

@@ -6,8 +6,6 @@
 #include <array>
 
 #include "cohort/error.hpp"
-#include "launch/clouds.hpp"
-#include "launch/slurm.hpp"
 #include "os/address.hpp"
 
 namespace cohort::detail {
@@ -63,15 +61,73 @@ bool is_mpi_singleton(const Variables& variables) {
           variables.text("PMIX_NAMESPACE").starts_with("singleton"));
 }
 
+std::string advice_to_pass(const Launcher& row, const char* name, const char* value) {
+  if (*row.pass_flag == '\0') return "";
+  return " (" + fmt::format(fmt::runtime(row.pass_flag), name, value) + ")";
+}
+
+void read_ranks(const Launcher& row, const Variables& variables, Launch& launch) {
+  // The user can supply the size that a launcher does not give.
+  const bool borrows_size =
+      *row.size == '\0' && variables.has("WORLD_SIZE") &&
+      (!variables.has("RANK") || variables.get("RANK") == variables.get(row.rank));
+  const char* size = borrows_size ? "WORLD_SIZE" : row.size;
+  launch.knows_size = *size != '\0';
+  for (const auto& [missing, other] : {std::pair(row.rank, size), std::pair(size, row.rank)}) {
+    if (!launch.knows_size || variables.has(missing)) continue;
+    throw Error(fmt::format("{} is not set, and {}; set both or neither", missing,
+                            variables.phrase(other)));
+  }
+  launch.reason = launch.knows_size ? fmt::format("{} and {} are set", row.rank, size)
+                                    : fmt::format("{} is set", row.rank);
+  const int most = variables.number(size, 1, rank_limit).value_or(rank_limit);
+  launch.rank = variables.number(row.rank, 0, rank_limit - 1).value_or(0);
+  if (launch.rank >= most) {
+    throw Error(fmt::format("{} is {}, but must be below {}, which is {}", row.rank, launch.rank,
+                            size, most));
+  }
+  launch.local_size = variables.number(row.local_size, 1, most);
+  launch.local_rank = variables.number(row.local_rank, 0, launch.local_size.value_or(most) - 1);
+  launch.nnodes = variables.number(row.nnodes, 1, most);
+  launch.node_rank = variables.number(row.node_rank, 0, launch.nnodes.value_or(rank_limit) - 1);
+  if (launch.nnodes == 1 && launch.knows_size && !launch.local_size) launch.local_size = most;
+  launch.world_size = most;
+  if (launch.knows_size) return;
+  launch.world_size =
+      std::max({launch.rank + 1, launch.local_rank.value_or(0) + 1, launch.local_size.value_or(1)});
+  launch.join_error = fmt::format(
+      "{}, but the launcher does not say how many ranks there are; set WORLD_SIZE on all ranks{}, "
+      "or use the backend \"mpi\", built for the launcher's MPI",
+      variables.phrase(row.rank), advice_to_pass(row, "WORLD_SIZE", "N"));
+}
+
+// A service's one process on a node is meant to start that node's ranks. It may join as a rank
+// itself only if `complete` has said so, by setting `local_size` to 1.
+void mark_as_node(const Launcher& row, const Variables& variables, Launch& launch) {
+  launch.is_per_node = true;
+  launch.nnodes = launch.world_size;
+  if (launch.local_size == 1 || launch.join_error) return;
+  launch.node_rank = launch.rank;
+  launch.local_rank = 0;
+  launch.local_size = 1;
+  if (launch.world_size == 1) return;
+  launch.join_error = fmt::format(
+      "{}, so this is node {} of {}, but nothing has started its ranks; put `cohort run --` before "
+      "the command. To run alone, set WORLD_SIZE=1",
+      variables.phrase(row.marker), launch.rank, launch.world_size);
+}
+
+}  // namespace
+
 // docs/support.md has the same table in words.
 // clang-format off
-constexpr Launcher torchrun_row{
+constexpr Launcher torchrun_launcher{
     .name = "torchrun", .marker = "TORCHELASTIC_RUN_ID",
     .rank = "RANK", .size = "WORLD_SIZE", .local_rank = "LOCAL_RANK",
     .local_size = "LOCAL_WORLD_SIZE", .node_rank = "GROUP_RANK", .nnodes = "GROUP_WORLD_SIZE",
     .job = "TORCHELASTIC_RUN_ID", .complete = complete_torchrun};
 
-constexpr Launcher plain_row{
+constexpr Launcher plain_launcher{
     .name = "env",
     .rank = "RANK", .size = "WORLD_SIZE", .local_rank = "LOCAL_RANK",
     .local_size = "LOCAL_WORLD_SIZE", .node_rank = "GROUP_RANK", .complete = complete_plain};
@@ -157,63 +213,7 @@ constexpr std::array launcher_rows{
 };
 // clang-format on
 
-std::string advice_to_pass(const Launcher& row, const char* name, const char* value) {
-  if (*row.pass_flag == '\0') return "";
-  return " (" + fmt::format(fmt::runtime(row.pass_flag), name, value) + ")";
-}
-
-void read_ranks(const Launcher& row, const Variables& variables, Launch& launch) {
-  // The user can supply the size that a launcher does not give.
-  const bool borrows_size =
-      *row.size == '\0' && variables.has("WORLD_SIZE") &&
-      (!variables.has("RANK") || variables.get("RANK") == variables.get(row.rank));
-  const char* size = borrows_size ? "WORLD_SIZE" : row.size;
-  launch.knows_size = *size != '\0';
-  for (const auto& [missing, other] : {std::pair(row.rank, size), std::pair(size, row.rank)}) {
-    if (!launch.knows_size || variables.has(missing)) continue;
-    throw Error(fmt::format("{} is not set, and {}; set both or neither", missing,
-                            variables.phrase(other)));
-  }
-  launch.reason = launch.knows_size ? fmt::format("{} and {} are set", row.rank, size)
-                                    : fmt::format("{} is set", row.rank);
-  const int most = variables.number(size, 1, rank_limit).value_or(rank_limit);
-  launch.rank = variables.number(row.rank, 0, rank_limit - 1).value_or(0);
-  if (launch.rank >= most) {
-    throw Error(fmt::format("{} is {}, but must be below {}, which is {}", row.rank, launch.rank,
-                            size, most));
-  }
-  launch.local_size = variables.number(row.local_size, 1, most);
-  launch.local_rank = variables.number(row.local_rank, 0, launch.local_size.value_or(most) - 1);
-  launch.nnodes = variables.number(row.nnodes, 1, most);
-  launch.node_rank = variables.number(row.node_rank, 0, launch.nnodes.value_or(rank_limit) - 1);
-  if (launch.nnodes == 1 && launch.knows_size && !launch.local_size) launch.local_size = most;
-  launch.world_size = most;
-  if (launch.knows_size) return;
-  launch.world_size =
-      std::max({launch.rank + 1, launch.local_rank.value_or(0) + 1, launch.local_size.value_or(1)});
-  launch.join_error = fmt::format(
-      "{}, but the launcher does not say how many ranks there are; set WORLD_SIZE on all ranks{}, "
-      "or use the backend \"mpi\", built for the launcher's MPI",
-      variables.phrase(row.rank), advice_to_pass(row, "WORLD_SIZE", "N"));
-}
-
-// A service's one process on a node is meant to start that node's ranks. It may join as a rank
-// itself only if `complete` has said so, by setting `local_size` to 1.
-void mark_as_node(const Launcher& row, const Variables& variables, Launch& launch) {
-  launch.is_per_node = true;
-  launch.nnodes = launch.world_size;
-  if (launch.local_size == 1 || launch.join_error) return;
-  launch.node_rank = launch.rank;
-  launch.local_rank = 0;
-  launch.local_size = 1;
-  if (launch.world_size == 1) return;
-  launch.join_error = fmt::format(
-      "{}, so this is node {} of {}, but nothing has started its ranks; put `cohort run --` before "
-      "the command. To run alone, set WORLD_SIZE=1",
-      variables.phrase(row.marker), launch.rank, launch.world_size);
-}
-
-}  // namespace
+constexpr std::span<const Launcher> launchers = launcher_rows;
 
 bool Launcher::applies(const Variables& variables) const {
   const bool is_set =
@@ -250,12 +250,6 @@ std::string Launcher::fingerprint(const Variables& variables) const {
   if (std::string_view(size) == "PMI_SIZE") text += variables.text("PMI_FD");
   return fmt::format("{:016x}", stable_hash(text));
 }
-
-std::span<const Launcher> launchers() { return launcher_rows; }
-
-const Launcher& torchrun_launcher() { return torchrun_row; }
-
-const Launcher& plain_launcher() { return plain_row; }
 
 void read_master(const Variables& variables, Launch& launch, const char* address,
                  const char* port) {

@@ -6,9 +6,41 @@
 #include <string>
 
 #include "launch/launch.hpp"
-#include "launch/variables.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
+
+/// Typed access to an environment, which must outlive it. The name "" is never set.
+class Variables {
+ public:
+  explicit Variables(const Environment& environment) : environment_(environment) {}
+
+  [[nodiscard]] std::optional<std::string> get(const std::string& name) const {
+    return name.empty() ? std::nullopt : lookup(environment_, name);
+  }
+  [[nodiscard]] bool has(const std::string& name) const { return get(name).has_value(); }
+  [[nodiscard]] std::string text(const std::string& name) const { return get(name).value_or(""); }
+
+  /// Nothing if the variable is unset or not a number.
+  [[nodiscard]] std::optional<std::int64_t> integer(const std::string& name) const {
+    return parse_integer(text(name));
+  }
+
+  /// Nothing if the variable is unset. Throws an `Error` that names it if it is out of bounds.
+  [[nodiscard]] std::optional<int> number(const std::string& name, int lowest, int highest) const {
+    const auto value = get(name);
+    if (!value) return std::nullopt;
+    return parse_bounded(name, *value, lowest, highest);
+  }
+
+  /// For messages: NAME is "value"
+  [[nodiscard]] std::string phrase(const std::string& name) const {
+    return name + " is " + quote(text(name));
+  }
+
+ private:
+  const Environment& environment_;
+};
 
 /// One row of the table. Most columns name a variable, or are "" if the launcher sets none.
 struct Launcher {
@@ -50,12 +82,12 @@ struct Launcher {
 };
 
 /// The rows in the order in which launchers usually nest, innermost first.
-std::span<const Launcher> launchers();
+extern const std::span<const Launcher> launchers;
 
 /// These two rows are not in that list, since both use RANK and WORLD_SIZE. torchrun, which cohort
 /// imitates, runs inside every other launcher. The plain row is for whoever else sets the two.
-const Launcher& torchrun_launcher();
-const Launcher& plain_launcher();
+extern const Launcher torchrun_launcher;
+extern const Launcher plain_launcher;
 
 /// Overrides the master's address and port with these variables, if they are set. A bad value is
 /// only noted in `launch`, since the job may need neither.
@@ -65,5 +97,15 @@ void read_master(const Variables& variables, Launch& launch, const char* address
 /// A port computed from the job's id, below those that the kernel hands out and below torchrun's.
 /// The steps of one job get different ports.
 int derived_port(std::string_view job, std::uint64_t step);
+
+// The functions of the rows that have a file of their own, slurm.cpp or clouds.cpp.
+bool is_slurm_shell(const Variables& variables);
+void complete_slurm(const Variables& variables, Launch& launch);
+void complete_kubeflow(const Variables& variables, Launch& launch);
+void complete_sagemaker(const Variables& variables, Launch& launch);
+void complete_aws_batch(const Variables& variables, Launch& launch);
+void complete_skypilot(const Variables& variables, Launch& launch);
+bool lacks_a_cluster(const Variables& variables);
+void complete_vertex(const Variables& variables, Launch& launch);
 
 }  // namespace cohort::detail

@@ -38,7 +38,7 @@ Fd listen_or_advise(const Endpoint& endpoint) {
 // Every rank can work out the address for itself.
 class FixedRendezvous final : public Rendezvous {
  public:
-  FixedRendezvous(Endpoint address, bool on_every_interface)
+  explicit FixedRendezvous(Endpoint address, bool on_every_interface = false)
       : address_(std::move(address)), on_every_interface_(on_every_interface) {}
 
   Fd listen(Deadline /*deadline*/) override {
@@ -86,13 +86,10 @@ class MpiStore final : public AddressStore {
   explicit MpiStore(BroadcastText broadcast)
       : AddressStore("MPI"), broadcast_(std::move(broadcast)) {}
 
-  bool write(const std::string& text, Deadline /*deadline*/, std::string& /*reason*/) override {
-    broadcast_(text);
-    return true;
-  }
-
-  std::optional<std::string> read(Deadline /*deadline*/, std::string& /*reason*/) override {
-    if (!received_) received_ = broadcast_("");
+  std::optional<std::string> exchange(const std::string& text, Deadline /*deadline*/,
+                                      std::string& /*reason*/) override {
+    if (!received_) received_ = broadcast_(text);
+    if (!text.empty()) return text;
     if (PublishedAddress::parse(*received_)) return received_;
     throw Error("rank 0 sent no address; all ranks must run one version of cohort", 0);
   }
@@ -125,14 +122,14 @@ class StoreRendezvous final : public Rendezvous {
       address_.hosts = own_addresses();
     }
     retry("rank 0 could not leave its address in", deadline, [&](Deadline limit, std::string& why) {
-      return store_->write(address_.text(), limit, why);
+      return store_->exchange(address_.text(), limit, why) == address_.text();
     });
     return listener;
   }
 
   Endpoint locate(Deadline deadline) override {
     retry("rank 0 was not found through", deadline, [&](Deadline limit, std::string& why) {
-      const auto text = store_->read(limit, why);
+      const auto text = store_->exchange("", limit, why);
       const auto address = PublishedAddress::parse(text.value_or(""));
       if (text) why = "it holds something other than rank 0's address";
       if (address) address_ = *address;
@@ -153,7 +150,7 @@ class StoreRendezvous final : public Rendezvous {
   }
 
   [[nodiscard]] std::string id() const override { return address_.id; }
-  [[nodiscard]] std::string describe() const override { return "through " + store_->name(); }
+  [[nodiscard]] std::string describe() const override { return "through " + store_->name; }
 
  private:
   [[nodiscard]] std::vector<std::string> own_addresses() const {
@@ -187,7 +184,7 @@ class StoreRendezvous final : public Rendezvous {
          pause = std::min<Clock::duration>(pause * 3 / 2, 500ms)) {
       if (Clock::now() >= deadline) {
         throw TimeoutError(
-            fmt::format("start-up timed out: {} {}: {}", failure, store_->name(), reason), 0);
+            fmt::format("start-up timed out: {} {}: {}", failure, store_->name, reason), 0);
       }
       std::this_thread::sleep_until(std::min(deadline, Clock::now() + pause));
     }
@@ -219,24 +216,6 @@ Endpoint private_socket_of(const Launch& launch, const Environment& environment)
       fmt::format("cohort-{}-{}-{:016x}", ::geteuid(), launch.launcher, stable_hash(job)));
 }
 
-std::string advice_on_master(const Launch& launch) {
-  return fmt::format(
-      "rank {} of {} cannot tell where rank 0 is; set MASTER_ADDR to the host of rank 0 on all "
-      "ranks{}, or give master_addr or init_method",
-      launch.rank, launch.world_size, launch.how_to_pass_master);
-}
-
-BroadcastText with_advice(BroadcastText broadcast, std::string advice) {
-  return [broadcast = std::move(broadcast), advice = std::move(advice)](const std::string& text) {
-    try {
-      return broadcast(text);
-    } catch (const Error&) {
-      throw Error(fmt::format("{}. MPI could not carry the address: {}", advice,
-                              text_of(std::current_exception())));
-    }
-  };
-}
-
 }  // namespace
 
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,
@@ -254,10 +233,10 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
   if (launch.one_node) {
     // With only RANK and WORLD_SIZE there is no job id, so the port must tell two jobs apart.
     if (!launch.port_is_chosen && launch.launcher != "env") {
-      return std::make_unique<FixedRendezvous>(private_socket_of(launch, environment), false);
+      return std::make_unique<FixedRendezvous>(private_socket_of(launch, environment));
     }
-    return std::make_unique<FixedRendezvous>(Endpoint{is_loopback(host) ? host : "127.0.0.1", port},
-                                             false);
+    return std::make_unique<FixedRendezvous>(
+        Endpoint{is_loopback(host) ? host : "127.0.0.1", port});
   }
   if (launch.master_addr) check_master(launch);
   if (launch.master_addr && launch.agent_holds_port) {
@@ -276,9 +255,19 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
     options.store_host = launch.horovod_store->host;
     return through(horovod_store(*launch.horovod_store));
   }
-  if (!launch.starts_mpi || !broadcast) throw Error(advice_on_master(launch));
-  return through(
-      std::make_unique<MpiStore>(with_advice(std::move(broadcast), advice_on_master(launch))));
+  const std::string advice = fmt::format(
+      "rank {} of {} cannot tell where rank 0 is; set MASTER_ADDR to the host of rank 0 on all "
+      "ranks{}, or give master_addr or init_method",
+      launch.rank, launch.world_size, launch.how_to_pass_master);
+  if (!launch.starts_mpi || !broadcast) throw Error(advice);
+  return through(std::make_unique<MpiStore>([broadcast, advice](const std::string& text) {
+    try {
+      return broadcast(text);
+    } catch (const Error&) {
+      throw Error(fmt::format("{}. MPI could not carry the address: {}", advice,
+                              text_of(std::current_exception())));
+    }
+  }));
 }
 
 std::string admission_token(const Launch& launch, const Settings& settings) {

@@ -1,5 +1,4 @@
-#include "launch/slurm.hpp"
-
+// Reads from Slurm's variables the layout of a step, and the node and port of rank 0.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -79,6 +78,7 @@ std::optional<std::string> first_by_component(const Variables& variables,
 
 }  // namespace
 
+// A special step, such as salloc's shell, has all of a task's variables but is a single process.
 bool is_slurm_shell(const Variables& variables) {
   // The special steps have the highest 32-bit numbers, which Slurm 26.05 prints as negative.
   constexpr std::int64_t first_special = 0xFFFFFFF0;

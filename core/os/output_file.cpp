@@ -44,10 +44,6 @@ class FileSizeSignalBlock {
 // A stream's state says only that a write has failed. This buffer keeps the first errno too.
 class CheckedFile final : public std::filebuf {
  public:
-  bool open_for(const fs::path& path, std::ios::openmode mode) {
-    return open(path, mode | std::ios::binary) != nullptr;
-  }
-
   void fill_and_close(const WriteContents& write) {
     const FileSizeSignalBlock block;
     std::ostream stream(this);
@@ -152,21 +148,20 @@ class Replacement {
     make_folders(target_.parent_path());
 
     file_.reset(::open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
-    if (!file_ || !contents_.open_for(handle(), std::ios::out)) {
+    if (!file_ || contents_.open(handle(), std::ios::out) == nullptr) {
       file_.reset(::open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
       if (!file_) throw_errno("cannot create a file in its folder");
       named_ = true;
     }
     if (exists) mode_ = old.st_mode & 0777U;
   }
-  Replacement(const Replacement&) = delete;
-  Replacement& operator=(const Replacement&) = delete;
+
   ~Replacement() {
     if (named_) ::unlink(temporary_.c_str());
   }
 
   void commit(const WriteContents& write) {
-    if (named_ && !contents_.open_for(temporary_, std::ios::out))
+    if (named_ && contents_.open(temporary_, std::ios::out) == nullptr)
       throw_errno("cannot open the new file");
     if (mode_) ::fchmod(file_.get(), *mode_);
     contents_.fill_and_close(write);
@@ -210,14 +205,14 @@ void replace_file(const fs::path& path, const WriteContents& write) {
 void write_output(const fs::path& path, const WriteContents& write) {
   if (can_replace(path)) return replace_file(path, write);
   CheckedFile file;
-  if (!file.open_for(path, std::ios::out)) throw_errno("cannot open it");
+  if (file.open(path, std::ios::out) == nullptr) throw_errno("cannot open it");
   file.fill_and_close(write);
 }
 
 void check_output(const fs::path& path) {
   if (can_replace(path)) {
     const Replacement trial(path);
-  } else if (CheckedFile file; !file.open_for(path, std::ios::app)) {
+  } else if (CheckedFile file; file.open(path, std::ios::app) == nullptr) {
     throw_errno("cannot open it");
   }
 }

@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdio>
 #include <iostream>
@@ -32,11 +34,26 @@ std::optional<std::string> find_loss(const char* name, std::ostream& stream, std
 
 }  // namespace
 
+void print_line(std::string_view message) noexcept {
+  const auto part = [](std::string_view text) {
+    return iovec{const_cast<char*>(text.data()), text.size()};
+  };
+  const std::array parts{part("cohort: "), part(message), part("\n")};
+  [[maybe_unused]] const auto written = ::writev(STDERR_FILENO, parts.data(), parts.size());
+}
+
+void Log::write(int message_level, std::string_view message) const {
+  if (message_level > level) return;
+  const char* label = message_level == COHORT_LOG_WARNING ? "warning: "
+                      : message_level == COHORT_LOG_DEBUG ? "debug: "
+                                                          : "";
+  print_line(label + std::string(message));
+}
+
 bool can_print(Seconds timeout) {
   pollfd entry{STDERR_FILENO, POLLOUT, 0};
   const Deadline deadline = deadline_in(timeout);
-  while (::poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
-  }
+  TEMP_FAILURE_RETRY(::poll(&entry, 1, milliseconds_until(deadline)));
   return entry.revents == POLLOUT;
 }
 

@@ -1,13 +1,28 @@
-// Flushes standard output and standard error, and finds out whether what was printed has arrived.
+// Prints cohort's own lines, flushes the standard streams, and finds out whether what was printed
+// has arrived.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "cohort/plugin.h"
 #include "cohort/types.hpp"
 
 namespace cohort::detail {
+
+/// Writes "cohort: " and the message to standard error. It is one write with no lock, so ranks do
+/// not interleave and a forked worker cannot inherit a held mutex.
+void print_line(std::string_view message) noexcept;
+
+/// Prints the messages that the `log` setting asks for.
+struct Log {
+  int level = COHORT_LOG_WARNING;
+
+  void write(int message_level, std::string_view message) const;
+  void warning(std::string_view message) const { write(COHORT_LOG_WARNING, message); }
+  void debug(std::string_view message) const { write(COHORT_LOG_DEBUG, message); }
+};
 
 /// Whether standard error takes a line within `timeout`: its reader has neither stalled nor gone.
 bool can_print(Seconds timeout);

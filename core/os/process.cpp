@@ -16,10 +16,8 @@ namespace cohort::detail {
 namespace {
 
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
+  std::vector<char*> pointers(strings.size() + 1, nullptr);
+  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
   return pointers;
 }
 
@@ -49,14 +47,10 @@ ProcessImage::ProcessImage(std::vector<std::string> command, const Environment& 
   if (!command_.empty()) complaint_ = "cohort: cannot run " + quote(command_[0]);
 }
 
-void ProcessImage::try_exec() const noexcept {
+int ProcessImage::exec() const noexcept {
   ::execvpe(arguments_[0], arguments_.data(), environment_.data());
   std::perror(complaint_.c_str());
-}
-
-void ProcessImage::exec() const noexcept {
-  try_exec();
-  ::_exit(cannot_execute);
+  return 127;
 }
 
 pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)()) noexcept {
@@ -64,9 +58,7 @@ pid_t fork_with_signals_blocked(sigset_t& mask, pid_t (*fork)()) noexcept {
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &mask);
   const pid_t pid = fork();
-  const int error = errno;
   if (pid != 0) ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
-  errno = error;
   return pid;
 }
 

@@ -19,14 +19,9 @@ class ProcessImage {
   ProcessImage(const ProcessImage&) = delete;
   ProcessImage& operator=(const ProcessImage&) = delete;
 
-  /// Replaces this process. If that fails it says why, and returns.
-  void try_exec() const noexcept;
-
-  /// Like `try_exec`, but it exits with `cannot_execute` instead of returning.
-  [[noreturn]] void exec() const noexcept;
-
-  /// The status that a shell gives for a program that it cannot run.
-  static constexpr int cannot_execute = 127;
+  /// Replaces this process. If that fails it says why, and returns the status that a shell gives
+  /// for a program that it cannot run.
+  [[nodiscard]] int exec() const noexcept;
 
  private:
   std::vector<std::string> command_;

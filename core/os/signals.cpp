@@ -6,21 +6,10 @@
 
 namespace cohort::detail {
 
-void SignalHandlers::install(int signal, void (*handler)(int)) {
-  struct sigaction action{};
-  action.sa_handler = handler;
-  action.sa_flags = SA_RESTART;
-  install(signal, action);
-}
-
 void SignalHandlers::install(int signal, void (*handler)(int, siginfo_t*, void*)) {
   struct sigaction action{};
   action.sa_sigaction = handler;
   action.sa_flags = SA_RESTART | SA_SIGINFO;
-  install(signal, action);
-}
-
-void SignalHandlers::install(int signal, const struct sigaction& action) {
   struct sigaction previous{};
   if (::sigaction(signal, &action, &previous) != 0)
     throw_errno("cannot handle " + name_signal(signal));

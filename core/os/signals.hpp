@@ -16,15 +16,12 @@ class SignalHandlers {
   ~SignalHandlers() { restore(); }
 
   /// Throws `Error` for a signal that cannot be caught.
-  void install(int signal, void (*handler)(int));
   void install(int signal, void (*handler)(int, siginfo_t*, void*));
 
   /// Puts the previous handlers back, unless it has already. A forked child may call it.
   void restore() noexcept;
 
  private:
-  void install(int signal, const struct sigaction& action);
-
   std::map<int, struct sigaction> previous_;
   bool is_restored_ = false;
 };

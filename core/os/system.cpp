@@ -13,6 +13,7 @@
 #include "cohort/error.hpp"
 
 namespace cohort::detail {
+
 void throw_errno(std::string_view action) {
   const int code = errno;
   throw Error(fmt::format("{}: {}", action, describe_errno(code)));

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <numeric>
 
@@ -17,11 +16,10 @@ namespace {
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const unsigned char from : a) {
+  for (const char from : a) {
     std::size_t diagonal = row[0]++;
     for (std::size_t j = 0; j < b.size(); ++j) {
-      const bool same = std::tolower(from) == std::tolower(static_cast<unsigned char>(b[j]));
-      const std::size_t replaced = diagonal + (same ? 0 : 1);
+      const std::size_t replaced = diagonal + (from == b[j] ? 0 : 1);
       diagonal = row[j + 1];
       row[j + 1] = std::min({replaced, row[j] + 1, row[j + 1] + 1});
     }
@@ -129,16 +127,12 @@ std::string name_duration(Seconds length) {
 }
 
 std::string suggest(std::string_view typed, const std::vector<std::string>& candidates) {
-  const std::string* best = nullptr;
-  std::size_t best_distance = 3;
-  for (const std::string& candidate : candidates) {
-    const std::size_t distance = edit_distance(typed.substr(0, 64), candidate);
-    if (distance < best_distance) {
-      best = &candidate;
-      best_distance = distance;
-    }
-  }
-  return best != nullptr ? fmt::format("; did you mean {}?", quote(*best)) : "";
+  const auto distance = [&](const std::string& candidate) {
+    return edit_distance(lowercase(typed.substr(0, 64)), lowercase(candidate));
+  };
+  const auto best = std::ranges::min_element(candidates, {}, distance);
+  if (best == candidates.end() || distance(*best) > 2) return "";
+  return fmt::format("; did you mean {}?", quote(*best));
 }
 
 std::string text_of(const std::exception_ptr& exception) {

@@ -1,10 +1,10 @@
-// Starts cohort's threads, and keeps track of which threads are cohort's, a backend's or the
-// application's.
+// Starts cohort's threads, tells them from a backend's and the application's, and finds out whether
+// any of the application's could still make a call.
 #pragma once
 
 #include <sys/types.h>
 
-#include <csignal>
+#include <cstdint>
 #include <functional>
 #include <set>
 #include <thread>
@@ -32,22 +32,21 @@ class BackendThreads {
   BackendThreads& operator=(const BackendThreads&) = delete;
   ~BackendThreads();
 
-  /// The signal that is blocked meanwhile. A thread inherits the signal mask of the one that starts
-  /// it, so this marks the backend's threads and none that another thread starts at the same time.
-  static int mark() { return SIGRTMAX - 5; }
-
  private:
   std::set<pid_t> earlier_;
   bool was_marked_ = false;
 };
 
-struct ThreadList {
-  std::set<pid_t> all;  ///< Empty without /proc.
-  std::set<pid_t> of_cohort;
-  /// Those that appeared while a backend started. Only the ones that block the mark are its own.
-  std::set<pid_t> of_backends;
+struct ThreadSurvey {
+  /// How many of the application's threads run, or can be woken by a timer, a signal, a file or
+  /// another process.
+  int free = 0;
+  /// The same in two surveys only if none of the application's sleeping threads ran in between.
+  std::uint64_t stamp = 0;
 };
 
-ThreadList list_threads();
+/// Looks in /proc at the application's threads, of which those in `blocked` are known to wait in
+/// cohort. A rank in which none is free is unable to end a deadlock.
+ThreadSurvey survey_threads(const std::set<pid_t>& blocked);
 
 }  // namespace cohort::detail

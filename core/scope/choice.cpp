@@ -50,18 +50,17 @@ std::vector<std::string> BackendChoice::candidates(bool can_start_mpi) const {
 
 void BackendChoice::decide(const std::vector<std::string>& common, const std::vector<int>& nodes) {
   if (!is_open()) return;
-  std::vector<int> ranks_on(*std::max_element(nodes.begin(), nodes.end()) + 1);
+  std::vector<int> ranks_on(std::ranges::max(nodes) + 1);
   for (const int node : nodes) ++ranks_on[node];
-  const int fullest = *std::max_element(ranks_on.begin(), ranks_on.end());
+  const int fullest = std::ranges::max(ranks_on);
   std::erase_if(backends_, [&](const Backend& backend) {
     const int limit = backend.facts.local_rank_limit;
-    return std::find(common.begin(), common.end(), backend.name) == common.end() ||
-           (limit != 0 && fullest > limit);
+    return std::ranges::count(common, backend.name) == 0 || (limit != 0 && fullest > limit);
   });
   const auto spans_the_job = [&](const Backend& backend) {
     return ranks_on.size() == 1 || !backend.has(COHORT_ONE_NODE);
   };
-  const auto best = std::find_if(backends_.begin(), backends_.end(), spans_the_job);
+  const auto best = std::ranges::find_if(backends_, spans_the_job);
   if (best != backends_.end()) {
     // A better backend lost only by being for one node, so it can still serve inside each.
     const bool composes =
@@ -76,10 +75,6 @@ void BackendChoice::decide(const std::vector<std::string>& common, const std::ve
                     nodes.size(), ranks_on.size()));
   }
   name_ = backend().name;
-}
-
-void BackendChoice::decide_for_one_node(int ranks) {
-  decide(candidates(true), std::vector<int>(ranks, 0));
 }
 
 void BackendChoice::check_shape(int nodes, int ranks) const {

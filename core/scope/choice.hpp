@@ -26,7 +26,6 @@ class BackendChoice {
 
   /// Closes the choice. `common` is what all ranks can run, and `nodes` the node of each rank.
   void decide(const std::vector<std::string>& common, const std::vector<int>& nodes);
-  void decide_for_one_node(int ranks);
 
   /// Throws `Error` if the chosen backend cannot span such a job.
   void check_shape(int nodes, int ranks) const;

@@ -43,9 +43,11 @@ class ExitHook {
   }
 
  private:
-  // The ranks that have not begun to exit. One rank learns them, and prints for all; the others get
-  // an empty list, at the end of `limit`. There is no list if the backend cannot tell.
-  [[nodiscard]] std::optional<std::vector<int>> find_missing(Seconds limit) const {
+  // The ranks that have not begun to exit. There is no list if the backend cannot tell.
+  using Missing = std::optional<std::vector<int>>;
+
+  // One rank learns them, and prints for all; the others get an empty list, at the end of `limit`.
+  [[nodiscard]] Missing find_missing(Seconds limit) const {
     if (table_.missing_at_exit == nullptr) return std::nullopt;
     std::vector<std::int32_t> ranks(rank_limit);
     std::size_t count = 0;
@@ -60,35 +62,33 @@ class ExitHook {
   }
 
   [[nodiscard]] std::string describe(const char* state, Seconds time,
-                                     const std::vector<int>& missing) const {
-    return fmt::format("the exit of rank {} {} {}, waiting for all ranks to end the backend {}{}",
-                       rank_, state, name_duration(time), quote(name_),
-                       missing.empty()
-                           ? ""
-                           : fmt::format(": {} {} not begun to exit", name_ranks(missing),
-                                         missing.size() == 1 ? "has" : "have"));
+                                     const Missing& missing) const {
+    std::string text =
+        fmt::format("the exit of rank {} {} {}, waiting for all ranks to end the backend {}", rank_,
+                    state, name_duration(time), quote(name_));
+    if (!missing || missing->empty()) return text;
+    return fmt::format("{}: {} {} not begun to exit", text, name_ranks(*missing),
+                       missing->size() == 1 ? "has" : "have");
   }
 
   void warn() const {
-    const std::optional<std::vector<int>> missing = find_missing(time_to_find_missing);
+    const Missing missing = find_missing(time_to_find_missing);
     // Where the backend cannot tell, two ranks print, since one may be the rank that is awaited.
     if (missing ? missing->empty() : rank_ >= 2) return;
-    settings_.log.warning(describe("is stalled after", settings_.stall_warning,
-                                   missing.value_or(std::vector<int>())));
+    settings_.log.warning(describe("is stalled after", settings_.stall_warning, missing));
   }
 
   void time_out() const {
     // The rank that prints may have begun to wait nearly a whole timeout later than this one.
-    const std::optional<std::vector<int>> found =
-        find_missing(settings_.timeout + time_to_find_missing);
-    const std::vector<int> missing = found.value_or(std::vector<int>());
+    const Missing missing = find_missing(settings_.timeout + time_to_find_missing);
     if (is_over_) return;
     const std::string message = describe("timed out after", settings_.timeout, missing);
     const SupervisorLink link = SupervisorLink::find();
-    link.send_cause({Failure::Kind::timeout, missing.empty() ? -1 : missing.front(), message});
+    link.send_cause(
+        {Failure::Kind::timeout, missing && !missing->empty() ? missing->front() : -1, message});
     if (!link) print_line(message);
     // MPICH's mpiexec may leave the other nodes running unless a process dies of a signal.
-    force_exit(message, !link && !found ? ExitBy::sigkill : ExitBy::status_1);
+    force_exit(message, !link && !missing ? ExitBy::sigkill : ExitBy::status_1);
   }
 
   cohort_plugin table_;
@@ -104,13 +104,7 @@ std::map<void (*)(), ExitHook>& exit_hooks() {
   return *hooks;
 }
 
-std::atomic<bool> failure_was_untold = false;
-
 }  // namespace
-
-void set_untold_failure(bool has_one) noexcept { failure_was_untold = has_one; }
-
-bool has_untold_failure() noexcept { return failure_was_untold; }
 
 void call_at_exit(const Backend& backend, const Settings& settings, int rank) {
   if (backend.table.at_exit == nullptr) return;

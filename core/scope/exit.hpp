@@ -1,15 +1,10 @@
-// What happens as a process that has been a rank ends: its status, and the backends' `at_exit`.
+// Calls the backends' `at_exit`, with a timeout, as a process that has been a rank ends.
 #pragma once
 
 #include "plugin/loader.hpp"
 #include "settings/settings.hpp"
 
 namespace cohort::detail {
-
-/// Whether a job has failed with no call telling the application, so that the process must not end
-/// with status 0.
-void set_untold_failure(bool has_one) noexcept;
-[[nodiscard]] bool has_untold_failure() noexcept;
 
 /// Has the backend's `at_exit` called when this process exits with status 0. If that stalls there
 /// is a warning, and at the timeout the process ends with status 1.

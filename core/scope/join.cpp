@@ -8,7 +8,7 @@
 #include "control/store_client.hpp"
 #include "launch/interfaces.hpp"
 #include "os/alarm.hpp"
-#include "os/cgroup.hpp"
+#include "os/capacity.hpp"
 #include "os/forced_exit.hpp"
 #include "os/frames.hpp"
 #include "os/system.hpp"

@@ -32,13 +32,15 @@ Process& process() {
 
 std::atomic<const Communicator*> current_handle = nullptr;
 std::atomic<Group*> open_world = nullptr;
+// A job has failed with no call telling the application, so the process must not end with status 0.
+std::atomic<bool> has_untold_failure = false;
 
 void print_untold_failure(Job& job) {
   try {
     job.failure.raise_if_untold();
   } catch (const Error&) {
     print_line(text_of(std::current_exception()));
-    set_untold_failure(true);
+    has_untold_failure = true;
   }
 }
 
@@ -67,7 +69,7 @@ void at_exit(int code, void* /*unused*/) {
   }
   if (status != 0) return;
   // glibc goes on with the remaining handlers and destructors, so the application loses no output.
-  if (has_untold_failure()) std::exit(1);
+  if (has_untold_failure) std::exit(1);
   SupervisorLink::find().report_lost_output();
   run_exit_hooks();
 }
@@ -75,7 +77,7 @@ void at_exit(int code, void* /*unused*/) {
 // This handler is not told the exit status, so even one that is not 0 becomes 1.
 void at_quick_exit() {
   if (const Group* world = open_world) print_untold_failure(world->job());
-  if (has_untold_failure()) ::_exit(1);
+  if (has_untold_failure) ::_exit(1);
 }
 
 [[noreturn]] void on_terminate() {
@@ -93,7 +95,7 @@ void at_quick_exit() {
 void after_fork_in_child() {
   SupervisorLink::close_in_child();
   forget_exit_hooks();
-  set_untold_failure(false);
+  has_untold_failure = false;
   Group* world = open_world.exchange(nullptr);
   if (world == nullptr) return;
   current_handle = nullptr;

@@ -89,7 +89,8 @@ bool should_spawn(const Settings& settings, const Launch& launch) {
 Spawner::Spawner(const std::string& backend, Settings settings, const Launch& outer)
     : settings_(std::move(settings)), plan_(plan_this_node(settings_, outer)) {
   BackendChoice choice(backend, settings_);
-  if (plan_.nnodes == 1) choice.decide_for_one_node(plan_.nproc_per_node);
+  if (plan_.nnodes == 1)
+    choice.decide(choice.candidates(true), std::vector<int>(plan_.nproc_per_node, 0));
   choice.check_shape(plan_.nnodes, plan_.world_size());
   // The workers load the backend again, and the program may change directory before they start.
   backend_ = choice.name().find('/') == std::string::npos ? choice.name() : choice.backend().path;

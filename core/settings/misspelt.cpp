@@ -1,5 +1,4 @@
-#include "settings/misspelt.hpp"
-
+// Finds the COHORT_* variables that look like misspelt settings.
 #include <fmt/format.h>
 
 #include <algorithm>

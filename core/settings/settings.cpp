@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <variant>
 
 #include "cohort/error.hpp"
 #include "os/address.hpp"
@@ -15,51 +14,6 @@
 
 namespace cohort::detail {
 namespace {
-
-// The kinds of setting that need more than the type of their field to be parsed.
-struct Bounded {
-  std::optional<int> Settings::* field;
-  int lowest;
-  int highest;
-};
-
-// master_addr: HOST, or HOST:PORT, which sets master_port too.
-struct Master {};
-
-// trace: a file's name, or on or off.
-struct Trace {};
-
-struct Entry {
-  std::string_view name;
-  std::variant<Bounded, Master, Trace, std::optional<std::string> Settings::*, Seconds Settings::*,
-               bool Settings::*, Log Settings::*>
-      field;
-};
-
-// docs/settings.md describes each one; a test keeps the two in step.
-constexpr std::array table{
-    Entry{"nproc_per_node", Bounded{&Settings::nproc_per_node, 1, 1024}},
-    Entry{"nnodes", Bounded{&Settings::nnodes, 1, rank_limit}},
-    Entry{"node_rank", Bounded{&Settings::node_rank, 0, rank_limit - 1}},
-    Entry{"master_port", Bounded{&Settings::master_port, 1, 65535}},
-    Entry{"master_addr", Master{}},
-    Entry{"init_method", &Settings::init_method},
-    Entry{"timeout", &Settings::timeout},
-    Entry{"startup_timeout", &Settings::startup_timeout},
-    Entry{"node_timeout", &Settings::node_timeout},
-    Entry{"stall_warning", &Settings::stall_warning},
-    Entry{"grace", &Settings::grace},
-    Entry{"stop_grace", &Settings::stop_grace},
-    Entry{"checks", &Settings::checks},
-    Entry{"force_fallbacks", &Settings::force_fallbacks},
-    Entry{"backend", &Settings::backend},
-    Entry{"plugin_path", &Settings::plugin_path},
-    Entry{"interface", &Settings::interface},
-    Entry{"token", &Settings::token},
-    Entry{"trace", Trace{}},
-    Entry{"summary", &Settings::summary},
-    Entry{"log", &Settings::log},
-};
 
 std::optional<double> seconds_per_unit(const std::string& unit) {
   constexpr std::array<std::pair<std::string_view, double>, 5> units{{
@@ -76,69 +30,100 @@ std::optional<double> seconds_per_unit(const std::string& unit) {
   return std::nullopt;
 }
 
-// Parses `text` into the field that it visits. `source` is the option or variable to blame.
-struct Assign {
-  Settings& settings;
-  const std::string& source;
-  const std::string& text;
+// A setting's value. `source` is the option or variable to blame.
+struct Given {
+  std::string source;
+  std::string text;
 
   [[noreturn]] void refuse(std::string_view expected) const {
     throw Error(fmt::format("{} is {}, but must be {}", source, quote(text), expected));
   }
+};
 
-  void operator()(Bounded bounded) const {
-    settings.*bounded.field = parse_bounded(source, text, bounded.lowest, bounded.highest);
-  }
+template <auto field, int lowest, int highest>
+void set_number(Settings& settings, const Given& given) {
+  settings.*field = parse_bounded(given.source, given.text, lowest, highest);
+}
 
-  void operator()(std::optional<std::string> Settings::* field) const {
-    if (!text.empty()) settings.*field = text;
-  }
+template <auto field>
+void set_text(Settings& settings, const Given& given) {
+  if (!given.text.empty()) settings.*field = given.text;
+}
 
-  void operator()(Master /*master*/) const {
-    if (text.empty()) return;
-    const HostAndPort master = parse_address(source, text);
-    settings.master_addr = master.host;
-    if (!master.port) return;
-    if (settings.master_port.value_or(*master.port) != master.port) {
-      refuse(fmt::format("a host alone, since master_port is {}", *settings.master_port));
-    }
-    settings.master_port =
-        parse_bounded(source + "'s port", std::to_string(*master.port), 1, 65535);
+template <auto field>
+void set_time(Settings& settings, const Given& given) {
+  double number = 0;
+  const char* end = given.text.data() + given.text.size();
+  const auto parsed = std::from_chars(given.text.data(), end, number);
+  const auto unit = seconds_per_unit(lowercase(cleaned(std::string_view(parsed.ptr, end))));
+  if (parsed.ec != std::errc() || !unit || !(number > 0)) {
+    given.refuse("a positive time, such as 90, 500ms, 10m or 2h");
   }
+  settings.*field = std::min(Seconds(number * *unit), forever);
+}
 
-  void operator()(Trace /*trace*/) const {
-    const auto on =
-        lowercase(text) == "none" || lowercase(text) == "null" ? false : parse_switch(text);
-    if (!text.empty() && on != false) settings.trace = on ? "cohort-trace.json" : expand_home(text);
-  }
+template <auto field>
+void set_flag(Settings& settings, const Given& given) {
+  const auto on = parse_switch(given.text);
+  if (!on) given.refuse("on or off");
+  settings.*field = *on;
+}
 
-  void operator()(Seconds Settings::* field) const {
-    double number = 0;
-    const char* end = text.data() + text.size();
-    const auto parsed = std::from_chars(text.data(), end, number);
-    const auto unit = seconds_per_unit(lowercase(cleaned(std::string_view(parsed.ptr, end))));
-    if (parsed.ec != std::errc() || !unit || !(number > 0)) {
-      refuse("a positive time, such as 90, 500ms, 10m or 2h");
-    }
-    settings.*field = std::min(Seconds(number * *unit), forever);
+// HOST, or HOST:PORT, which sets master_port too.
+void set_master(Settings& settings, const Given& given) {
+  if (given.text.empty()) return;
+  const auto [host, port] = parse_address(given.source, given.text);
+  settings.master_addr = host;
+  if (!port) return;
+  if (settings.master_port.value_or(*port) != port) {
+    given.refuse(fmt::format("a host alone, since master_port is {}", *settings.master_port));
   }
+  settings.master_port = parse_bounded(given.source + "'s port", std::to_string(*port), 1, 65535);
+}
 
-  void operator()(bool Settings::* field) const {
-    const auto on = parse_switch(text);
-    if (!on) refuse("on or off");
-    settings.*field = *on;
-  }
+// A file's name, or on or off.
+void set_trace(Settings& settings, const Given& given) {
+  const std::string word = lowercase(given.text);
+  const auto on = parse_switch(word);
+  if (word.empty() || word == "none" || word == "null" || on == false) return;
+  settings.trace = on ? "cohort-trace.json" : expand_home(given.text);
+}
 
-  void operator()(Log Settings::* field) const {
-    const std::string level = lowercase(text);
-    if (level == "error") {
-      (settings.*field).level = COHORT_LOG_ERROR;
-    } else if (level == "debug") {
-      (settings.*field).level = COHORT_LOG_DEBUG;
-    } else if (level != "warning" && level != "warn") {
-      refuse("error, warning or debug");
-    }
-  }
+void set_log(Settings& settings, const Given& given) {
+  const std::string level = lowercase(given.text);
+  if (level == "warning" || level == "warn") return;
+  if (level != "error" && level != "debug") given.refuse("error, warning or debug");
+  settings.log.level = level == "error" ? COHORT_LOG_ERROR : COHORT_LOG_DEBUG;
+}
+
+struct Entry {
+  const char* name;
+  void (*set)(Settings&, const Given&);
+};
+
+// docs/settings.md describes each one; a test keeps the two in step.
+constexpr std::array table{
+    Entry{"nproc_per_node", set_number<&Settings::nproc_per_node, 1, 1024>},
+    Entry{"nnodes", set_number<&Settings::nnodes, 1, rank_limit>},
+    Entry{"node_rank", set_number<&Settings::node_rank, 0, rank_limit - 1>},
+    Entry{"master_port", set_number<&Settings::master_port, 1, 65535>},
+    Entry{"master_addr", set_master},
+    Entry{"init_method", set_text<&Settings::init_method>},
+    Entry{"timeout", set_time<&Settings::timeout>},
+    Entry{"startup_timeout", set_time<&Settings::startup_timeout>},
+    Entry{"node_timeout", set_time<&Settings::node_timeout>},
+    Entry{"stall_warning", set_time<&Settings::stall_warning>},
+    Entry{"grace", set_time<&Settings::grace>},
+    Entry{"stop_grace", set_time<&Settings::stop_grace>},
+    Entry{"checks", set_flag<&Settings::checks>},
+    Entry{"force_fallbacks", set_flag<&Settings::force_fallbacks>},
+    Entry{"backend", set_text<&Settings::backend>},
+    Entry{"plugin_path", set_text<&Settings::plugin_path>},
+    Entry{"interface", set_text<&Settings::interface>},
+    Entry{"token", set_text<&Settings::token>},
+    Entry{"trace", set_trace},
+    Entry{"summary", set_flag<&Settings::summary>},
+    Entry{"log", set_log},
 };
 
 std::map<std::string, std::string> as_text(const Options& options) {
@@ -171,7 +156,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
         continue;
       settings.given[name] = *value;
     }
-    std::visit(Assign{settings, source, cleaned(settings.given[name])}, entry.field);
+    entry.set(settings, {source, cleaned(settings.given[name])});
   }
   if (!settings.given.contains("startup_timeout")) settings.startup_timeout = settings.timeout;
   if (settings.node_timeout < Keepalive::least_limit) {
@@ -215,9 +200,8 @@ bool describes_a_service(const std::string& variable, const Environment& environ
 }
 
 std::vector<std::string> setting_names() {
-  std::vector<std::string> names;
-  names.reserve(table.size());
-  for (const Entry& entry : table) names.emplace_back(entry.name);
+  std::vector<std::string> names(table.size());
+  std::ranges::transform(table, names.begin(), &Entry::name);
   return names;
 }
 

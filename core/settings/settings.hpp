@@ -8,7 +8,7 @@
 
 #include "cohort/options.hpp"
 #include "os/environment.hpp"
-#include "os/log.hpp"
+#include "os/printing.hpp"
 
 namespace cohort::detail {
 
@@ -60,5 +60,9 @@ std::string variable_of(const std::string& setting);
 /// Whether Kubernetes made the variable. For a service named x, it gives every pod X_SERVICE_HOST,
 /// X_PORT=tcp://ADDRESS:PORT and more of the kind.
 bool describes_a_service(const std::string& variable, const Environment& environment);
+
+/// Maps each COHORT_* variable that looks like a misspelt setting to a hint, as in "; did you mean
+/// X?". The others may be the user's or a plugin's own, and are left out.
+std::map<std::string, std::string> misspelt_variables(const Environment& environment);
 
 }  // namespace cohort::detail

@@ -1,6 +1,6 @@
 target_sources(cohort_internal PRIVATE
   descendants.cpp stub_message.cpp supervisor.cpp supervisor_signals.cpp worker_process.cpp)
-target_sources(cohort_core PRIVATE mpi_launcher.cpp outer_job.cpp spawn.cpp)
+target_sources(cohort_core PRIVATE mpi_launcher.cpp spawn.cpp)
 
 # The library looks for this program in its own folder.
 add_executable(cohort_launch_stub launch_stub.cpp)

@@ -14,7 +14,6 @@
 #include <thread>
 #include <tuple>
 
-#include "os/deadline.hpp"
 #include "os/fd.hpp"
 #include "os/process.hpp"
 #include "os/system.hpp"
@@ -30,10 +29,6 @@ constexpr std::chrono::milliseconds short_job{50};
 
 // In hexadecimal, a mark is a 1 followed by this many random digits.
 constexpr int mark_digits = 15;
-
-rlim_t random_mark() {
-  return std::stoull('1' + random_token().substr(0, mark_digits), nullptr, 16);
-}
 
 bool is_mark(rlim_t limit) { return limit >> (4 * mark_digits) == 1; }
 
@@ -82,7 +77,13 @@ void close_all_descriptors() {
 
 }  // namespace
 
-Descendants::Descendants() : mark_(random_mark()) {
+Descendants::Descendants()
+    : mark_(std::stoull('1' + random_token().substr(0, mark_digits), nullptr, 16)) {
+  for (const auto resource : {RLIMIT_LOCKS, RLIMIT_RTTIME}) {
+    rlimit limit{};
+    if (!resource_ && ::getrlimit(resource, &limit) == 0 && limit.rlim_max == RLIM_INFINITY)
+      resource_ = resource;
+  }
   const pid_t parent = ::getpid();
   sigset_t mask;
   guard_ = fork_with_signals_blocked(mask, fork_without_handlers);
@@ -94,13 +95,8 @@ Descendants::~Descendants() {
   // The first process of a container has orphans to reap even if all have ended.
   if ((!have_ended_ || ::getpid() == 1) && may_exist()) kill_all();
   ::kill(guard_, SIGKILL);
-  while (::waitpid(guard_, nullptr, 0) < 0 && errno == EINTR) {
-  }
+  TEMP_FAILURE_RETRY(::waitpid(guard_, nullptr, 0));
 }
-
-void Descendants::mark_this_process() const noexcept { set_mark(mark_); }
-
-bool Descendants::includes(pid_t pid) const noexcept { return mark_of(pid) == mark_; }
 
 // The workers of a nested job carry that job's mark instead of ours, so they are found through
 // their parent, which has ours.
@@ -124,14 +120,6 @@ int Descendants::await_end(Seconds timeout) {
   const int alive = may_exist() ? repeat_signal(0, timeout) : 0;
   have_ended_ = alive == 0;
   return alive;
-}
-
-std::optional<Descendants::Resource> Descendants::choose_resource() {
-  for (const Resource resource : {RLIMIT_LOCKS, RLIMIT_RTTIME}) {
-    rlimit limit{};
-    if (::getrlimit(resource, &limit) == 0 && limit.rlim_max == RLIM_INFINITY) return resource;
-  }
-  return std::nullopt;
 }
 
 void Descendants::set_mark(rlim_t mark) const noexcept {

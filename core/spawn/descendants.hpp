@@ -31,9 +31,9 @@ class Descendants {
   [[nodiscard]] bool can_mark() const { return resource_.has_value(); }
 
   /// Marks the calling process, which is a new worker, and with it all that it will start.
-  void mark_this_process() const noexcept;
+  void mark_this_process() const noexcept { set_mark(mark_); }
 
-  [[nodiscard]] bool includes(pid_t pid) const noexcept;
+  [[nodiscard]] bool includes(pid_t pid) const noexcept { return mark_of(pid) == mark_; }
 
   /// Signals all marked processes, and those of the jobs that they supervise in turn, except in the
   /// process group `spared`.
@@ -43,9 +43,6 @@ class Descendants {
   int await_end(Seconds timeout);
 
  private:
-  using Resource = decltype(RLIMIT_LOCKS);
-
-  static std::optional<Resource> choose_resource();
   void set_mark(rlim_t mark) const noexcept;
   [[nodiscard]] rlim_t mark_of(pid_t pid) const noexcept;
   [[nodiscard]] int repeat_signal(int signal, Seconds timeout) const noexcept;
@@ -53,7 +50,7 @@ class Descendants {
   void kill_all() const noexcept;
   [[noreturn]] void guard(pid_t parent) const noexcept;
 
-  std::optional<Resource> resource_ = choose_resource();
+  std::optional<decltype(RLIMIT_LOCKS)> resource_;
   rlim_t mark_;
   bool have_ended_ = false;
   Deadline started_ = Clock::now();

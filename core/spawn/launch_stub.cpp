@@ -11,7 +11,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "os/log.hpp"
+#include "os/printing.hpp"
 #include "os/process.hpp"
 #include "os/socket.hpp"
 #include "os/system.hpp"
@@ -51,24 +51,19 @@ bool ends_within(pid_t pid, cohort::Seconds timeout) {
 }
 
 // A new folder that only this user can read. It is removed with all that it holds.
-class PrivateFolder {
- public:
-  /// `path` is empty if the folder cannot be made, and errno says why.
+struct PrivateFolder {
   explicit PrivateFolder(const std::filesystem::path& parent)
-      : path_(absolute(parent) / "cohort-XXXXXX") {
-    if (::mkdtemp(path_.data()) == nullptr) path_.clear();
+      : path(absolute(parent) / "cohort-XXXXXX") {
+    if (::mkdtemp(path.data()) == nullptr) path.clear();
   }
   PrivateFolder(const PrivateFolder&) = delete;
   PrivateFolder& operator=(const PrivateFolder&) = delete;
   ~PrivateFolder() {
     std::error_code ignored;
-    if (!path_.empty()) std::filesystem::remove_all(path_, ignored);
+    if (!path.empty()) std::filesystem::remove_all(path, ignored);
   }
 
-  [[nodiscard]] const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
+  std::string path;  // Empty if the folder cannot be made, and errno then says why.
 };
 
 // Open MPI's mpirun sometimes deadlocks on its way out, after a rank has died inside MPI_Init, and
@@ -85,17 +80,17 @@ int run_launcher(const std::vector<std::string>& command, const Fd& parent) {
   std::filesystem::path base = std::filesystem::temp_directory_path(unusable);
   if (unusable) base = "/tmp";
   const PrivateFolder temporary(base);
-  if (temporary.path().empty()) throw_errno("cannot make a folder in " + base.string());
-  environment["TMPDIR"] = temporary.path();
+  if (temporary.path.empty()) throw_errno("cannot make a folder in " + base.string());
+  environment["TMPDIR"] = temporary.path;
   // Without a usable /dev/shm, Open MPI puts the segments with its temporary files.
   const char* segment_variable = "OMPI_MCA_btl_vader_backing_directory";
   const PrivateFolder segments(lookup(environment, segment_variable).value_or("/dev/shm"));
-  if (!segments.path().empty()) environment[segment_variable] = segments.path();
+  if (!segments.path.empty()) environment[segment_variable] = segments.path;
   const ProcessImage image(command, environment);
   const pid_t pid = ::fork();
   if (pid == 0) {
     ::sigprocmask(SIG_SETMASK, &mask, nullptr);
-    image.exec();
+    ::_exit(image.exec());
   }
 
   bool ended = pid < 0;

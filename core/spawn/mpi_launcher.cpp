@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 
@@ -17,13 +18,60 @@
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "plugin/folders.hpp"
-#include "spawn/outer_job.hpp"
 #include "spawn/stub_message.hpp"
 
 namespace cohort::detail {
 namespace {
 
 constexpr std::size_t output_limit = 16 << 10;
+
+bool starts_with_any(std::string_view name, std::initializer_list<std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+// Whether a variable is a batch scheduler's. Workers keep these, for the application's use.
+bool is_scheduler_variable(std::string_view name) {
+  // clang-format off
+  return starts_with_any(name, {
+      "SLURM_", "SLURMD_",
+      "SGE_", "PE_HOSTFILE",                   // Grid Engine
+      "PBS_",                                  // PBS and Torque
+      "LSB_", "LSF_", "JSM_", "CSM_",          // LSF and its jsrun
+      "FLUX_",
+      "PALS_",
+      "ALPS_", "BASIL_", "BATCH_PARTITION_ID", // Cray's aprun
+      "COBALT_",
+      "LOADL_", "MP_CHILD",                    // LoadLeveler and its poe
+      "NB_PARALLEL_JOB_HOSTS",                 // Netbatch
+      "PJM_"});                                // Fujitsu
+  // clang-format on
+}
+
+// Whether a variable tells an MPI launcher where and how to start ranks, or an MPI library how to
+// reach its launcher.
+bool is_mpi_job_variable(std::string_view name) {
+  // These describe the installation, or ask for diagnostics.
+  if (starts_with_any(name, {"PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMIX_DESTDIR",
+                             "HYDRA_DEBUG", "I_MPI_HYDRA_DEBUG", "I_MPI_HYDRA_TOPOLIB"})) {
+    return false;
+  }
+  // clang-format off
+  return starts_with_any(name, {
+      "PMI_", "PMIX_",
+      // Open MPI, and PRRTE, which is its launcher from version 5
+      "OMPI_COMM_", "OMPI_UNIVERSE", "OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix",
+      "OMPI_MCA_plm", "OMPI_MCA_prte_", "OMPI_MCA_ras", "OMPI_MCA_rmaps",
+      "PRTE_LAUNCHED", "PRTE_MCA_ess", "PRTE_MCA_plm", "PRTE_MCA_prte_", "PRTE_MCA_ras",
+      "PRTE_MCA_rmaps",
+      // Hydra, the launcher of MPICH
+      "HYDRA_", "HYDI_", "MPI_LOCAL",
+      // Intel MPI
+      "I_MPI_HYDRA_", "I_MPI_PMI", "I_MPI_PERHOST", "I_MPI_INFO_", "I_MPI_PIN_INFO",
+      "I_MPI_PIN_MAPPING",
+      // MVAPICH's mpirun_rsh
+      "MV2_COMM_WORLD_", "MVP_COMM_WORLD_", "MPIRUN_", "MPISPAWN_"});
+  // clang-format on
+}
 
 // The launcher must start a job of its own on this node, whatever job this process is part of.
 Environment launcher_environment() {
@@ -73,8 +121,7 @@ void MpiLauncher::stop() noexcept {
       ::shutdown(stub.get(), SHUT_RDWR);
   }
   stubs_listener_.reset();
-  while (pid_ > 0 && ::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
-  }
+  if (pid_ > 0) TEMP_FAILURE_RETRY(::waitpid(pid_, nullptr, 0));
   pid_ = -1;
 }
 
@@ -110,7 +157,7 @@ void MpiLauncher::start(Supervisor& supervisor) {
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     ::dup2(theirs.get(), STDOUT_FILENO);
     ::dup2(theirs.get(), STDERR_FILENO);
-    image.exec();
+    ::_exit(image.exec());
   }
   output_socket_ = std::move(ours);
   supervisor.watch(output_socket_.get(), [this, &supervisor] {

@@ -22,8 +22,6 @@ class MpiLauncher {
  public:
   /// Throws `Error` if the backend has no launcher, or the stub is not installed.
   MpiLauncher(const Backend& backend, int nproc);
-  MpiLauncher(const MpiLauncher&) = delete;
-  MpiLauncher& operator=(const MpiLauncher&) = delete;
   ~MpiLauncher() { stop(); }
 
   /// The socket on which the worker of this rank waits for its stub.

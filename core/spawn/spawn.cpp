@@ -128,17 +128,6 @@ JobOutcome start_and_wait(const WorkerProgram& program, const NodePlan& plan,
   return supervisor.wait();
 }
 
-std::vector<std::string> results_or_throw(JobOutcome outcome) {
-  // Workers may take SIGTERM as a request to save and stop, and succeed.
-  if (outcome.signal != 0 && (outcome.failure || outcome.signal != SIGTERM)) {
-    // This reaches the application's own handler, or ends the process if it has none.
-    std::raise(outcome.signal);
-    throw SpawnError("the job was interrupted by " + name_signal(outcome.signal));
-  }
-  if (outcome.failure) throw SpawnError(outcome.failure->message, outcome.failure->rank);
-  return std::move(outcome.results);
-}
-
 }  // namespace
 
 std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan plan,
@@ -152,7 +141,14 @@ std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan pl
   JobOutcome outcome = start_and_wait(program, plan, settings, std::move(listener), mpi);
   if (mpi && outcome.failure) outcome.failure->message += mpi->explain_failure(outcome.has_joined);
   mpi.reset();
-  return results_or_throw(std::move(outcome));
+  // Workers may take SIGTERM as a request to save and stop, and succeed.
+  if (outcome.signal != 0 && (outcome.failure || outcome.signal != SIGTERM)) {
+    // This reaches the application's own handler, or ends the process if it has none.
+    std::raise(outcome.signal);
+    throw SpawnError("the job was interrupted by " + name_signal(outcome.signal));
+  }
+  if (outcome.failure) throw SpawnError(outcome.failure->message, outcome.failure->rank);
+  return std::move(outcome.results);
 }
 
 std::optional<std::pair<std::string, WorkerSockets>> receive_worker_task() {

@@ -95,9 +95,9 @@ void Supervisor::become_worker(const WorkerSpec& spec, const ProcessImage& image
     ::fcntl(link, F_SETFD, 0);
     for (const int fd : spec.inherits) ::fcntl(fd, F_SETFD, 0);
     if (!spec.folder.empty()) std::ignore = ::chdir(spec.folder.c_str());
-    image.try_exec();
+    const int status = image.exec();
     send_all(link, cannot_execute_frame_, deadline_in(1s));
-    ::_exit(ProcessImage::cannot_execute);
+    ::_exit(status);
   }
   for (WorkerProcess& worker : workers_) worker.link.reset();
   for (const auto& [name, value] : spec.environment) ::setenv(name.c_str(), value.c_str(), 1);
@@ -108,10 +108,6 @@ void Supervisor::become_worker(const WorkerSpec& spec, const ProcessImage& image
 void Supervisor::forward(int signal) {
   only_forwarded_.insert(signal);
   signals_.also_catch(signal);
-}
-
-void Supervisor::watch(int fd, std::function<bool()> on_readable) {
-  watched_[fd] = std::move(on_readable);
 }
 
 bool Supervisor::fail(int rank, std::string message) {
@@ -221,8 +217,9 @@ void Supervisor::check_for_early_exit() {
   if (missing == workers_.end()) return;
   fail(missing->rank, missing->describe_end());
   // The joining workers tell the other nodes, which would otherwise blame them for being ended.
+  const std::string cause = encode_record(LinkCause{missing->rank, missing->describe_end()});
   for (const WorkerProcess& worker : workers_) {
-    if (worker.joining) worker.send_failure(*outcome_.failure);
+    if (worker.joining) send_frame(worker.link.get(), cause, Clock::now());
   }
 }
 
@@ -250,10 +247,12 @@ void Supervisor::sleep_until_event() {
 
 // Under a wrapper script, the rank is a descendant of the worker, and either may be stopped.
 bool Supervisor::is_stopped(const WorkerProcess& worker) const {
+  if (worker.status) return false;
+  siginfo_t info{};
+  ::waitid(P_PID, worker.pid, &info, WSTOPPED | WNOHANG | WNOWAIT);
   const pid_t rank = worker.rank_pid;
-  const bool is_wrapped = !worker.status && rank > 0 && rank != worker.pid;
-  return worker.is_stopped() ||
-         (is_wrapped && descendants_.includes(rank) && state_of(rank) == ProcessState::stopped);
+  return info.si_pid != 0 || (rank != worker.pid && descendants_.includes(rank) &&
+                              state_of(rank) == ProcessState::stopped);
 }
 
 void Supervisor::tell_workers_to_end(int signal) {

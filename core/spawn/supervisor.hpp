@@ -78,7 +78,7 @@ class Supervisor {
 
   /// During `wait`, calls `on_readable` whenever `fd` is readable or closed, until it returns
   /// false.
-  void watch(int fd, std::function<bool()> on_readable);
+  void watch(int fd, std::function<bool()> on_readable) { watched_[fd] = std::move(on_readable); }
 
   /// Ends the job for a cause that no worker will report. Returns whether this is the first cause,
   /// and so the one in the outcome.

@@ -14,7 +14,7 @@ namespace {
 std::atomic<int> signal_queue = -1;
 std::atomic<int> stop_signal = 0;
 
-void queue_signal(int signal) {
+void queue_signal(int signal, siginfo_t* /*info*/, void* /*context*/) {
   const int saved = errno;
   const auto code = static_cast<char>(signal);
   ::send(signal_queue, &code, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -23,9 +23,9 @@ void queue_signal(int signal) {
 
 // A stop signal from the terminal is kept as it is, because the kernel then drops it if no shell
 // could continue the job. One sent with kill becomes SIGSTOP: its sender can send SIGCONT too.
-void note_job_control(int signal, siginfo_t* info, void* /*context*/) {
+void note_job_control(int signal, siginfo_t* info, void* context) {
   stop_signal = signal == SIGCONT ? 0 : info->si_code == SI_KERNEL ? signal : SIGSTOP;
-  queue_signal(SIGCHLD);
+  queue_signal(SIGCHLD, info, context);
 }
 
 }  // namespace

@@ -14,8 +14,6 @@ namespace cohort::detail {
 class SupervisorSignals {
  public:
   SupervisorSignals();
-  SupervisorSignals(const SupervisorSignals&) = delete;
-  SupervisorSignals& operator=(const SupervisorSignals&) = delete;
 
   /// Obeys a stop signal that is still pending, and sends this process a SIGCHLD, since the
   /// application's own children may have ended while its handler was replaced.

@@ -49,12 +49,6 @@ std::string limit_behind(int signal) {
 
 }  // namespace
 
-bool WorkerProcess::is_stopped() const {
-  siginfo_t info{};
-  return !status && ::waitid(P_PID, pid, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
-         info.si_pid != 0;
-}
-
 bool WorkerProcess::has_failed() const {
   return status && (*status != 0 || (must_send_result && !result) || lost_output);
 }
@@ -81,10 +75,6 @@ void WorkerProcess::send_signal(int signal) const {
   if (status) return;
   // Just after the fork it may not have its session yet.
   if (!own_session || ::kill(-pid, signal) != 0) ::kill(pid, signal);
-}
-
-void WorkerProcess::send_failure(const Failure& failure) const {
-  send_frame(link.get(), encode_record(LinkCause{failure.rank, failure.message}), Clock::now());
 }
 
 void WorkerProcess::read_link() {

@@ -42,8 +42,6 @@ struct WorkerProcess {
   Seconds stopped_for{0};
   bool is_past_warning = false;  ///< Whether `stopped_for` had reached `stall_warning` already.
 
-  /// Whether the process `pid` is stopped by a signal.
-  [[nodiscard]] bool is_stopped() const;
   [[nodiscard]] bool has_failed() const;
 
   /// For a worker that has ended: its status as a shell gives it, but never 0, and how it ended.
@@ -51,9 +49,6 @@ struct WorkerProcess {
   [[nodiscard]] std::string describe_end() const;
 
   void send_signal(int signal) const;
-
-  /// Sends what `SupervisorLink::receive_failure` returns.
-  void send_failure(const Failure& failure) const;
 
   /// Takes in all that has arrived, without waiting.
   void read_link();

@@ -1,8 +1,7 @@
 // The limits of control groups, read from imitations of /proc and /sys.
 #include <gtest/gtest.h>
 
-#include "os/cgroup.hpp"
-#include "os/memory.hpp"
+#include "os/capacity.hpp"
 #include "support/command.hpp"
 
 namespace cohort::test {

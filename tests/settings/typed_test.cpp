@@ -1,7 +1,6 @@
 // Settings as people type them.
 #include <fmt/format.h>
 
-#include "settings/misspelt.hpp"
 #include "settings/settings.hpp"
 #include "support/launching.hpp"
 

@@ -1,4 +1,5 @@
-// How much memory the machine and this process's cgroup can hold.
+// How much memory and CPU time the machine and its control groups grant this process. In both
+// functions, `root` is where /proc and /sys are.
 #pragma once
 
 #include <array>
@@ -22,7 +23,9 @@ struct MemoryBound {
 };
 
 /// The machine's bound, and that of the cgroup above this process that has the least room left.
-/// `root` is where /proc and /sys are.
 std::array<MemoryBound, 2> memory_bounds(const std::filesystem::path& root = "/");
+
+/// How many CPUs' worth of time this process's cgroup grants; 0 for no limit.
+double cpu_quota(const std::filesystem::path& root = "/");
 
 }  // namespace cohort::detail
