@@ -2,11 +2,13 @@
 #include <cxxabi.h>
 #include <fmt/format.h>
 
+#include <functional>
 #include <limits>
 
 #include "cohort/cohort.h"
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
+#include "group/access.hpp"
 #include "os/text.hpp"
 
 struct cohort_group {
@@ -25,36 +27,28 @@ thread_local LastError last_error;
 // A C caller cannot pass its file and line, and this file's would mislead.
 const CallOptions from_c{.file = "a call from C", .line = 0};
 
-int status_of(const Error& error) {
-  if (dynamic_cast<const MismatchError*>(&error) != nullptr) return COHORT_ERROR_MISMATCH;
-  if (dynamic_cast<const PeerError*>(&error) != nullptr) return COHORT_ERROR_PEER;
-  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return COHORT_ERROR_TIMEOUT;
-  if (dynamic_cast<const SpawnError*>(&error) != nullptr) return COHORT_ERROR_SPAWN;
-  return COHORT_ERROR;
+int keep_error(int status, const Error& error) {
+  last_error = {error.what(), error.rank()};
+  return status;
 }
 
-int record_current_exception() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    last_error = {error.what(), error.rank()};
-    return status_of(error);
-  } catch (const abi::__forced_unwind&) {
-    throw;  // The thread was cancelled.
-  } catch (...) {
-    last_error = {"cohort: " + text_of(std::current_exception())};
-    return COHORT_ERROR;
-  }
-}
-
-template <class Fn>
-int attempt(const Fn& fn) {
-  try {
-    fn();
-    return COHORT_OK;
-  } catch (...) {
-    return record_current_exception();
-  }
+int attempt(const std::function<void()>& fn) try {
+  fn();
+  return COHORT_OK;
+} catch (const MismatchError& error) {
+  return keep_error(COHORT_ERROR_MISMATCH, error);
+} catch (const PeerError& error) {
+  return keep_error(COHORT_ERROR_PEER, error);
+} catch (const TimeoutError& error) {
+  return keep_error(COHORT_ERROR_TIMEOUT, error);
+} catch (const SpawnError& error) {
+  return keep_error(COHORT_ERROR_SPAWN, error);
+} catch (const Error& error) {
+  return keep_error(COHORT_ERROR, error);
+} catch (const abi::__forced_unwind&) {
+  throw;  // The thread was cancelled.
+} catch (...) {
+  return keep_error(COHORT_ERROR, Error(text_of(std::current_exception())));
 }
 
 template <class Fn>
@@ -103,10 +97,23 @@ Buffer view(const void* data, std::size_t count, int type, int blocks = 1) {
   return {const_cast<void*>(data), count * blocks, element};
 }
 
+// `count` is that of one block. A buffer that the operation splits holds a block for each rank.
+int run_collective(const cohort_group* group, Operation operation, const void* in, void* out,
+                   std::size_t count, int type, int op = COHORT_SUM, int root = -1) {
+  return attempt_on(group, [&](const Communicator& comm) {
+    const OperationTraits& traits = traits_of(operation);
+    const int ranks = comm.get_world_size();
+    Access::group(comm).call(
+        {operation, from_c, view(in, count, type, traits.splits_input ? ranks : 1),
+         view(out, count, type, traits.splits_output ? ranks : 1), op_of(op), root});
+  });
+}
+
 }  // namespace
 }  // namespace cohort::detail
 
 using cohort::Communicator;
+using cohort::Operation;
 using namespace cohort::detail;
 
 const char* cohort_last_error() { return last_error.message.c_str(); }
@@ -164,60 +171,41 @@ int cohort_barrier(const cohort_group* group) {
 
 int cohort_all_reduce(const cohort_group* group, const void* in, void* out, size_t count, int type,
                       int op) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.all_reduce(view(in, count, type), view(out, count, type), op_of(op), from_c);
-  });
+  return run_collective(group, Operation::all_reduce, in, out, count, type, op);
 }
 
 int cohort_reduce(const cohort_group* group, const void* in, void* out, size_t count, int type,
                   int op, int root) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.reduce(view(in, count, type), view(out, count, type), op_of(op), root, from_c);
-  });
+  return run_collective(group, Operation::reduce, in, out, count, type, op, root);
 }
 
 int cohort_broadcast(const cohort_group* group, void* data, size_t count, int type, int root) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.broadcast(view(data, count, type), root, from_c);
-  });
+  return run_collective(group, Operation::broadcast, data, data, count, type, COHORT_SUM, root);
 }
 
 int cohort_all_gather(const cohort_group* group, const void* in, void* out, size_t count,
                       int type) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.all_gather(view(in, count, type), view(out, count, type, comm.get_world_size()), from_c);
-  });
+  return run_collective(group, Operation::all_gather, in, out, count, type);
 }
 
 int cohort_gather(const cohort_group* group, const void* in, void* out, size_t count, int type,
                   int root) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.gather(view(in, count, type), view(out, count, type, comm.get_world_size()), root, from_c);
-  });
+  return run_collective(group, Operation::gather, in, out, count, type, COHORT_SUM, root);
 }
 
 int cohort_scatter(const cohort_group* group, const void* in, void* out, size_t count, int type,
                    int root) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.scatter(view(in, count, type, comm.get_world_size()), view(out, count, type), root,
-                 from_c);
-  });
+  return run_collective(group, Operation::scatter, in, out, count, type, COHORT_SUM, root);
 }
 
 int cohort_reduce_scatter(const cohort_group* group, const void* in, void* out, size_t count,
                           int type, int op) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    comm.reduce_scatter(view(in, count, type, comm.get_world_size()), view(out, count, type),
-                        op_of(op), from_c);
-  });
+  return run_collective(group, Operation::reduce_scatter, in, out, count, type, op);
 }
 
 int cohort_all_to_all(const cohort_group* group, const void* in, void* out, size_t count,
                       int type) {
-  return attempt_on(group, [&](const Communicator& comm) {
-    const int ranks = comm.get_world_size();
-    comm.all_to_all(view(in, count, type, ranks), view(out, count, type, ranks), from_c);
-  });
+  return run_collective(group, Operation::all_to_all, in, out, count, type);
 }
 
 int cohort_send(const cohort_group* group, const void* in, size_t count, int type,

@@ -6,17 +6,16 @@
 
 #include <algorithm>
 
-#include "api/work.hpp"
 #include "call/description.hpp"
+#include "group/access.hpp"
 #include "group/allocation.hpp"
-#include "group/group.hpp"
 #include "group/values.hpp"
 
 namespace cohort {
 namespace {
 
 Work start(detail::Group& group, detail::Request&& request) {
-  return detail::WorkAccess::handle(group.call_async(std::move(request)));
+  return detail::Access::handle(group.call_async(std::move(request)));
 }
 
 }  // namespace
@@ -273,7 +272,7 @@ Work Communicator::recv_async(Buffer out, int source, const CallOptions& options
 
 Work Communicator::send_recv_async(AsyncInput in, int destination, Buffer out, int source,
                                    const CallOptions& options) const {
-  return detail::WorkAccess::handle(
+  return detail::Access::handle(
       group().send_recv_async({Operation::send, options, in, {}, {}, destination},
                               {Operation::recv, options, {}, out, {}, source}));
 }
@@ -309,9 +308,7 @@ std::optional<Communicator> Communicator::split(int color, int key,
     for (int rank = 0; rank < get_world_size(); ++rank) {
       if (color >= 0 && all[2 * rank] == color) ranks.push_back(rank);
     }
-    std::sort(ranks.begin(), ranks.end(), [&](int a, int b) {
-      return std::pair(all[(2 * a) + 1], a) < std::pair(all[(2 * b) + 1], b);
-    });
+    std::ranges::sort(ranks, {}, [&](int rank) { return std::pair(all[(2 * rank) + 1], rank); });
     return ranks;
   };
   auto made = group().make_subgroup({.operation = Operation::all_gather,

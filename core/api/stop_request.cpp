@@ -17,8 +17,6 @@ struct StopRequest::State {
     if (exists.exchange(true)) throw Error("only one StopRequest may exist at a time");
     requested = false;
   }
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
   ~State() { exists = false; }
 
   detail::SignalHandlers handlers;

@@ -1,4 +1,6 @@
-#include "api/work.hpp"
+#include "cohort/work.hpp"
+
+#include "group/pending_call.hpp"
 
 namespace cohort {
 

@@ -1,4 +1,4 @@
-// The way from a Communicator to its Group, and back, for code inside libcohort.
+// For code inside libcohort: the way between the public handles and what is behind them.
 #pragma once
 
 #include "cohort/communicator.hpp"
@@ -12,6 +12,8 @@ struct Access {
   static Communicator handle(std::shared_ptr<Group> group) {
     return Communicator(std::move(group));
   }
+  /// A null call gives a `Work` with nothing to wait for.
+  static Work handle(PendingCall::Ptr call) noexcept { return Work(call.release()); }
 };
 
 }  // namespace cohort::detail

@@ -20,13 +20,8 @@ std::vector<std::shared_ptr<Group>> Job::subgroups() {
 }
 
 void Job::leave(Close close) noexcept {
-  if (tracer == nullptr) {
-    departure.leave(std::move(close));
-  } else {
-    TraceCollection trace(*tracer, control, settings, placement);
-    departure.leave(std::move(close));
-    trace.write();
-  }
+  const auto depart = [&] { departure.leave(std::move(close)); };
+  tracer == nullptr ? depart() : finish_trace(*tracer, control, settings, placement, depart);
   departure.drop_kept_instances();
 }
 

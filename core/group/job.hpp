@@ -48,9 +48,14 @@ class Job {
 
   /// Throws if no call may be made, because the job has failed or there is no real one.
   void check() const {
+    require_real_world();
+    failure.check();
+  }
+
+  /// Throws outside a scope if a launcher announces several ranks, which would all act as rank 0.
+  void require_real_world() const {
     if (check_use_outside_scope != nullptr) [[unlikely]]
       check_use_outside_scope();
-    failure.check();
   }
 
   [[nodiscard]] PluginServices plugin_services() {

@@ -3,7 +3,7 @@ target_sources(cohort_core PRIVATE
 
 target_sources(cohort_internal PRIVATE funnel.cpp)
 
-set(shared_with_the_command folders.cpp imports.cpp shared_object.cpp standard_streams.cpp)
+set(shared_with_the_command folders.cpp imports.cpp shared_object.cpp)
 target_sources(cohort_internal PRIVATE ${shared_with_the_command})
 # Some need libcohort, so they stay objects of their own, which other programs can leave out.
 set_source_files_properties(${shared_with_the_command} TARGET_DIRECTORY cohort_internal

@@ -1,4 +1,4 @@
-// What a backend instance does itself, and how that is agreed among the ranks.
+// What a backend instance can do natively, and how the ranks find what all of them can do.
 #pragma once
 
 #include <algorithm>

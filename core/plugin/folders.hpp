@@ -14,7 +14,7 @@ const std::filesystem::path& library_folder();
 /// The working directory when libcohort was loaded. Empty if it had been removed.
 const std::filesystem::path& starting_folder();
 
-/// The absolute paths that a path from the user may stand for. A relative one is taken from the
+/// The absolute paths that a path from the user may mean. A relative one is taken from the
 /// working directory first, and then from the starting folder.
 std::vector<std::filesystem::path> resolve_path(const std::string& typed);
 

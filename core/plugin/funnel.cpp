@@ -10,10 +10,6 @@
 
 namespace cohort::detail {
 
-const char* const Funnel::refusal =
-    "MPI was started below MPI_THREAD_SERIALIZED, so only the thread that started it may make "
-    "blocking calls or wait; start it with MPI_Init_thread and MPI_THREAD_MULTIPLE";
-
 Funnel::Funnel(Client& control, bool is_oversubscribed, bool is_for_one_thread)
     : control_(control),
       is_oversubscribed_(is_oversubscribed),

@@ -28,8 +28,9 @@ class Funnel {
 
   /// Whether the calling thread is one of the application's that may not poll, and so not wait.
   [[nodiscard]] bool refuses_caller() const noexcept;
-  /// The reason for that, for an error.
-  static const char* const refusal;
+  static constexpr const char* refusal =
+      "MPI was started below MPI_THREAD_SERIALIZED, so only the thread that started it may make "
+      "blocking calls or wait; start it with MPI_Init_thread and MPI_THREAD_MULTIPLE";
 
   /// Has an application thread call `poll` until it returns true, and throws what it throws. If the
   /// job fails before the first call, it throws without one. With `is_small`, a long wait may sleep

@@ -38,7 +38,7 @@ Registry& registry() {
 
 bool is_name(std::string_view text) {
   const auto allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; };
-  return !text.empty() && text.size() <= 64 && std::all_of(text.begin(), text.end(), allowed);
+  return !text.empty() && text.size() <= 64 && std::ranges::all_of(text, allowed);
 }
 
 Backend adopt_table(const cohort_plugin* plugin, const std::string& path) {
@@ -194,7 +194,7 @@ std::vector<Backend> automatic_backends(const Settings& settings) {
       settings.log.debug("auto passes over a backend: " + text_of(std::current_exception()));
     }
   }
-  std::sort(backends.begin(), backends.end(), [](const Backend& a, const Backend& b) {
+  std::ranges::sort(backends, [](const Backend& a, const Backend& b) {
     return std::tie(b.facts.priority, a.name) < std::tie(a.facts.priority, b.name);
   });
   return backends;

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cctype>
 #include <csignal>
+#include <iostream>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 
@@ -15,7 +17,6 @@
 #include "cohort/error.hpp"
 #include "plugin/folders.hpp"
 #include "plugin/imports.hpp"
-#include "plugin/standard_streams.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -65,9 +66,56 @@ std::optional<std::string> find_second_copy(const Imports& imports) {
   return std::nullopt;
 }
 
-// AddressSanitizer and ThreadSanitizer end the process if dlopen is given RTLD_DEEPBIND.
-bool sanitizer_intercepts_dlopen() {
-  return ::dlsym(RTLD_DEFAULT, "__interceptor_dlopen") != nullptr;
+// Writes to a stream, not to its buffer, because the program may replace the buffer.
+template <class Char>
+class ForwardingBuffer final : public std::basic_streambuf<Char> {
+ public:
+  explicit ForwardingBuffer(std::basic_ostream<Char>& target) : target_(target) {}
+
+ private:
+  using Traits = std::char_traits<Char>;
+
+  std::streamsize xsputn(const Char* text, std::streamsize count) override {
+    target_.write(text, count);
+    return count;
+  }
+  Traits::int_type overflow(Traits::int_type letter) override {
+    if (letter != Traits::eof()) target_.put(Traits::to_char_type(letter));
+    return Traits::not_eof(letter);
+  }
+  int sync() override {
+    target_.flush();
+    return 0;
+  }
+
+  std::basic_ostream<Char>& target_;
+};
+
+// Like the standard streams themselves, these objects are never destroyed.
+template <class Char>
+void construct_if_shadowed(void* runtime, const char* symbol, std::basic_ostream<Char>& stream) {
+  void* const original = ::dlsym(runtime, symbol);
+  if (original == nullptr || original == &stream) return;
+  // Otherwise libcohort was built on another C++ runtime than the program.
+  if (::dlsym(RTLD_DEFAULT, symbol) != &stream) return;
+  new (original) std::basic_ostream<Char>(new ForwardingBuffer<Char>(stream));
+}
+
+// A program that names `std::cout` usually holds that object itself, by a copy relocation, and the
+// one in libstdc++ is then never constructed. RTLD_DEEPBIND binds a library to the latter. This
+// constructs each such output stream, so that it writes to the program's.
+void construct_shadowed_streams() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    void* const runtime = ::dlopen("libstdc++.so.6", RTLD_LAZY | RTLD_NOLOAD);
+    if (runtime == nullptr) return;
+    construct_if_shadowed(runtime, "_ZSt4cout", std::cout);
+    construct_if_shadowed(runtime, "_ZSt4cerr", std::cerr);
+    construct_if_shadowed(runtime, "_ZSt4clog", std::clog);
+    construct_if_shadowed(runtime, "_ZSt5wcout", std::wcout);
+    construct_if_shadowed(runtime, "_ZSt5wcerr", std::wcerr);
+    construct_if_shadowed(runtime, "_ZSt5wclog", std::wclog);
+  });
 }
 
 // The program's rpath, LD_LIBRARY_PATH and the system's folders, in the dynamic loader's order.
@@ -91,7 +139,7 @@ void preload_from_starting_folder(const Imports& imports, int flags, std::set<st
   const std::vector<fs::path> folders = library_search_path();
   for (const std::string& name : imports.libraries) {
     if (!seen.insert(name).second || find_loaded(name)) continue;
-    const auto folder = std::find_if(folders.begin(), folders.end(), [&](const fs::path& each) {
+    const auto folder = std::ranges::find_if(folders, [&](const fs::path& each) {
       return fs::exists(starting_folder() / each / name, ignored);
     });
     if (folder == folders.end()) continue;
@@ -146,7 +194,8 @@ void* open_shared_object(const fs::path& file, std::string_view what) {
   // RTLD_DEEPBIND puts the object's own libraries first. It is used only where it must be, since it
   // also hides the program's malloc and operator new from them.
   if (const std::optional<std::string> holder = find_second_copy(imports)) {
-    if (sanitizer_intercepts_dlopen()) {
+    // AddressSanitizer and ThreadSanitizer end the process if dlopen is given RTLD_DEEPBIND.
+    if (::dlsym(RTLD_DEFAULT, "__interceptor_dlopen") != nullptr) {
       throw refuse(*holder +
                    " holds a second copy of a library that it needs, and the sanitizer forbids "
                    "keeping the two apart; link that library into it statically");

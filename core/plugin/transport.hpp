@@ -19,7 +19,7 @@ class BackendFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// It is a `BackendInstance`, or a `StagingTransport` in front of one that takes only GPU memory.
+/// Either a `BackendInstance`, or a `StagingTransport` in front of one that takes only GPU memory.
 class Transport {
  public:
   Transport(const Transport&) = delete;

@@ -30,75 +30,72 @@ void write_trace_file(const std::string& path, const std::vector<TraceRecord>& r
   throw_unwritable(path);
 }
 
-}  // namespace
-
-void check_trace_file(const std::string& path) try { check_output(path); } catch (const Error&) {
-  throw_unwritable(path);
-}
-
-TraceCollection::TraceCollection(Tracer& tracer, Client& control, const Settings& settings,
-                                 const Placement& placement)
-    : tracer_(tracer),
-      control_(control),
-      settings_(settings),
-      placement_(placement),
-      own_(tracer.take()) {
-  if (placement.rank == 0 || control.failure().is_set()) return;
-  const std::string bytes = encode_record(own_);
+void send_record(const StoreClient& store, const TraceRecord& record) {
+  const std::string bytes = encode_record(record);
   for (std::size_t chunk = 0; chunk * record_chunk_bytes <= bytes.size(); ++chunk) {
-    StoreClient(control).set(key_of(placement.rank, chunk),
-                             bytes.substr(chunk * record_chunk_bytes, record_chunk_bytes));
+    store.set(key_of(record.rank, chunk),
+              bytes.substr(chunk * record_chunk_bytes, record_chunk_bytes));
   }
 }
 
-TraceRecord TraceCollection::fetch(int rank) const {
+TraceRecord fetch_record(const StoreClient& store, int rank) {
   std::string bytes;
   for (std::size_t chunk = 0; bytes.size() == chunk * record_chunk_bytes; ++chunk) {
-    const auto value = StoreClient(control_).try_get(key_of(rank, chunk), Seconds(10));
+    const auto value = store.try_get(key_of(rank, chunk), Seconds(10));
     if (!value) throw Error(fmt::format("rank {} has not sent its part", rank));
     bytes += *value;
   }
   return decode_record<TraceRecord>(bytes).value();
 }
 
-void TraceCollection::write_for_all_ranks() {
-  const std::vector<int>& nodes = placement_.nodes;
-  std::vector<TraceRecord> records;
-  records.push_back(std::move(own_));
-  for (int rank = 1; rank < placement_.world_size(); ++rank) records.push_back(fetch(rank));
-
-  // The ranks of a node share a clock, so they all take the earliest of their origins.
+// The ranks of a node share a clock, so they all take the earliest of their origins.
+void align_origins(std::vector<TraceRecord>& records, const std::vector<int>& nodes) {
   std::map<int, std::int64_t> origins;
   for (const TraceRecord& record : records) {
     std::int64_t& origin = origins.try_emplace(nodes[record.rank], record.origin).first->second;
     origin = std::min(origin, record.origin);
   }
   for (TraceRecord& record : records) record.origin = origins[nodes[record.rank]];
-
-  if (settings_.summary) print_line(summarise(records));
-  if (std::ranges::any_of(records, &TraceRecord::dropped)) {
-    settings_.log.warning(
-        fmt::format("the trace and the slowest rank cover only the first {} events of each rank",
-                    Tracer::event_limit(placement_.world_size())));
-  }
-  if (const auto& path = tracer_.path()) write_trace_file(*path, records);
 }
 
-void TraceCollection::write() noexcept {
-  FailureLatch& failure = control_.failure();
+}  // namespace
+
+void check_trace_file(const std::string& path) try { check_output(path); } catch (const Error&) {
+  throw_unwritable(path);
+}
+
+void finish_trace(Tracer& tracer, Client& control, const Settings& settings,
+                  const Placement& placement, const std::function<void()>& leave) noexcept {
+  FailureLatch& failure = control.failure();
+  const StoreClient store(control);
+  const std::optional<std::string>& path = tracer.path();
+  std::vector<TraceRecord> records;
+  records.push_back(tracer.take());
+  if (placement.rank != 0 && !failure.is_set()) send_record(store, records[0]);
+  leave();
   try {
-    if (!failure.is_set()) {
-      if (placement_.rank == 0) write_for_all_ranks();
-    } else if (const auto& path = tracer_.path()) {
-      write_trace_file(fmt::format("{}.rank{}", *path, placement_.rank), {std::move(own_)});
+    if (failure.is_set()) {
+      if (!path) return;
+      write_trace_file(fmt::format("{}.rank{}", *path, placement.rank), records);
       // A file at the path itself is an earlier job's, and would pass for this one's.
-      if (placement_.rank == 0 && is_regular_file(std::filesystem::symlink_status(*path)))
+      if (placement.rank == 0 && is_regular_file(std::filesystem::symlink_status(*path)))
         std::filesystem::remove(*path);
+    } else if (placement.rank == 0) {
+      const int ranks = placement.world_size();
+      for (int rank = 1; rank < ranks; ++rank) records.push_back(fetch_record(store, rank));
+      align_origins(records, placement.nodes);
+      if (settings.summary) print_line(summarise(records));
+      if (std::ranges::any_of(records, &TraceRecord::dropped)) {
+        settings.log.warning(fmt::format(
+            "the trace and the slowest rank cover only the first {} events of each rank",
+            Tracer::event_limit(ranks)));
+      }
+      if (path) write_trace_file(*path, records);
     }
   } catch (const std::exception&) {
     // A job that has failed keeps its own error.
     const std::string message = "the trace is lost: " + text_of(std::current_exception());
-    failure.is_set() ? print_line(message) : failure.note_closing_error(message, placement_.rank);
+    failure.is_set() ? print_line(message) : failure.note_closing_error(message, placement.rank);
   }
 }
 

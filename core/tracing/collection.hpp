@@ -3,6 +3,7 @@
 // early into a mismatch.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "call/topology.hpp"
@@ -15,25 +16,9 @@ namespace cohort::detail {
 /// Throws `Error` if a trace could not be written there.
 void check_trace_file(const std::string& path);
 
-class TraceCollection {
- public:
-  /// Ends the recording, and sends this rank's record. It comes before the rank leaves the job.
-  TraceCollection(Tracer& tracer, Client& control, const Settings& settings,
-                  const Placement& placement);
-
-  /// Once all ranks have left, rank 0 writes their trace. If the job has failed, each rank writes
-  /// its own instead.
-  void write() noexcept;
-
- private:
-  [[nodiscard]] TraceRecord fetch(int rank) const;
-  void write_for_all_ranks();
-
-  const Tracer& tracer_;
-  Client& control_;
-  const Settings& settings_;
-  const Placement& placement_;
-  TraceRecord own_;
-};
+/// Ends the recording, sends this rank's record, and calls `leave`, which must wait for all ranks
+/// to leave the job. Then rank 0 writes their trace or, if the job has failed, each rank its own.
+void finish_trace(Tracer& tracer, Client& control, const Settings& settings,
+                  const Placement& placement, const std::function<void()>& leave) noexcept;
 
 }  // namespace cohort::detail

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tracing/record.hpp"
+#include "tracing/tracer.hpp"
 
 namespace cohort::detail {
 

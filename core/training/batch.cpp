@@ -1,30 +1,15 @@
 #include "training/batch.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "device/gpu.hpp"
+#include "group/access.hpp"
 #include "kernels/kernels.hpp"
-#include "training/numbers.hpp"
+#include "training/gradient_math.hpp"
 
 namespace cohort::detail {
 namespace {
-
-// The value that leaves any other unchanged.
-template <class T>
-T identity_of(Op op) {
-  if (op == Op::product) return T(1);
-  if constexpr (std::is_integral_v<T>) {
-    if (op == Op::min) return std::numeric_limits<T>::max();
-    if (op == Op::max) return std::numeric_limits<T>::min();
-    if (op == Op::bit_and) return static_cast<T>(-1);
-  } else {
-    if (op == Op::min) return std::numeric_limits<float>::infinity();
-    if (op == Op::max) return -std::numeric_limits<float>::infinity();
-  }
-  return T(0);
-}
 
 // Copies between host and device memory, and waits for the copy.
 void copy_now(const Gpu& gpu, void* to, const void* from, std::size_t bytes, void* stream) {
@@ -45,13 +30,13 @@ void divide_integers(Buffer sums, int divisor, void* stream) {
 
 void reduce(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
   const Submission& first = *batch.front();
-  const Form& form = first.request.form;
-  Reduction op(form.op, form.prescale, form.postscale);
-  const bool divides_here =
-      form.op == Op::avg && divisor != comm.get_world_size() && form.type != DataType::boolean;
+  const TensorSignature& signature = first.signature;
+  Reduction op(signature.op, signature.prescale, signature.postscale);
+  const bool divides_here = signature.op == Op::avg && divisor != comm.get_world_size() &&
+                            signature.type != DataType::boolean;
   if (divides_here) {
     op.op = Op::sum;
-    if (is_floating(form.type)) op.postscale /= divisor;
+    if (is_floating(signature.type)) op.postscale /= divisor;
   }
 
   std::vector<Buffer> buffers;
@@ -59,74 +44,63 @@ void reduce(const Communicator& comm, const std::vector<const Submission*>& batc
   for (const Submission* member : batch) {
     buffers.push_back(member->out);
     // The call is ordered after one stream only.
-    if (form.on_device && member->options.stream != first.options.stream) {
+    if (signature.on_device && member->options.stream != first.options.stream) {
       const Gpu gpu(member->out.device().index);
       gpu.synchronize(gpu.new_event(), member->options.stream);
     }
   }
-  if (form.on_device) {
+  if (signature.on_device) {
     comm.all_reduce_list_async(buffers, op, first.options).wait();
   } else if (buffers.size() == 1) {
     comm.all_reduce(first.out, op, first.options);
   } else {
     comm.all_reduce_list(buffers, op, first.options);
   }
-  if (divides_here && !is_floating(form.type)) {
+  if (divides_here && !is_floating(signature.type)) {
     for (const Buffer& buffer : buffers) divide_integers(buffer, divisor, first.options.stream);
   }
-}
-
-void gather_uneven(const Communicator& comm, const Submission& task) {
-  const std::vector<std::size_t> counts = comm.all_gather_value(task.in.count(), task.options);
-  const Buffer out = task.resize(std::accumulate(counts.begin(), counts.end(), std::size_t{0}));
-  comm.all_gather_v(task.in, out, counts, task.options);
 }
 
 }  // namespace
 
 void run_batch(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
   const Submission& task = *batch.front();
-  const Form& form = task.request.form;
-  // A blocking call on device memory may only enqueue, which is too early to report it done.
-  if (form.operation == Operation::all_reduce) {
-    reduce(comm, batch, divisor);
-  } else if (form.operation == Operation::all_gather_v) {
-    gather_uneven(comm, task);
-  } else if (form.operation == Operation::broadcast && form.on_device) {
-    comm.broadcast_async(task.out, form.root, task.options).wait();
-  } else if (form.operation == Operation::broadcast) {
-    comm.broadcast(task.out, form.root, task.options);
-  } else if (form.on_device) {
-    comm.all_gather_async(task.in, task.out, task.options).wait();
-  } else {
-    comm.all_gather(task.in, task.out, task.options);
+  const TensorSignature& signature = task.signature;
+  if (signature.operation == Operation::all_reduce) return reduce(comm, batch, divisor);
+  if (signature.operation == Operation::all_gather_v) {
+    const std::vector<std::size_t> counts = comm.all_gather_value(task.in.count(), task.options);
+    const Buffer out = task.resize(std::reduce(counts.begin(), counts.end()));
+    return comm.all_gather_v(task.in, out, counts, task.options);
   }
+  Group& group = Access::group(comm);
+  const Request request{signature.operation, task.options, task.in, task.out, {}, signature.root};
+  // A blocking call on device memory may only enqueue, which is too early to report it done.
+  signature.on_device ? group.call_async(Request(request))->wait() : group.call(Request(request));
 }
 
-void run_batch_without_data(const Communicator& comm, const std::vector<Form>& batch, int divisor,
-                            const CallOptions& options) {
-  const Form& form = batch.front();
+void run_batch_without_data(const Communicator& comm, const std::vector<TensorSignature>& batch,
+                            int divisor, const CallOptions& options) {
+  const TensorSignature& signature = batch.front();
   std::vector<std::byte> memory;
   const auto resize = [&](std::size_t count) {
-    memory.resize(count * size_of(form.type));
-    return Buffer(memory.data(), count, form.type);
+    memory.resize(count * size_of(signature.type));
+    return Buffer(memory.data(), count, signature.type);
   };
   std::size_t total = 0;
-  for (const Form& member : batch) total += member.count;
+  for (const TensorSignature& member : batch) total += member.count;
   Buffer all = resize(total);
-  if (form.operation == Operation::all_reduce) {
-    Op op = form.op;
+  if (signature.operation == Operation::all_reduce) {
+    Op op = signature.op;
     // A negative prescale turns the one infinity into the other.
-    if (form.prescale < 0 && (op == Op::min || op == Op::max))
+    if (signature.prescale < 0 && (op == Op::min || op == Op::max))
       op = op == Op::min ? Op::max : Op::min;
     // The average of bools is true if all are, so a rank that does not count must say true.
-    if (form.type == DataType::boolean && op == Op::avg && divisor != comm.get_world_size())
+    if (signature.type == DataType::boolean && op == Op::avg && divisor != comm.get_world_size())
       op = Op::min;
-    visit_number(form.type,
-                 [&]<class T>(T) { std::ranges::fill(elements<T>(all), identity_of<T>(op)); });
+    fill_with_identity(all, op);
   }
   Gpu::Owned on_device;
-  if (form.on_device) {
+  if (signature.on_device) {
     const Device device = comm.device();
     if (device == Device{}) throw Error("a rank that joins needs select_device() for GPU tensors");
     const Gpu gpu(device.index);
@@ -134,14 +108,14 @@ void run_batch_without_data(const Communicator& comm, const std::vector<Form>& b
     const Gpu::Owned pinned = gpu.new_pinned_memory(std::max<std::size_t>(memory.size(), 1));
     std::ranges::copy(memory, static_cast<std::byte*>(pinned.get()));
     copy_now(gpu, on_device.get(), pinned.get(), memory.size(), options.stream);
-    all = Buffer(on_device.get(), total, form.type, device);
+    all = Buffer(on_device.get(), total, signature.type, device);
   }
 
   std::vector<Submission> neutral;
   std::vector<const Submission*> members;
   neutral.reserve(batch.size());
   std::size_t first = 0;
-  for (const Form& member : batch) {
+  for (const TensorSignature& member : batch) {
     const Buffer slice = all.slice(first, member.count);
     neutral.push_back({{{}, member}, slice, slice, resize, options});
     members.push_back(&neutral.back());

@@ -5,14 +5,13 @@
 #include <functional>
 #include <vector>
 
-#include "cohort/coordinator.hpp"
+#include "cohort/communicator.hpp"
 #include "training/negotiator.hpp"
 
 namespace cohort::detail {
 
 /// One rank's side of a named operation.
-struct Submission {
-  NamedCall request;
+struct Submission : NamedCall {
   ConstBuffer in;
   Buffer out;
   std::function<Buffer(std::size_t)> resize;  ///< Makes `out` for all_gather_v.
@@ -24,7 +23,7 @@ struct Submission {
 void run_batch(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor);
 
 /// The same on a rank that has joined, which contributes values that change no result.
-void run_batch_without_data(const Communicator& comm, const std::vector<Form>& batch, int divisor,
-                            const CallOptions& options);
+void run_batch_without_data(const Communicator& comm, const std::vector<TensorSignature>& batch,
+                            int divisor, const CallOptions& options);
 
 }  // namespace cohort::detail

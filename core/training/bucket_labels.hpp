@@ -6,24 +6,18 @@
 
 #include <array>
 #include <atomic>
-#include <memory>
 #include <string>
 
-#include "group/access.hpp"
+#include "health/recorder.hpp"
 
 namespace cohort::detail {
 
 /// One thread at a time calls its methods, while the watchdog may read the labels.
 class BucketLabels {
  public:
-  /// Labels the calls on `group`. A step begins with one call for each of `buckets`, in order; pass
-  /// 0 if it does not.
-  static std::shared_ptr<BucketLabels> attach(const Communicator& group, std::size_t buckets) {
-    Recorder& recorder = Access::group(group).recorder();
-    const std::shared_ptr<BucketLabels> labels(new BucketLabels(recorder, buckets));
-    recorder.set_labeller([labels](std::uint64_t number) { return labels->describe(number); });
-    return labels;
-  }
+  /// A step begins with one call for each of `buckets`, in order; pass 0 if it does not.
+  BucketLabels(const Recorder& recorder, std::size_t buckets)
+      : recorder_(recorder), buckets_(buckets) {}
 
   /// Comes before a step's first call, while the group has none queued. Repeating it does nothing.
   void begin_step() {
@@ -36,10 +30,7 @@ class BucketLabels {
   /// Names the bucket of the calls that follow, where it takes several; -1 ends that.
   void set_bucket(std::int64_t bucket) { bucket_ = bucket; }
 
- private:
-  BucketLabels(const Recorder& recorder, std::size_t buckets)
-      : recorder_(recorder), buckets_(buckets) {}
-
+  /// A `Recorder::Labeller`.
   [[nodiscard]] std::string describe(std::uint64_t number) const {
     const std::uint64_t begun = steps_begun_;
     // A call on a GPU may be of an earlier step than the host has reached.
@@ -56,6 +47,7 @@ class BucketLabels {
     return "";
   }
 
+ private:
   const Recorder& recorder_;
   std::size_t buckets_;
   bool is_in_step_ = false;

@@ -22,12 +22,13 @@ constexpr std::size_t longest_name = 4096;
 
 // Validates the call as it is submitted. Once the ranks have agreed on it, it is too late to
 // refuse.
-Submission checked(const Communicator& comm, std::string_view name, detail::Request request) {
+Submission checked(const Communicator& comm, std::string_view name, const detail::Request& given) {
   if (name.size() > longest_name) {
     refuse(name, fmt::format("a name may have {} bytes at most", longest_name));
   }
   const int rank = comm.get_rank();
   const int size = comm.get_world_size();
+  detail::Request request = given;
   try {
     detail::validate(request, rank, size);
   } catch (const Error&) {
@@ -35,15 +36,15 @@ Submission checked(const Communicator& comm, std::string_view name, detail::Requ
   }
   const Reduction& op = request.reduction;
   if (!std::isfinite(op.prescale * op.postscale)) refuse(name, "a scale must be finite");
-  const detail::Form form{.operation = request.operation,
-                          .type = request.in.type(),
-                          .op = op.op,
-                          .on_device = request.in.device() != Device{},
-                          .root = request.root,
-                          .count = request.block,
-                          .prescale = op.prescale,
-                          .postscale = op.postscale};
-  return {{std::string(name), form}, request.in, request.out, nullptr, request.options};
+  const detail::TensorSignature signature{.operation = request.operation,
+                                          .type = request.in.type(),
+                                          .op = op.op,
+                                          .on_device = request.in.device() != Device{},
+                                          .root = request.root,
+                                          .count = request.block,
+                                          .prescale = op.prescale,
+                                          .postscale = op.postscale};
+  return {{std::string(name), signature}, given.in, given.out, nullptr, given.options};
 }
 
 }  // namespace
@@ -101,8 +102,7 @@ Work Coordinator::gather_resized(std::string_view name, ConstBuffer in, ConstBuf
       before(in.data(), out.slice(out.count(), 0).data())) {
     refuse(name, "the input lies in the output, which is about to be resized");
   }
-  submission.request.form = {.operation = Operation::all_gather_v, .type = in.type()};
-  submission.in = in;
+  submission.signature = {.operation = Operation::all_gather_v, .type = in.type()};
   submission.resize = std::move(resize);
   return scheduler().submit(std::move(submission));
 }

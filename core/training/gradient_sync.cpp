@@ -4,15 +4,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <mutex>
 
 #include "call/packing.hpp"
 #include "cohort/coordinator.hpp"
+#include "cohort/detail/replicas.hpp"
+#include "group/access.hpp"
 #include "os/text.hpp"
-#include "training/adasum.hpp"
 #include "training/bucket_labels.hpp"
-#include "training/compression.hpp"
-#include "training/job_helpers.hpp"
+#include "training/exchange_setup.hpp"
+#include "training/gradient_math.hpp"
+#include "training/joining.hpp"
 
 namespace cohort {
 namespace {
@@ -116,7 +119,7 @@ class GradientSync::State {
       : options_(std::move(options)),
         group_(comm),
         failure_(detail::Access::group(comm).job().failure),
-        slots_(parameters.size()) {
+        gradients_(parameters.size()) {
     validate(parameters, options_);
     const detail::TrainingSettings settings = detail::training_settings(comm);
     if (!options_.bucket_bytes) options_.bucket_bytes = settings.fusion_bytes;
@@ -133,33 +136,36 @@ class GradientSync::State {
     for (Bucket& bucket : buckets_) {
       for (std::size_t i = 0; i < bucket.members.size(); ++i) {
         Parameter& parameter = parameters[bucket.members[i]];
-        slots_[bucket.members[i]] = {std::move(parameter.name),
-                                     bucket.data.slice(bucket.starts[i], parameter.count), &bucket};
+        gradients_[bucket.members[i]] = {std::move(parameter.name),
+                                         bucket.data.slice(bucket.starts[i], parameter.count),
+                                         &bucket};
       }
     }
-    usage_.resize((slots_.size() / 8) + 1);
+    usage_.resize((gradients_.size() / 8) + 1);
     const bool one_call_each = !coordinator_ && options_.combine != Combine::adasum;
-    labels_ = detail::BucketLabels::attach(group_, one_call_each ? buckets_.size() : 0);
+    detail::Recorder& recorder = detail::Access::group(group_).recorder();
+    labels_ = std::make_shared<detail::BucketLabels>(recorder, one_call_each ? buckets_.size() : 0);
+    recorder.set_labeller(std::bind_front(&detail::BucketLabels::describe, labels_));
   }
 
-  struct Slot {
+  struct Gradient {
     std::string name;
-    Buffer gradient;
+    Buffer data;
     Bucket* bucket = nullptr;
     bool ready_in_pass = false;
     bool ready_in_step = false;
     bool used = false;
   };
 
-  Slot& slot(std::size_t index) {
-    if (index < slots_.size()) return slots_[index];
+  Gradient& at(std::size_t index) {
+    if (index < gradients_.size()) return gradients_[index];
     throw Error(
-        fmt::format("GradientSync: there is no parameter {} among {}", index, slots_.size()));
+        fmt::format("GradientSync: there is no parameter {} among {}", index, gradients_.size()));
   }
 
   void ready(std::size_t index, const CallOptions& call) {
     const std::lock_guard lock(mutex_);
-    Slot& target = slot(index);
+    Gradient& target = at(index);
     if (std::exchange(target.ready_in_pass, true)) {
       throw Error(
           fmt::format("GradientSync: parameter {} is ready twice in one pass; end each "
@@ -190,10 +196,10 @@ class GradientSync::State {
     const std::lock_guard lock(mutex_);
     if (!early && pass_ + 1 < options_.passes_per_step) {
       ++pass_;
-      for (Slot& each : slots_) each.ready_in_pass = false;
+      for (Gradient& each : gradients_) each.ready_in_pass = false;
       return false;
     }
-    for (const Slot& each : slots_) {
+    for (const Gradient& each : gradients_) {
       if (!each.ready_in_step && !options_.find_unused) {
         throw Error(
             fmt::format("GradientSync: parameter {} was not ready in this step; if the "
@@ -210,8 +216,7 @@ class GradientSync::State {
     return true;
   }
 
-  // Takes part in one step with zeros, for a rank that has joined. False once all ranks have
-  // joined.
+  // Takes part in one step with zeros, for a rank that has joined. False once all ranks have.
   bool step_without_data(const CallOptions& call) {
     const std::lock_guard lock(mutex_);
     if (!options_.find_unused) throw Error("GradientSync: join() needs the option find_unused");
@@ -265,7 +270,7 @@ class GradientSync::State {
   }
 
   void require_between_steps(std::string_view call) const {
-    if (pass_ != 0 || std::ranges::any_of(slots_, &Slot::ready_in_step)) {
+    if (pass_ != 0 || std::ranges::any_of(gradients_, &Gradient::ready_in_step)) {
       throw Error(fmt::format(
           "GradientSync: {}() in the middle of a step would lose gradients; call flush() first",
           call));
@@ -294,8 +299,8 @@ class GradientSync::State {
 
   // Completes every bucket and ends the step. Returns whether any rank was active.
   bool exchange(bool active, const CallOptions& call) {
-    for (const Slot& each : slots_) {
-      if (!each.ready_in_step) zero_on_host(each.gradient);
+    for (const Gradient& each : gradients_) {
+      if (!each.ready_in_step) zero_on_host(each.data);
     }
     for (Bucket& bucket : buckets_) {
       if (bucket.started) continue;
@@ -311,11 +316,7 @@ class GradientSync::State {
       }
     }
     for (Bucket& bucket : buckets_) {
-      if (bucket.data.device() != Device{}) {
-        bucket.work.order_stream(call.stream);
-      } else {
-        bucket.work.wait();
-      }
+      bucket.data.device() != Device{} ? bucket.work.order_stream(call.stream) : bucket.work.wait();
       if (bucket.sent.type() != bucket.type) detail::expand(bucket.sent, bucket.data);
       bucket.ready_count = 0;
       bucket.started = false;
@@ -330,15 +331,15 @@ class GradientSync::State {
   bool share_usage(bool active, const CallOptions& call) {
     const auto bit = [](std::size_t index) { return static_cast<std::uint8_t>(1U << (index % 8)); };
     std::ranges::fill(usage_, 0);
-    for (std::size_t i = 0; i <= slots_.size(); ++i) {
-      if (i < slots_.size() ? slots_[i].ready_in_step : active) usage_[i / 8] |= bit(i);
+    for (std::size_t i = 0; i <= gradients_.size(); ++i) {
+      if (i < gradients_.size() ? gradients_[i].ready_in_step : active) usage_[i / 8] |= bit(i);
     }
     if (options_.find_unused) group_.all_reduce(usage_, Op::bit_or, call);
-    for (std::size_t i = 0; i < slots_.size(); ++i) {
-      slots_[i].used = (usage_[i / 8] & bit(i)) != 0;
-      slots_[i].ready_in_pass = slots_[i].ready_in_step = false;
+    for (std::size_t i = 0; i < gradients_.size(); ++i) {
+      gradients_[i].used = (usage_[i / 8] & bit(i)) != 0;
+      gradients_[i].ready_in_pass = gradients_[i].ready_in_step = false;
     }
-    return (usage_.back() & bit(slots_.size())) != 0;
+    return (usage_.back() & bit(gradients_.size())) != 0;
   }
 
   GradientSyncOptions options_;
@@ -347,7 +348,7 @@ class GradientSync::State {
   Allocation<std::byte> memory_;
   std::optional<Coordinator> coordinator_;
   std::vector<Bucket> buckets_;
-  std::vector<Slot> slots_;
+  std::vector<Gradient> gradients_;
   std::vector<std::uint8_t> usage_;
   std::shared_ptr<detail::BucketLabels> labels_;
 
@@ -369,15 +370,15 @@ GradientSync::State& GradientSync::state() const {
   return *state_;
 }
 
-Buffer GradientSync::buffer(std::size_t index) const { return state().slot(index).gradient; }
+Buffer GradientSync::buffer(std::size_t index) const { return state().at(index).data; }
 
 Buffer GradientSync::host_buffer(std::size_t index, DataType type) const {
-  const State::Slot& slot = state().slot(index);
-  if (slot.gradient.type() != type || slot.gradient.device() != Device{}) {
+  const State::Gradient& gradient = state().at(index);
+  if (gradient.data.type() != type || gradient.data.device() != Device{}) {
     throw Error(fmt::format("GradientSync: parameter {} is not {} in host memory; use buffer()",
-                            detail::quote(slot.name), name_of(type)));
+                            detail::quote(gradient.name), name_of(type)));
   }
-  return slot.gradient;
+  return gradient.data;
 }
 
 void GradientSync::ready(std::size_t index, const CallOptions& options) {
@@ -388,7 +389,7 @@ bool GradientSync::finish(const CallOptions& options) { return state().finish(fa
 
 void GradientSync::flush(const CallOptions& options) { state().finish(true, options); }
 
-bool GradientSync::used(std::size_t index) const { return state().slot(index).used; }
+bool GradientSync::used(std::size_t index) const { return state().at(index).used; }
 
 void GradientSync::zero() { state().zero(); }
 

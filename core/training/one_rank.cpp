@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "cohort/detail/replicas.hpp"
 #include "cohort/helpers.hpp"
 #include "group/access.hpp"
 #include "os/deadline.hpp"
@@ -13,7 +14,6 @@
 #include "os/printing.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "training/job_helpers.hpp"
 
 namespace cohort {
 namespace {
@@ -23,21 +23,14 @@ using detail::flush_output;
 using detail::throw_errno;
 namespace fs = std::filesystem;
 
-struct Silence {
-  std::mutex mutex;
-  int depth = 0;
-  Fd real_output;
-};
-
-Silence& silence() {
-  static Silence state;
-  return state;
-}
+std::mutex silence_mutex;  // Guards the next two.
+int silence_depth = 0;
+Fd real_output;  // Standard output, while /dev/null takes its place.
 
 }  // namespace
 
 bool detail::is_chosen(OneRank who, const Communicator& comm) {
-  require_real_world(comm);
+  Access::group(comm).job().require_real_world();
   const int count = who.per_node ? comm.get_nproc_per_node() : comm.get_world_size();
   if (who.rank < 0 || who.rank >= count) {
     throw Error(fmt::format("there is no {}rank {} to single out among {} ranks",
@@ -93,34 +86,31 @@ void save_on_master(const fs::path& path, std::string_view bytes, const Communic
 SilenceOtherRanks::SilenceOtherRanks(const Communicator& comm)
     : silenced_(!comm.is_main_process()) {
   if (!silenced_) return;
-  Silence& state = silence();
-  const std::lock_guard lock(state.mutex);
-  if (state.depth == 0) {
+  const std::lock_guard lock(silence_mutex);
+  if (silence_depth == 0) {
     flush_output();
     Fd real(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
     const Fd nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
     if (!real || !nowhere || ::dup2(nowhere.get(), STDOUT_FILENO) < 0) {
       throw_errno("cannot silence standard output");
     }
-    state.real_output = std::move(real);
+    real_output = std::move(real);
   }
-  ++state.depth;
+  ++silence_depth;
 }
 
 SilenceOtherRanks::~SilenceOtherRanks() {
-  Silence& state = silence();
-  const std::lock_guard lock(state.mutex);
-  if (!silenced_ || --state.depth != 0) return;
+  const std::lock_guard lock(silence_mutex);
+  if (!silenced_ || --silence_depth != 0) return;
   flush_output();
-  ::dup2(state.real_output.get(), STDOUT_FILENO);
-  state.real_output.reset();
+  ::dup2(real_output.get(), STDOUT_FILENO);
+  real_output.reset();
 }
 
 void force_print(std::string_view line) {
-  Silence& state = silence();
-  const std::lock_guard lock(state.mutex);
+  const std::lock_guard lock(silence_mutex);
   flush_output();
-  const int output = state.real_output ? state.real_output.get() : STDOUT_FILENO;
+  const int output = real_output ? real_output.get() : STDOUT_FILENO;
   detail::write_unbuffered(output, std::string(line) + '\n');
 }
 

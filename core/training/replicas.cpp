@@ -6,10 +6,11 @@
 #include <map>
 
 #include "call/packing.hpp"
+#include "cohort/detail/replicas.hpp"
 #include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
+#include "group/access.hpp"
 #include "os/text.hpp"
-#include "training/job_helpers.hpp"
 
 namespace cohort {
 namespace {
@@ -18,7 +19,29 @@ std::uint64_t hash_of(const void* data, std::size_t bytes) {
   return std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
 }
 
+bool same_everywhere(const Communicator& comm, std::uint64_t value, const CallOptions& options) {
+  std::array extremes{value, ~value};
+  comm.all_reduce(extremes, Op::max, options);
+  return extremes[0] == ~extremes[1];
+}
+
 }  // namespace
+
+void detail::require_agreement(const Communicator& comm, std::string_view caller,
+                               const std::vector<std::string>& items, const CallOptions& options) {
+  if (same_everywhere(comm, stable_hash(encode(items)), options)) return;
+
+  const auto all = comm.all_gather_value(items, options);
+  const auto other = std::ranges::find_if(all, [&](const auto& list) { return list != all[0]; });
+  if (other == all.end()) throw Error(fmt::format("another rank is not in {}", caller));
+  const int rank = comm.to_world_rank(static_cast<int>(other - all.begin()));
+  const auto [ours, theirs] = std::ranges::mismatch(all[0], *other);
+  const std::string message =
+      fmt::format("{} differs between ranks: rank {} has {}, but rank {} has {}", caller,
+                  comm.to_world_rank(0), ours != all[0].end() ? *ours : "nothing more", rank,
+                  theirs != other->end() ? *theirs : "nothing more");
+  Access::group(comm).job().watchdog.fail({Failure::Kind::mismatch, rank, message});
+}
 
 // Neumaier's summation: `low` collects what each addition rounds away.
 void WeightedMean::Sum::add(double term) {
@@ -100,19 +123,18 @@ void detail::check_named_replicas(const std::vector<ConstBuffer>& buffers,
   const auto all = comm.all_gather_value(hashes, options);
   for (std::size_t index = 0;; ++index) {
     std::map<std::optional<std::uint64_t>, int> votes;
-    const auto hash_on = [&](std::size_t rank) {
-      return index < all[rank].size() ? std::optional(all[rank][index]) : std::nullopt;
-    };
-    for (std::size_t rank = 0; rank < all.size(); ++rank) ++votes[hash_on(rank)];
-    if (votes.size() == 1 && hash_on(0)) continue;
+    std::vector<std::optional<std::uint64_t>> hash_on(all.size());
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      if (index < all[rank].size()) hash_on[rank] = all[rank][index];
+      ++votes[hash_on[rank]];
+    }
+    if (votes.size() == 1 && hash_on[0]) continue;
 
-    int usual = 0;
+    const auto commonest = std::ranges::max_element(hash_on, {}, [&](auto h) { return votes[h]; });
+    const auto usual = static_cast<int>(commonest - hash_on.begin());
     std::vector<int> others;
     for (int rank = 0; rank < comm.get_world_size(); ++rank) {
-      if (votes[hash_on(rank)] > votes[hash_on(usual)]) usual = rank;
-    }
-    for (int rank = 0; rank < comm.get_world_size(); ++rank) {
-      if (hash_on(rank) != hash_on(usual)) others.push_back(comm.to_world_rank(rank));
+      if (hash_on[rank] != *commonest) others.push_back(comm.to_world_rank(rank));
     }
 
     // Where the ranks' lists differ, the two sides have different names here, or one has none.

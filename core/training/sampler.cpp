@@ -1,41 +1,43 @@
+// DistributedSampler, and the functions through which a data loader reports its passes over one.
 #include "cohort/sampler.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "cohort/detail/loader_passes.hpp"
+#include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
-#include "training/job_helpers.hpp"
+#include "group/access.hpp"
+#include "os/text.hpp"
+#include "os/threads.hpp"
 #include "training/shuffle.hpp"
 
 namespace cohort {
-namespace {
 
-// One epoch's order. It is never listed as a whole, since a rank needs only its share.
-struct EpochOrder {
-  std::size_t count;
-  const SamplerOptions& options;
-  const std::vector<std::size_t>& given;
-  const std::vector<double>& cumulative_weights;
-  std::uint64_t epoch;
+// Looks samples up in an epoch's order, without listing all of it: a rank needs only its share.
+struct detail::SamplerView {
+  const DistributedSampler& sampler;
+  const std::size_t count = sampler.count_;
+  const SamplerOptions& options = sampler.options_;
+  const bool is_weighted = !sampler.cumulative_weights_.empty();
+  const bool is_shuffled = !is_weighted && options.shuffle.value_or(sampler.given_order_.empty());
 
-  [[nodiscard]] bool is_shuffled() const {
-    return cumulative_weights.empty() && options.shuffle.value_or(given.empty());
+  [[nodiscard]] std::vector<std::size_t> samples_at(std::vector<std::size_t> positions,
+                                                    std::uint64_t epoch) const {
+    if (is_shuffled) look_up_shuffled(positions, count, {options.seed, epoch});
+    return unshuffled_samples_at(std::move(positions), epoch);
   }
 
-  [[nodiscard]] std::vector<std::size_t> samples_at(std::vector<std::size_t> positions) const {
-    if (is_shuffled()) detail::look_up_shuffled(positions, count, {options.seed, epoch});
-    return samples_of(std::move(positions));
-  }
-
-  // The samples at these positions of the unshuffled order.
-  [[nodiscard]] std::vector<std::size_t> samples_of(std::vector<std::size_t> positions) const {
-    if (!given.empty()) {
-      for (std::size_t& position : positions) position = given[position];
-    } else if (const auto& sums = cumulative_weights; !sums.empty()) {
-      const detail::EpochRandom random(options.seed, epoch);
+  [[nodiscard]] std::vector<std::size_t> unshuffled_samples_at(std::vector<std::size_t> positions,
+                                                               std::uint64_t epoch) const {
+    if (!sampler.given_order_.empty()) {
+      for (std::size_t& position : positions) position = sampler.given_order_[position];
+    } else if (const auto& sums = sampler.cumulative_weights_; is_weighted) {
+      const EpochRandom random(options.seed, epoch);
       for (std::size_t& position : positions) {
         position = std::ranges::upper_bound(sums, random.fraction_at(position)) - sums.begin();
       }
@@ -43,6 +45,17 @@ struct EpochOrder {
     return positions;
   }
 };
+
+namespace {
+
+using detail::SamplerView;
+
+// Null outside a scope, and in a forked child of a rank.
+detail::Group* usable_world() try {
+  return is_initialized() ? &detail::Access::group(detail::current()) : nullptr;
+} catch (const Error&) {
+  return nullptr;
+}
 
 // Deals the positions of an order to the ranks in turn, and keeps this rank's.
 struct Dealer {
@@ -52,7 +65,7 @@ struct Dealer {
   explicit Dealer(const SamplerOptions& options)
       : rank(options.rank ? *options.rank : get_rank()),
         ranks(options.world_size ? *options.world_size : get_world_size()) {
-    if (!options.rank) detail::require_real_world(world());
+    if (!options.rank) detail::Access::group(world()).job().require_real_world();
   }
 
   [[nodiscard]] std::size_t rounded(std::size_t count, Tail tail) const {
@@ -65,12 +78,15 @@ struct Dealer {
     return ((end + ranks - 1 - rank) / ranks) - ((begin + ranks - 1 - rank) / ranks);
   }
 
-  // Appends them. Those past the order's `count` wrap around, which is what pads it.
-  void deal(std::size_t begin, std::size_t end, std::size_t count,
-            std::vector<std::size_t>& positions) const {
+  // Lists them. Those past the order's `count` wrap around, which is what pads it.
+  [[nodiscard]] std::vector<std::size_t> deal(std::size_t begin, std::size_t end,
+                                              std::size_t count) const {
+    std::vector<std::size_t> positions;
+    positions.reserve(share(begin, end));
     for (auto at = begin + ((rank + ranks - (begin % ranks)) % ranks); at < end; at += ranks) {
       positions.push_back(at < count ? at : at % count);
     }
+    return positions;
   }
 };
 
@@ -121,13 +137,11 @@ DistributedSampler DistributedSampler::from_weights(const std::vector<double>& w
 }
 
 std::vector<std::size_t> DistributedSampler::order(std::uint64_t epoch) const {
-  const EpochOrder whole{count_, options_, given_order_, cumulative_weights_, epoch};
-  if (whole.is_shuffled()) {
-    return whole.samples_of(detail::shuffled_order<std::size_t>(count_, {options_.seed, epoch}));
-  }
+  const SamplerView view{*this};
   std::vector<std::size_t> positions(count_);
   std::iota(positions.begin(), positions.end(), std::size_t{0});
-  return whole.samples_of(std::move(positions));
+  if (view.is_shuffled) detail::shuffle_order(positions, {options_.seed, epoch});
+  return view.unshuffled_samples_at(std::move(positions), epoch);
 }
 
 std::size_t DistributedSampler::size() const {
@@ -142,11 +156,7 @@ std::vector<std::size_t> DistributedSampler::indices(std::uint64_t epoch,
   // A share that is the whole order can be shuffled where it lies.
   if (dealer.ranks == 1 && consumed == 0) return order(epoch);
   const std::size_t end = consumed + dealer.rounded(count_ - consumed, options_.tail);
-  std::vector<std::size_t> positions;
-  positions.reserve(dealer.share(consumed, end));
-  dealer.deal(consumed, end, count_, positions);
-  return EpochOrder{count_, options_, given_order_, cumulative_weights_, epoch}.samples_at(
-      std::move(positions));
+  return SamplerView{*this}.samples_at(dealer.deal(consumed, end, count_), epoch);
 }
 
 std::vector<Batch> DistributedSampler::batches(std::uint64_t epoch, std::size_t global_size,
@@ -169,12 +179,8 @@ std::vector<Batch> DistributedSampler::batches(std::uint64_t epoch, std::size_t 
   if (options_.tail == Tail::pad) {
     last_size = std::min(global_size, dealer.rounded(last_size, Tail::pad));
   }
-  std::vector<std::size_t> positions;
-  positions.reserve(dealer.share(first * global_size, last_begin + last_size));
-  dealer.deal(first * global_size, last_begin + last_size, count_, positions);
-  const std::vector<std::size_t> samples =
-      EpochOrder{count_, options_, given_order_, cumulative_weights_, epoch}.samples_at(
-          std::move(positions));
+  const std::vector<std::size_t> samples = SamplerView{*this}.samples_at(
+      dealer.deal(first * global_size, last_begin + last_size, count_), epoch);
 
   std::vector<Batch> shares;
   shares.reserve(batch_count - first);
@@ -187,6 +193,50 @@ std::vector<Batch> DistributedSampler::batches(std::uint64_t epoch, std::size_t 
     next = end;
   }
   return shares;
+}
+
+std::uint64_t detail::current_moment(const DistributedSampler& sampler) {
+  const SamplerView view{sampler};
+  if (!view.is_weighted && !view.is_shuffled) return 0;
+  Group* const world = usable_world();
+  // Another thread may be reading ahead of the training loop, at a pace of its own.
+  if (world == nullptr || this_thread_id() != ::getpid()) return 0;
+  const Dealer dealer(view.options);
+  if (dealer.ranks == 1) return 0;
+
+  // The sampler does not say which group it divides the samples among, so this takes every group in
+  // which this rank has the same rank and size.
+  std::uint64_t moment = 0;
+  auto groups = world->job().subgroups();
+  groups.push_back(world->shared_from_this());
+  for (const std::shared_ptr<Group>& group : groups) {
+    const Topology& topology = group->topology();
+    const int rank = topology.size() == get_world_size() ? get_rank() : topology.rank;
+    const bool fits =
+        std::cmp_equal(topology.size(), dealer.ranks) && std::cmp_equal(rank, dealer.rank);
+    if (!fits || group->recorder().is_coordinator()) continue;
+    if (!group->is_idle()) return 0;
+    moment += stable_hash(fmt::format("{} {} calls", group->recorder().entered(), topology.id));
+  }
+  return moment;
+}
+
+void detail::report_pass(const DistributedSampler& sampler, const LoaderPass& pass, bool is_quiet) {
+  Group* const world = usable_world();
+  if (world == nullptr) return;
+  const SamplerView view{sampler};
+  const std::uint64_t loader = stable_hash(fmt::format(
+      "{} {} {} {} {}", view.count, view.options.seed, static_cast<int>(view.options.tail),
+      Dealer(view.options).ranks, pass.global_size));
+  world->job().control.send(
+      PassReport{loader, pass.moment, pass.epoch, pass.first_batch, is_quiet});
+}
+
+std::size_t detail::count_padding(const DistributedSampler& sampler, std::size_t global_size,
+                                  std::size_t number, const Batch& share) {
+  const SamplerView view{sampler};
+  const std::size_t end = (number * global_size) + share.global_size;
+  return end > view.count ? Dealer(view.options).share(view.count, end) : 0;
 }
 
 }  // namespace cohort

@@ -4,17 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <ranges>
 
-#include "api/work.hpp"
 #include "call/description.hpp"
+#include "cohort/detail/replicas.hpp"
 #include "cohort/info.hpp"
 #include "group/access.hpp"
 #include "os/records.hpp"
 #include "os/text.hpp"
 #include "os/threads.hpp"
-#include "training/join_order.hpp"
+#include "training/joining.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -33,13 +32,31 @@ constexpr std::size_t default_fusion_bytes = 128U << 20U;
 constexpr std::size_t most_names_shown = 5;
 
 // The flags that each rank brings to a round. The result has those that all ranks have set.
-constexpr std::uint64_t no_news = 1;
-constexpr std::uint64_t is_waiting = 2;
+constexpr std::uint64_t is_unchanged = 1;  // The rank has not submitted or joined since the last.
+constexpr std::uint64_t is_waiting = 2;    // One of its threads is blocked on the outcome.
 
-std::vector<int> world_ranks_of(const Communicator& comm) {
-  std::vector<int> ranks(comm.get_world_size());
-  for (int rank = 0; rank < comm.get_world_size(); ++rank) ranks[rank] = comm.to_world_rank(rank);
-  return ranks;
+Failure failure_from(const std::exception_ptr& error, int this_rank) try {
+  std::rethrow_exception(error);
+} catch (const MismatchError& cause) {
+  return {Failure::Kind::mismatch, cause.rank(), text_of(error)};
+} catch (const RankLeftEarly& cause) {
+  return {Failure::Kind::left_early, cause.rank(), text_of(error)};
+} catch (const TimeoutError& cause) {
+  return {Failure::Kind::timeout, cause.rank(), text_of(error)};
+} catch (...) {
+  return {Failure::Kind::other, this_rank, text_of(error)};
+}
+
+// Fails the job with an exception that this rank has caught, unless it has failed already. Returns
+// the error for the application: the job's first cause, which may be another.
+std::exception_ptr fail_job(Job& job, const std::exception_ptr& error) noexcept try {
+  const Failure failure = failure_from(error, job.placement.rank);
+  if (!job.failure.is_set()) job.watchdog.report(failure);
+  advise_join_if_left_early(job.failure);
+  job.check();
+  failure.raise();  // Outside a scope, the job keeps no failure.
+} catch (...) {
+  return std::current_exception();
 }
 
 // `shown` are the first few of `count` items.
@@ -48,31 +65,22 @@ std::string abridge(std::vector<std::string> shown, std::size_t count, std::stri
   return join(shown, separator);
 }
 
-class GroupPeers final : public Agenda::Peers {
- public:
-  GroupPeers(const Communicator& group, const CallOptions& options)
-      : group_(group), options_(options) {}
-
-  void bit_and(std::vector<std::uint64_t>& words) override {
-    group_.all_reduce(words, Op::bit_and, options_);
-  }
-  std::vector<Report> gather(const Report& report) override {
+PendingTensors::Peers peers_in(const Communicator& group, const CallOptions& options) {
+  const auto bit_and = [&](auto& words) { group.all_reduce(words, Op::bit_and, options); };
+  const auto gather = [&](const Report& own) {
     std::vector<Report> reports;
-    for (const std::string& bytes : group_.all_gather_value(encode_record(report), options_)) {
+    for (const std::string& bytes : group.all_gather_value(encode_record(own), options)) {
       reports.push_back(decode_record<Report>(bytes).value());
     }
     return reports;
-  }
-
- private:
-  const Communicator& group_;
-  const CallOptions& options_;
-};
+  };
+  return {bit_and, gather};
+}
 
 }  // namespace
 
 // One named operation. Its Work owns it, and the scheduler refers to it until it has finished.
-class Scheduler::Task final : public PendingCall::Driver, public Agenda::Item {
+class Scheduler::Task final : public PendingCall::Driver, public PendingTensors::Item {
  public:
   Task(std::shared_ptr<Scheduler> scheduler, Submission submission, Seconds timeout)
       : Item(std::move(submission), scheduler->activity_.clock.now(), to_nanoseconds(timeout)),
@@ -88,7 +96,7 @@ class Scheduler::Task final : public PendingCall::Driver, public Agenda::Item {
   bool poll() override {
     if (scheduler_->is_in_forked_child()) return true;
     Lock lock(scheduler_->mutex_);
-    if (scheduler_->has_news_) scheduler_->schedule(Clock::now());
+    if (scheduler_->has_changed_) scheduler_->schedule(Clock::now());
     if (scheduler_->funnel_ != nullptr) scheduler_->funnel_->poll_while_waiting(lock);
     return false;
   }
@@ -123,23 +131,23 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
       settings_(training_settings(comm)),
       average_over_(options.average_over),
       process_(::getpid()),
-      agenda_(Negotiator(world_ranks_of(comm),
-                         options.fusion_bytes.value_or(
-                             settings_.fusion_bytes.value_or(default_fusion_bytes))),
-              to_nanoseconds(settings_.stall_warning)) {
-  require_agreement(comm, "Coordinator",
-                    {fmt::format("a fusion limit of {} bytes", agenda_.negotiator().fusion_bytes()),
-                     fmt::format("averages over {} ranks",
-                                 average_over_ == AverageOver::all_ranks ? "all" : "the active")},
-                    call);
+      tensors_(Negotiator(parent_group_.topology().members,
+                          options.fusion_bytes.value_or(
+                              settings_.fusion_bytes.value_or(default_fusion_bytes))),
+               to_nanoseconds(settings_.stall_warning)) {
+  require_agreement(
+      comm, "Coordinator",
+      {fmt::format("a fusion limit of {} bytes", tensors_.negotiator().fusion_bytes()),
+       fmt::format("averages over {} ranks",
+                   average_over_ == AverageOver::all_ranks ? "all" : "the active")},
+      call);
   group_ = private_group(comm, "Coordinator", call);
   // A rank that has submitted nothing never enters the round. The watchdog then reports the stall,
   // and these callbacks tell it which tensors are waiting.
   group_state_ = &Access::group(*group_);
-  const Recorder& outer = Access::group(comm).recorder();
-  group_state_->recorder().set_labeller([this, &outer](std::uint64_t /*round*/) {
+  group_state_->recorder().set_labeller([this](std::uint64_t /*round*/) {
     // A GradientSync that owns this coordinator knows the step.
-    const std::string step = outer.label(0);
+    const std::string step = parent_group_.recorder().label(0);
     const Lock lock(mutex_);
     const std::string names = pending_.empty() && joining_ ? "join" : name_pending();
     return names.empty() || step.empty() ? names : names + " of " + step;
@@ -152,10 +160,10 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
 Work Scheduler::submit(Submission submission) {
   const Seconds timeout = submission.options.timeout.value_or(settings_.timeout);
   auto task = std::make_unique<Task>(shared_from_this(), std::move(submission), timeout);
-  const std::string& name = task->request.name;
+  const std::string& name = task->name;
   const Lock lock(mutex_);
   if (leaving_) throw_scope_ended();
-  if (failure_) raise(failure_);
+  if (failure_) raise_failure();
   if (joining_) throw Error(fmt::format("tensor {} was submitted during join()", quote(name)));
   if (!pending_.try_emplace(name, task.get()).second) {
     throw Error(fmt::format(
@@ -165,15 +173,15 @@ Work Scheduler::submit(Submission submission) {
   if (job_.tracer != nullptr) {
     task->pending.on_finish([this, traced = task.get()](const std::exception_ptr& error) {
       if (error) return;
-      job_.tracer->record_tensor(traced->request.name, traced->request.form.operation,
-                                 traced->created, batch_start_);
+      job_.tracer->record_tensor(traced->name, traced->signature.operation, traced->created,
+                                 batch_start_);
     });
   }
   submitted_.push_back(task.get());
-  has_news_ = true;
+  has_changed_ = true;
   if (waiters_ != 0) changed_.notify_all();
   schedule(task->created + burst_time);
-  return WorkAccess::handle(PendingCall::Ptr(&task.release()->pending));
+  return Access::handle(PendingCall::Ptr(&task.release()->pending));
 }
 
 int Scheduler::join(const CallOptions& options) {
@@ -186,12 +194,12 @@ int Scheduler::join(const CallOptions& options) {
   joining_ = true;
   drive_until(lock, [this] { return pending_.empty() && !driving_; });
   join_ = Join{options};
-  has_news_ = true;
+  has_changed_ = true;
   drive_until(lock, [this] { return !driving_ && (failure_ || join_->last); });
   const std::optional<int> last = std::exchange(join_, std::nullopt)->last;
   joining_ = false;
   changed_.notify_all();
-  if (!last) raise(failure_);
+  if (!last) raise_failure();
   return *last;
 }
 
@@ -235,9 +243,9 @@ bool Scheduler::is_in_forked_child() const {
 }
 
 // `drive` catches and stores the failure, so it is here that the application is told of it.
-void Scheduler::raise(const std::exception_ptr& error) const {
+void Scheduler::raise_failure() const {
   job_.failure.mark_told();
-  std::rethrow_exception(error);
+  std::rethrow_exception(failure_);
 }
 
 void Scheduler::schedule(Deadline due) {
@@ -274,7 +282,7 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
   // The thread that runs the round can name the missing ranks, so it gets to time out first.
   Deadline give_up = std::min(deadline, deadline_in(forever)) + 1s;
   while (!done()) {
-    if (!driving_ && (has_news_ || Clock::now() >= backoff_end_)) {
+    if (!driving_ && (has_changed_ || Clock::now() >= backoff_end_)) {
       drive(lock);
     } else if (!driving_) {
       await_change(lock, backoff_end_);
@@ -306,7 +314,10 @@ void Scheduler::drive(Lock& lock) {
     if (lock) lock.unlock();
     const std::exception_ptr cause = fail_job(job_, std::current_exception());
     lock.lock();
-    fail_pending(cause, lock);
+    // No round follows a failure, so `tensors_` never looks at these tasks again.
+    failure_ = cause;
+    submitted_.clear();
+    for (const auto& [name, task] : std::exchange(pending_, {})) task->pending.finish(cause, lock);
   }
   if (!pending_.empty()) due_ = std::min(due_, Clock::now() + backoff_);
   driving_ = false;
@@ -314,20 +325,21 @@ void Scheduler::drive(Lock& lock) {
 }
 
 void Scheduler::run_round(Lock& lock) {
-  const Presence presence = join_                   ? Presence::joined
-                            : leaving_ && !joining_ ? Presence::leaving
-                                                    : Presence::active;
-  const std::uint64_t flags = (has_news_ ? 0U : no_news) | (waiters_ != 0 ? is_waiting : 0U);
-  has_news_ = false;
+  const RankState state = join_                   ? RankState::joined
+                          : leaving_ && !joining_ ? RankState::leaving
+                                                  : RankState::active;
+  const std::uint64_t flags =
+      (has_changed_ ? 0U : is_unchanged) | (waiters_ != 0 ? is_waiting : 0U);
+  has_changed_ = false;
   arrived_.clear();
   arrived_.swap(submitted_);
   lock.unlock();
 
-  for (Task* task : arrived_) agenda_.add(*task);
-  CallOptions options = join_ ? join_->options : agenda_.most_urgent()->options;
+  for (Task* task : arrived_) tensors_.add(*task);
+  CallOptions options = join_ ? join_->options : tensors_.most_urgent()->options;
   options.timeout = options.timeout.value_or(settings_.timeout);
-  GroupPeers peers(*group_, options);
-  const Agenda::Round round = agenda_.negotiate(peers, presence, flags, activity_.clock.now());
+  const PendingTensors::Round round =
+      tensors_.negotiate(peers_in(*group_, options), state, flags, activity_.clock.now());
   check_stalls(round);
   for (const auto& slots : round.batches) {
     const Activity::Working working(activity_);
@@ -341,68 +353,60 @@ void Scheduler::run_round(Lock& lock) {
 
   // Waiting threads back off only if all ranks are waiting. Otherwise they enter the next round at
   // once, and block in it until the busy rank comes.
-  const bool was_idle = (round.flags & no_news) != 0;
+  const bool was_idle = (round.flags & is_unchanged) != 0;
   backoff_ =
       was_idle ? std::clamp<Clock::duration>(2 * backoff_, shortest_backoff, longest_round_backoff)
                : 0s;
   backoff_end_ = (round.flags & is_waiting) != 0 ? Clock::now() + backoff_ : Deadline();
 }
 
-void Scheduler::check_stalls(const Agenda::Round& round) const {
-  const auto describe = [this](const Agenda::Item& item, const Absence& absence) {
-    return fmt::format("tensor {} at {} has waited {} for {}", quote(item.request.name),
+void Scheduler::check_stalls(const PendingTensors::Round& round) const {
+  const Negotiator& negotiator = tensors_.negotiator();
+  const auto describe = [&](const PendingTensors::Item& item) {
+    return fmt::format("tensor {} at {} has waited {} for {}", quote(item.name),
                        name_call_site(item.options),
                        name_duration(activity_.clock.now() - item.submitted),
-                       name_ranks(absence.missing));
+                       name_ranks(negotiator.missing_ranks(item.slot())));
   };
-  if (round.expired != nullptr) {
-    const Absence absence = agenda_.absence(*round.expired);
-    throw TimeoutError(
-        describe(*round.expired, absence) + "; every rank must submit each name, or call join()",
-        absence.missing.front());
+  if (const auto* item = round.expired) {
+    throw TimeoutError(describe(*item) + "; every rank must submit each name, or call join()",
+                       negotiator.missing_ranks(item->slot()).front());
   }
   std::vector<std::string> shown;
   std::size_t count = 0;
-  for (const Agenda::Item* item : round.stalled) {
-    const Absence absence = agenda_.absence(*item);
-    if (absence.first_present != group_->get_rank()) continue;
-    if (++count <= most_names_shown) shown.push_back(describe(*item, absence));
+  for (const PendingTensors::Item* item : round.stalled) {
+    // Only one rank warns of each tensor.
+    if (negotiator.first_submitter(item->slot()) != group_->get_rank()) continue;
+    if (++count <= most_names_shown) shown.push_back(describe(*item));
   }
-  if (count != 0) settings_.log.warning(abridge(std::move(shown), count, "; "));
+  if (count != 0) job_.settings.log.warning(abridge(std::move(shown), count, "; "));
 }
 
 void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& options) {
-  const int divisor = average_over_ == AverageOver::all_ranks ? group_->get_world_size()
-                                                              : agenda_.negotiator().active_count();
+  const int divisor = average_over_ == AverageOver::all_ranks
+                          ? group_->get_world_size()
+                          : tensors_.negotiator().active_count();
   if (join_) {
-    std::vector<Form> forms;
-    forms.reserve(slots.size());
-    for (const std::uint32_t slot : slots) forms.push_back(agenda_.negotiator().at(slot).form);
-    run_batch_without_data(*group_, forms, divisor, options);
-    return;
+    std::vector<TensorSignature> signatures;
+    signatures.reserve(slots.size());
+    for (const std::uint32_t slot : slots)
+      signatures.push_back(tensors_.negotiator().at(slot).signature);
+    return run_batch_without_data(*group_, signatures, divisor, options);
   }
 
   std::vector<const Submission*> batch;
   batch.reserve(slots.size());
-  for (const std::uint32_t slot : slots) batch.push_back(&agenda_.at(slot));
+  for (const std::uint32_t slot : slots) batch.push_back(&tensors_.at(slot));
   if (job_.tracer != nullptr) batch_start_ = Clock::now();
   run_batch(*group_, batch, divisor);
 
   Lock lock(mutex_);
   for (const std::uint32_t slot : slots) {
-    Task& task = static_cast<Task&>(agenda_.at(slot));
-    agenda_.remove(task);
-    pending_.erase(task.request.name);
+    Task& task = static_cast<Task&>(tensors_.at(slot));
+    pending_.erase(task.name);
     task.pending.finish(nullptr, lock);
   }
   changed_.notify_all();
-}
-
-void Scheduler::fail_pending(const std::exception_ptr& error, Lock& lock) {
-  // No round follows a failure, so the agenda never looks at these tasks again.
-  failure_ = error;
-  submitted_.clear();
-  for (const auto& [name, task] : std::exchange(pending_, {})) task->pending.finish(error, lock);
 }
 
 std::optional<std::vector<std::uint64_t>> Scheduler::hash_pending() {

@@ -1,6 +1,6 @@
 // Runs the Coordinator's rounds, in which the ranks find the named operations that all of them have
-// submitted, and then runs those operations. `Agenda` holds the logic of a round; this class adds
-// the threads and the clock.
+// submitted, and then runs those operations. `PendingTensors` holds the logic of a round; this
+// class adds the threads and the clock.
 //
 // A rank takes part in rounds only while it has something pending or has joined: nothing can become
 // ready without it anyway, so an idle coordinator causes no traffic. One thread at a time drives
@@ -15,10 +15,11 @@
 #include <thread>
 #include <unordered_map>
 
+#include "cohort/coordinator.hpp"
 #include "group/group.hpp"
 #include "os/deadline.hpp"
-#include "training/agenda.hpp"
-#include "training/job_helpers.hpp"
+#include "training/exchange_setup.hpp"
+#include "training/pending_tensors.hpp"
 
 namespace cohort::detail {
 
@@ -48,7 +49,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Finishes or fails what is pending, and ends the thread. Later submissions throw.
   void finish() noexcept;
   [[nodiscard]] bool is_in_forked_child() const;
-  [[noreturn]] void raise(const std::exception_ptr& error) const;
+  [[noreturn]] void raise_failure() const;
 
   // These need the lock, though some release it for a while.
   template <class Done>
@@ -56,12 +57,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void await_change(Lock& lock, Deadline deadline);
   void drive(Lock& lock);
   void run_round(Lock& lock);
-  void fail_pending(const std::exception_ptr& error, Lock& lock);
   void schedule(Deadline due);
   [[nodiscard]] std::string name_pending() const;
 
   // The parts of a round, which run without the lock.
-  void check_stalls(const Agenda::Round& round) const;
+  void check_stalls(const PendingTensors::Round& round) const;
   void run(const std::vector<std::uint32_t>& slots, const CallOptions& options);
 
   void work_in_background();
@@ -88,23 +88,23 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::unordered_map<std::string_view, Task*> pending_;
   std::vector<Task*> submitted_;  // The pending tasks that no round has seen yet.
   std::exception_ptr failure_;
-  bool has_news_ = false;  // Something was submitted, or this rank joined, since the last round.
-  bool driving_ = false;   // Some thread is running a round.
-  bool leaving_ = false;   // Nothing more may be submitted.
+  bool has_changed_ = false;  // This rank has submitted or joined since the last round.
+  bool driving_ = false;      // Some thread is running a round.
+  bool leaving_ = false;      // Nothing more may be submitted.
   int waiters_ = 0;
   Deadline due_ = Deadline::max();  // When the background thread starts a round.
-  Deadline backoff_end_;            // Waiting threads start none before this, unless `has_news_`.
+  Deadline backoff_end_;  // Waiting threads start no round before this, unless `has_changed_`.
   Clock::duration backoff_{};
 
   struct Join {
     CallOptions options;
     std::optional<int> last{};
   };
-  bool joining_ = false;
-  std::optional<Join> join_;  // It is set and cleared only between rounds.
+  bool joining_ = false;      // A thread is in `join`, which first finishes what is pending.
+  std::optional<Join> join_;  // Follows that. It is set and cleared only between rounds.
 
   // Only the driving thread touches these.
-  Agenda agenda_;
+  PendingTensors tensors_;
   std::vector<Task*> arrived_;
   Clock::time_point batch_start_;  // For the trace.
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <limits>
+#include <numeric>
 
 namespace cohort::detail {
 namespace {
@@ -102,16 +103,18 @@ void follow_back(std::vector<std::size_t>& positions, std::size_t count,
 
 void look_up_shuffled(std::vector<std::size_t>& positions, std::size_t count,
                       const EpochRandom& random) {
-  const auto look_up_in = [&](const auto& order) {
+  const auto look_up_in = [&](auto order) {
+    std::iota(order.begin(), order.end(), typename decltype(order)::value_type{0});
+    shuffle_order(order, random);
     for (std::size_t& position : positions) position = order[position];
   };
   if (positions.empty()) return;
   if (count / positions.size() >= fewest_samples_per_followed) {
     follow_back(positions, count, random);
   } else if (count <= std::numeric_limits<std::uint32_t>::max()) {
-    look_up_in(shuffled_order<std::uint32_t>(count, random));
+    look_up_in(std::vector<std::uint32_t>(count));
   } else {
-    look_up_in(shuffled_order<std::size_t>(count, random));
+    look_up_in(std::vector<std::size_t>(count));
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
+#include <utility>
 #include <vector>
 
 namespace cohort::detail {
@@ -44,23 +44,20 @@ class EpochRandom {
   std::uint64_t start_;
 };
 
-/// The numbers below `count` after a Fisher-Yates shuffle that starts at the last position.
+/// A Fisher-Yates shuffle that starts at the last position.
 template <class Index>
-std::vector<Index> shuffled_order(std::size_t count, const EpochRandom& random) {
-  std::vector<Index> order(count);
-  std::iota(order.begin(), order.end(), Index{0});
+void shuffle_order(std::vector<Index>& order, const EpochRandom& random) {
   std::uint64_t drawn = 0;
-  for (std::size_t left = count; left > 1;) {
+  for (std::size_t left = order.size(); left > 1;) {
     const std::uint64_t number = random.at(drawn++);
     if (EpochRandom::is_biased(number, left)) continue;
     std::swap(order[left - 1], order[number % left]);
     --left;
   }
-  return order;
 }
 
-/// Replaces each position by what `shuffled_order` has there. It takes time in proportion to
-/// `count`, but memory in proportion to the positions.
+/// Replaces each position by what `shuffle_order` puts there among the numbers below `count`. It
+/// takes time in proportion to `count`, but memory in proportion to the positions.
 void look_up_shuffled(std::vector<std::size_t>& positions, std::size_t count,
                       const EpochRandom& random);
 

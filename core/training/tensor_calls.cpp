@@ -36,7 +36,7 @@ void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,
 }
 
 void warn_on_first_rank(std::string_view text, const Communicator& comm) {
-  if (comm.get_rank() == 0) Access::group(comm).job().settings.log.warning(std::string(text));
+  if (comm.get_rank() == 0) Access::group(comm).job().settings.log.warning(text);
 }
 
 }  // namespace cohort::detail

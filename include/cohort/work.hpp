@@ -6,7 +6,7 @@
 namespace cohort {
 namespace detail {
 class PendingCall;
-struct WorkAccess;
+struct Access;
 }  // namespace detail
 
 /// An operation in progress. It borrows the operation's buffers, so do not touch or free them until
@@ -40,7 +40,7 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   void order_stream(void* stream);
 
  private:
-  friend struct detail::WorkAccess;
+  friend struct detail::Access;
 
   explicit Work(detail::PendingCall* call) noexcept : call_(call) {}
 

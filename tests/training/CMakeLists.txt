@@ -3,12 +3,13 @@ cohort_add_test(training_test
   negotiator_test.cpp sampler_test.cpp saving_test.cpp)
 
 # In these copies the compiler makes every basic block call a counter, which the test defines.
-add_library(counted_agenda OBJECT
-  ${PROJECT_SOURCE_DIR}/core/training/agenda.cpp ${PROJECT_SOURCE_DIR}/core/training/negotiator.cpp)
-target_compile_options(counted_agenda PRIVATE -fsanitize-coverage=trace-pc)
-target_link_libraries(counted_agenda PRIVATE cohort_internal)
-cohort_add_test(agenda_test agenda_test.cpp)
-target_link_libraries(agenda_test PRIVATE counted_agenda)
+add_library(counted_rounds OBJECT
+  ${PROJECT_SOURCE_DIR}/core/training/pending_tensors.cpp
+  ${PROJECT_SOURCE_DIR}/core/training/negotiator.cpp)
+target_compile_options(counted_rounds PRIVATE -fsanitize-coverage=trace-pc)
+target_link_libraries(counted_rounds PRIVATE cohort_internal)
+cohort_add_test(pending_tensors_test pending_tensors_test.cpp)
+target_link_libraries(pending_tensors_test PRIVATE counted_rounds)
 
 if(COHORT_HAS_NCCL AND COHORT_HAS_CUDA)
   cohort_add_test(training_device_test device_test.cpp)

@@ -15,28 +15,28 @@ NamedCall floats(const std::string& name, std::uint64_t count = 4, Op op = Op::s
   return {name, {.type = DataType::float32, .op = op, .count = count}};
 }
 
-Report fresh(std::vector<NamedCall> requests) { return {.fresh = std::move(requests)}; }
-Report joined() { return {.presence = detail::Presence::joined}; }
+Report uncached(std::vector<NamedCall> requests) { return {.uncached = std::move(requests)}; }
+Report joined() { return {.state = detail::RankState::joined}; }
 
 TEST(Negotiator, RunsWhatAllRanksHaveAndNamesWhoIsMissing) {
   Negotiator negotiator({4, 5, 9}, 1024);
   const auto first = negotiator.resolve(
-      {fresh({floats("b")}), fresh({floats("b"), floats("a")}), fresh({floats("b")})});
+      {uncached({floats("b")}), uncached({floats("b"), floats("a")}), uncached({floats("b")})});
   const auto a = negotiator.find(floats("a")).value();
   const auto b = negotiator.find(floats("b")).value();
   EXPECT_EQ(first.batches, Batches{{b}});
-  EXPECT_THAT(negotiator.absence(a).missing, ElementsAre(4, 9));
-  EXPECT_EQ(negotiator.absence(a).first_present, 1);
+  EXPECT_THAT(negotiator.missing_ranks(a), ElementsAre(4, 9));
+  EXPECT_EQ(negotiator.first_submitter(a), 1);
 
   EXPECT_THAT(negotiator.resolve({{.cached = {a}}, {}, {}}).batches, IsEmpty());
-  EXPECT_THAT(negotiator.absence(a).missing, ElementsAre(9));
+  EXPECT_THAT(negotiator.missing_ranks(a), ElementsAre(9));
   EXPECT_EQ(negotiator.agree({a, b}), (Batches{{a, b}}));
   EXPECT_FALSE(negotiator.is_waiting(a));
 }
 
 TEST(Negotiator, FusesLikeWithLikeUpToTheLimit) {
-  const Report all = fresh({floats("a", 100), floats("b", 100, Op::max), floats("c", 100),
-                            floats("d", 100), floats("e", 1), floats("f", 1 << 20)});
+  const Report all = uncached({floats("a", 100), floats("b", 100, Op::max), floats("c", 100),
+                               floats("d", 100), floats("e", 1), floats("f", 1 << 20)});
   EXPECT_EQ(Negotiator({0, 1}, 810).resolve({all, all}).batches,
             (Batches{{0, 2}, {1}, {3, 4}, {5}}));
   EXPECT_EQ(Negotiator({0, 1}, 1 << 30).resolve({all, all}).batches,
@@ -48,10 +48,12 @@ TEST(Negotiator, ACachedNameMayChangeOnAllRanksButNotOnOne) {
   Negotiator negotiator({0, 1}, 1024);
   for (const std::uint64_t count : {4, 8}) {
     EXPECT_FALSE(negotiator.find(floats("x", count)));
-    const Report report = fresh({floats("x", count)});
+    const Report report = uncached({floats("x", count)});
     EXPECT_EQ(negotiator.resolve({report, report}).batches, Batches{{0}});
   }
-  const auto differ = [&] { return negotiator.resolve({{{0}, {}, {}}, fresh({floats("x", 7)})}); };
+  const auto differ = [&] {
+    return negotiator.resolve({{{0}, {}, {}}, uncached({floats("x", 7)})});
+  };
   EXPECT_EQ(
       error_of<MismatchError>(differ),
       "cohort: tensor \"x\" differs between ranks: rank 0 passed all_reduce of 8 float32 (sum), "
@@ -60,8 +62,8 @@ TEST(Negotiator, ACachedNameMayChangeOnAllRanksButNotOnOne) {
 
 TEST(Negotiator, ComparesANameWithWhatEarlierRoundsReported) {
   Negotiator negotiator({0, 1, 2}, 1024);
-  EXPECT_THAT(negotiator.resolve({{}, {}, fresh({floats("x", 8)})}).batches, IsEmpty());
-  const auto differ = [&] { return negotiator.resolve({fresh({floats("x", 7)}), {}, {}}); };
+  EXPECT_THAT(negotiator.resolve({{}, {}, uncached({floats("x", 8)})}).batches, IsEmpty());
+  const auto differ = [&] { return negotiator.resolve({uncached({floats("x", 7)}), {}, {}}); };
   EXPECT_THAT(
       error_of<MismatchError>(differ),
       HasSubstr("rank 0 passed all_reduce of 7 float32 (sum), rank 2 passed all_reduce of 8"));
@@ -71,9 +73,9 @@ TEST(Negotiator, CacheStaysBoundedAndKeepsWhatIsPending) {
   Negotiator negotiator({0, 1}, 1024, 8);
   for (int step = 0; step < 100; ++step) {
     const NamedCall once = floats("loss " + std::to_string(step));
-    Report waiter = fresh({once});
-    if (step == 0) waiter.fresh.push_back(floats("slow"));
-    const auto resolution = negotiator.resolve({waiter, fresh({once})});
+    Report waiter = uncached({once});
+    if (step == 0) waiter.uncached.push_back(floats("slow"));
+    const auto resolution = negotiator.resolve({waiter, uncached({once})});
     EXPECT_EQ(resolution.batches, Batches{{negotiator.find(once).value()}});
     EXPECT_LE(negotiator.slot_count(), 10U);
   }
@@ -83,12 +85,14 @@ TEST(Negotiator, CacheStaysBoundedAndKeepsWhatIsPending) {
 
 TEST(Negotiator, JoinedRanksAreNotWaitedForUnlessTheirDataIsNeeded) {
   Negotiator negotiator({0, 1, 2}, 1024);
-  EXPECT_EQ(negotiator.resolve({joined(), fresh({floats("x")}), joined()}).batches, Batches{{0}});
+  EXPECT_EQ(negotiator.resolve({joined(), uncached({floats("x")}), joined()}).batches,
+            Batches{{0}});
   EXPECT_EQ(negotiator.active_count(), 1);
   EXPECT_THAT(negotiator.resolve({joined(), joined(), joined()}).last_to_join, ElementsAre(1));
   EXPECT_EQ(negotiator.active_count(), 3);
 
-  const Report wants = fresh({{"y", {.operation = Operation::broadcast, .root = 2, .count = 1}}});
+  const Report wants =
+      uncached({{"y", {.operation = Operation::broadcast, .root = 2, .count = 1}}});
   EXPECT_THAT(error_of<MismatchError>([&] { return negotiator.resolve({wants, wants, joined()}); }),
               AllOf(HasSubstr("\"y\""), HasSubstr("rank 2, which has joined")));
 }

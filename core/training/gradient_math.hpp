@@ -1,4 +1,4 @@
-// Horovod's adaptive summation of gradients.
+// Arithmetic on gradients in host memory, beyond a plain reduction.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,16 @@
 
 namespace cohort::detail {
 
-/// Collective. Replaces `data`, which is floating-point host memory, by the ranks' adaptive sum.
+/// Fills `data` with the value that `op` can combine with any other without changing it.
+void fill_with_identity(Buffer data, Op op);
+
+/// Rounds `scale` times each float32 or float64 of `in` to the 16-bit type of `out`.
+void compress(Buffer in, Buffer out, double scale);
+
+/// Widens 16-bit floats again.
+void expand(Buffer in, Buffer out);
+
+/// Collective. Replaces the floating-point `data` by the ranks' adaptive sum, as in Horovod.
 /// Its tensors start at `starts`, ascending from 0, and are combined one by one:
 ///
 ///     adasum(a, b) = (1 - a.b / (2 a.a)) a + (1 - a.b / (2 b.b)) b

@@ -1,9 +1,10 @@
 // What the Coordinator's rounds cost, in basic blocks run and in words sent. Two threads are the
 // ranks. Every round has both of them, so the counts are the same in every run.
-#include "training/agenda.hpp"
+#include "training/pending_tensors.hpp"
 
 #include <barrier>
 #include <deque>
+#include <functional>
 #include <numeric>
 #include <random>
 #include <set>
@@ -15,15 +16,15 @@ namespace {
 thread_local std::uint64_t steps = 0;
 }
 
-// The copies of the agenda and the negotiator that this test links call it in every basic block.
+// The copies of PendingTensors and Negotiator that this test links call it in every basic block.
 extern "C" void __sanitizer_cov_trace_pc() { ++steps; }
 
 namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::Agenda;
-using detail::Presence;
+using detail::PendingTensors;
+using detail::RankState;
 using detail::Report;
 
 struct Meeting {
@@ -32,11 +33,11 @@ struct Meeting {
   std::vector<Report> reports{2};
 };
 
-class ThreadPeers final : public Agenda::Peers {
+class ThreadPeers {
  public:
   ThreadPeers(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
 
-  void bit_and(std::vector<std::uint64_t>& words) override {
+  void bit_and(std::vector<std::uint64_t>& words) {
     sent += words.size();
     meeting_.words.at(rank_) = words;
     meeting_.barrier.arrive_and_wait();
@@ -44,8 +45,8 @@ class ThreadPeers final : public Agenda::Peers {
     meeting_.barrier.arrive_and_wait();
   }
 
-  std::vector<Report> gather(const Report& report) override {
-    sent += report.cached.size() + report.fresh.size();
+  std::vector<Report> gather(const Report& report) {
+    sent += report.cached.size() + report.uncached.size();
     meeting_.reports[rank_] = report;
     meeting_.barrier.arrive_and_wait();
     std::vector<Report> all = meeting_.reports;
@@ -79,15 +80,17 @@ struct Cost {
 // One rank's part in two steps: one with new names, and one with those that the cache has kept.
 Cost run_rank(const Pattern& pattern, int count, int rank, Meeting& meeting) {
   // The cache and the bits are small, so that a few thousand names outgrow them.
-  Agenda agenda(detail::Negotiator({0, 1}, 1 << 20, 64), pattern.stalls ? 10s : 1000h, 2);
-  ThreadPeers peers(meeting, rank);
+  PendingTensors tensors(detail::Negotiator({0, 1}, 1 << 20, 64), pattern.stalls ? 10s : 1000h, 2);
+  ThreadPeers threads(meeting, rank);
+  const PendingTensors::Peers peers{std::bind_front(&ThreadPeers::bit_and, &threads),
+                                    std::bind_front(&ThreadPeers::gather, &threads)};
   const Pace pace = pattern.paces.at(rank);
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
   if (pace == Pace::reversed_in_turn) std::ranges::reverse(order);
   if (pace == Pace::shuffled_in_turn) std::ranges::shuffle(order, std::mt19937(rank));
 
-  std::deque<Agenda::Item> items;
+  std::deque<PendingTensors::Item> items;
   detail::Deadline now;
   for (int step = 0; step < 2; ++step) {
     std::set<std::string> finished;
@@ -96,25 +99,25 @@ Cost run_rank(const Pattern& pattern, int count, int rank, Meeting& meeting) {
       const int end = pace == Pace::joined ? 0 : pace == Pace::at_once ? count : next + 1;
       for (; next < std::min(end, count); ++next) {
         const int id = order[next];
-        const detail::Form form{.count = 1, .prescale = pattern.own_scales ? id + 1.0 : 1};
-        agenda.add(items.emplace_back(
-            detail::Submission{{std::to_string(id), form}, {}, {}, nullptr, {}},
+        const detail::TensorSignature signature{.count = 1,
+                                                .prescale = pattern.own_scales ? id + 1.0 : 1};
+        tensors.add(items.emplace_back(
+            detail::Submission{{std::to_string(id), signature}, {}, {}, nullptr, {}},
             pattern.stalls && pace == Pace::at_once ? now + (next * 1s) : now, 1000h));
       }
-      const Presence presence = pace == Pace::joined ? Presence::joined : Presence::active;
-      for (const auto& batch : agenda.negotiate(peers, presence, 0, now).batches) {
+      const RankState state = pace == Pace::joined ? RankState::joined : RankState::active;
+      for (const auto& batch : tensors.negotiate(peers, state, 0, now).batches) {
         for (const std::uint32_t slot : batch) {
-          const std::string& name = agenda.negotiator().at(slot).name;
+          const std::string& name = tensors.negotiator().at(slot).name;
           EXPECT_TRUE(finished.insert(name).second) << name;
           if (pace == Pace::joined) continue;
-          EXPECT_EQ(agenda.at(slot).request.name, name);
-          agenda.remove(agenda.at(slot));
+          EXPECT_EQ(tensors.at(slot).name, name);
         }
       }
     }
-    EXPECT_EQ(agenda.most_urgent(), nullptr);
+    EXPECT_EQ(tensors.most_urgent(), nullptr);
   }
-  return {static_cast<double>(steps), static_cast<double>(peers.sent)};
+  return {static_cast<double>(steps), static_cast<double>(threads.sent)};
 }
 
 Cost cost_of(const Pattern& pattern, int count) {
@@ -127,9 +130,9 @@ Cost cost_of(const Pattern& pattern, int count) {
   return {costs[0].steps + costs[1].steps, costs[0].sent + costs[1].sent};
 }
 
-class AgendaCost : public testing::TestWithParam<Pattern> {};
+class RoundCost : public testing::TestWithParam<Pattern> {};
 
-TEST_P(AgendaCost, TenTimesTheNamesCostAboutTenTimesTheWork) {
+TEST_P(RoundCost, TenTimesTheNamesCostAboutTenTimesTheWork) {
   const Cost few = cost_of(GetParam(), 200);
   const Cost many = cost_of(GetParam(), 2000);
   ASSERT_GT(few.steps, 200) << "the counter must see the rounds";
@@ -139,7 +142,7 @@ TEST_P(AgendaCost, TenTimesTheNamesCostAboutTenTimesTheWork) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Each, AgendaCost,
+    Each, RoundCost,
     testing::Values(Pattern{"BothAtOnce", {Pace::at_once, Pace::at_once}},
                     Pattern{"BothInTurn", {Pace::in_turn, Pace::in_turn}},
                     Pattern{"OneInTurn", {Pace::at_once, Pace::in_turn}},

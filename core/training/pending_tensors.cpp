@@ -1,5 +1,6 @@
-#include "training/agenda.hpp"
+#include "training/pending_tensors.hpp"
 
+#include <algorithm>
 #include <bit>
 
 namespace cohort::detail {
@@ -23,13 +24,12 @@ std::vector<std::uint32_t> indices_of_bits(const std::vector<std::uint64_t>& wor
 
 }  // namespace
 
-void Agenda::add(Item& item) {
+void PendingTensors::add(Item& item) {
   if (spare_nodes_.empty()) spare_nodes_.emplace_back();
   spare_nodes_.front() = &item;
   item.list_ = &spare_nodes_;
   item.in_list_ = spare_nodes_.begin();
   move_to(unreported_, item);
-  added_.push_back(&item);
   if (most_urgent_added_ == nullptr || item.deadline < most_urgent_added_->deadline) {
     most_urgent_added_ = &item;
   }
@@ -37,31 +37,37 @@ void Agenda::add(Item& item) {
   has_new_names_ = has_new_names_ || !item.slot_;
 }
 
-void Agenda::remove(Item& item) {
-  move_to(spare_nodes_, item);
-  if (item.in_deadlines_) deadlines_.erase(*item.in_deadlines_);
-  by_slot_[*item.slot_] = nullptr;
-  slot_bits_[*item.slot_ / 64] &= ~bit_in_word(*item.slot_);
+// It leaves `by_slot_` alone, for `at`.
+void PendingTensors::remove_items_of(const Batches& batches) {
+  for (const auto& batch : batches) {
+    for (const std::uint32_t slot : batch) {
+      Item& item = at(slot);
+      move_to(spare_nodes_, item);
+      if (item.in_deadlines_) deadlines_.erase(*item.in_deadlines_);
+      slot_bits_[slot / 64] &= ~bit_in_word(slot);
+    }
+  }
 }
 
-const Agenda::Item* Agenda::most_urgent() const {
+const PendingTensors::Item* PendingTensors::most_urgent() const {
   const Item* added = most_urgent_added_;
   if (deadlines_.empty() || (added != nullptr && added->deadline < deadlines_.begin()->first))
     return added;
   return deadlines_.begin()->second;
 }
 
-void Agenda::index_deadlines() {
-  for (Item* item : added_) {
-    if (item->is_ready_) continue;
+// The items that were added since the last round are at the end of `unreported_`.
+void PendingTensors::index_deadlines() {
+  const auto is_indexed = [](const Item* item) { return item->in_deadlines_.has_value(); };
+  const auto added = std::find_if(unreported_.rbegin(), unreported_.rend(), is_indexed).base();
+  std::for_each(added, unreported_.end(), [this](Item* item) {
     item->in_deadlines_ = deadlines_.emplace_hint(deadlines_.end(), item->deadline, item);
-  }
-  added_.clear();
+  });
   most_urgent_added_ = nullptr;
 }
 
-void Agenda::find_slot(Item& item) {
-  item.slot_ = negotiator_.find(item.request);
+void PendingTensors::find_slot(Item& item) {
+  item.slot_ = negotiator_.find(item);
   if (!item.slot_) return;
   const std::uint32_t slot = *item.slot_;
   const std::uint32_t word = slot / 64;
@@ -70,15 +76,15 @@ void Agenda::find_slot(Item& item) {
   unchanged_words_[word / 64] &= ~bit_in_word(word);
 }
 
-void Agenda::move_to(std::list<Item*>& list, Item& item) {
+void PendingTensors::move_to(std::list<Item*>& list, Item& item) {
   list.splice(list.end(), *item.list_, item.in_list_);
   item.list_ = &list;
 }
 
-Agenda::Round Agenda::negotiate(Peers& peers, Presence presence, std::uint64_t flags,
-                                Deadline now) {
+PendingTensors::Round PendingTensors::negotiate(const Peers& peers, RankState state,
+                                                std::uint64_t flags, Deadline now) {
   // A rank that has joined is ready for every slot.
-  const bool joined = presence == Presence::joined;
+  const bool joined = state == RankState::joined;
   if (slot_bits_.size() > most_words_) {
     message_ = unchanged_words_;
   } else if (joined) {
@@ -86,42 +92,35 @@ Agenda::Round Agenda::negotiate(Peers& peers, Presence presence, std::uint64_t f
   } else {
     message_ = slot_bits_;
   }
-  message_.push_back(must_report(presence, now) ? flags : flags | nothing_to_report);
+  message_.push_back(must_report(state, now) ? flags : flags | nothing_to_report);
   peers.bit_and(message_);
   const std::uint64_t common_flags = message_.back();
   message_.pop_back();
 
-  Round round{common_flags & ~nothing_to_report};
-  if ((common_flags & nothing_to_report) != 0) {
-    round.batches = negotiator_.agree(common_slots(peers, joined));
-    for (const auto& batch : round.batches) {
-      for (const std::uint32_t slot : batch) {
-        if (!joined) at(slot).is_ready_ = true;
-      }
-    }
-    index_deadlines();
-  } else {
-    index_deadlines();
-    exchange_reports(peers, presence, round);
-    find_overdue(now, round);
-  }
+  const bool has_reports = (common_flags & nothing_to_report) == 0;
+  Round round{has_reports ? exchange_reports(peers, state)
+                          : Resolution{negotiator_.agree(common_slots(peers, joined))},
+              common_flags & ~nothing_to_report};
+  if (!joined) remove_items_of(round.batches);
+  index_deadlines();
+  if (has_reports) find_overdue(now, round);
   unchanged_words_.assign(unchanged_words_.size(), all_bits);
   return round;
 }
 
-bool Agenda::must_report(Presence presence, Deadline now) const {
+bool PendingTensors::must_report(RankState state, Deadline now) const {
   const auto has_stalled = [&](const std::list<Item*>& list) {
     return !list.empty() && now - list.front()->submitted >= stall_warning_;
   };
   const Item* urgent = most_urgent();
   // Only a report shows that a name needs a rank that is leaving.
-  return has_new_names_ || presence != reported_presence_ ||
+  return has_new_names_ || state != reported_state_ ||
          (negotiator_.has_leaving_rank() && !unreported_.empty()) || has_stalled(unreported_) ||
          has_stalled(reported_) || (urgent != nullptr && now >= urgent->deadline);
 }
 
 // `message_` holds the AND of all ranks' `slot_bits_` or, if those are many, `unchanged_words_`.
-std::vector<std::uint32_t> Agenda::common_slots(Peers& peers, bool joined) {
+std::vector<std::uint32_t> PendingTensors::common_slots(const Peers& peers, bool joined) {
   if (slot_bits_.size() <= most_words_) return indices_of_bits(message_);
   // A slot can have become ready only in a word to which some rank has just added.
   for (std::uint64_t& bits : message_) bits = ~bits;
@@ -135,20 +134,19 @@ std::vector<std::uint32_t> Agenda::common_slots(Peers& peers, bool joined) {
   return slots;
 }
 
-void Agenda::exchange_reports(Peers& peers, Presence presence, Round& round) {
-  Report report{.presence = presence};
+Resolution PendingTensors::exchange_reports(const Peers& peers, RankState state) {
+  index_deadlines();  // A renumbering finds the items through `deadlines_`.
+  Report report{.state = state};
   for (const Item* item : unreported_) {
     if (item->slot_) {
       report.cached.push_back(*item->slot_);
     } else {
-      report.fresh.push_back(item->request);
+      report.uncached.push_back({item->name, item->signature});
     }
   }
   Resolution resolution = negotiator_.resolve(peers.gather(report));
   has_new_names_ = false;
-  reported_presence_ = resolution.last_to_join.empty() ? presence : Presence::active;
-  round.batches = std::move(resolution.batches);
-  round.last_to_join = std::move(resolution.last_to_join);
+  reported_state_ = resolution.last_to_join.empty() ? state : RankState::active;
 
   if (resolution.renumbered) {
     by_slot_.clear();
@@ -165,19 +163,16 @@ void Agenda::exchange_reports(Peers& peers, Presence presence, Round& round) {
     if (!item.slot_) find_slot(item);
     move_to(reported_, item);
   }
+  return resolution;
 }
 
-// An item that is late, but has become ready in this round, is not overdue.
-void Agenda::find_overdue(Deadline now, Round& round) {
+void PendingTensors::find_overdue(Deadline now, Round& round) {
   while (!reported_.empty() && now - reported_.front()->submitted >= stall_warning_) {
-    Item& item = *reported_.front();
-    if (negotiator_.is_waiting(*item.slot_)) round.stalled.push_back(&item);
-    move_to(stalled_, item);
+    round.stalled.push_back(reported_.front());
+    move_to(stalled_, *reported_.front());
   }
-  for (const auto& [deadline, item] : deadlines_) {
-    if (now < deadline || round.expired != nullptr) break;
-    if (negotiator_.is_waiting(*item->slot_)) round.expired = item;
-  }
+  const Item* urgent = most_urgent();
+  if (urgent != nullptr && now >= urgent->deadline) round.expired = urgent;
 }
 
 }  // namespace cohort::detail

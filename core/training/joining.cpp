@@ -1,4 +1,4 @@
-#include "training/join_order.hpp"
+#include "training/joining.hpp"
 
 #include <algorithm>
 #include <array>
@@ -41,6 +41,13 @@ int find_last_to_join(const Communicator& group, const std::vector<int>& candida
     if (count_and_rank[0] == 0) break;
   }
   return candidates.back();
+}
+
+void advise_join_if_left_early(const FailureLatch& failure) {
+  if (!failure.is_set() || failure.get().kind != Failure::Kind::left_early) return;
+  throw PeerError(
+      failure.get().message + "\n  if the ranks' data is uneven, end each rank's loop with join()",
+      failure.get().rank);
 }
 
 }  // namespace cohort::detail
