@@ -21,8 +21,8 @@ class HubTest : public testing::Test, Hub::Output {
   void join_all() {
     for (const int rank : {2, 0, 1}) join(rank);
   }
-  void tell(int connection, Message message) {
-    hub.received(connection, encode_message(std::move(message)), now);
+  void tell(int connection, const Message& message) {
+    hub.received(connection, encode_message(message), now);
   }
 
   template <class T>
