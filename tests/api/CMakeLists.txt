@@ -1,6 +1,10 @@
 # Written in C, so that it also proves the header.
 cohort_add_job(c_api_test c_api_test.c)
 set_target_properties(c_api_test PROPERTIES C_STANDARD 99)
+if(COHORT_SANITIZE)
+  # Only the C++ compiler links the part of the sanitizers that libcohort needs for C++.
+  set_target_properties(c_api_test PROPERTIES LINKER_LANGUAGE CXX)
+endif()
 
 foreach(case operations refusals failures joining)
   add_test(NAME CApi.${case} COMMAND c_api_test ${case})
