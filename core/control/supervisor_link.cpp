@@ -75,8 +75,7 @@ std::string SupervisorLink::receive_task() const {
 }
 
 bool SupervisorLink::is_orphaned() const {
-  pollfd entry{fd_, 0, 0};
-  return fd_ >= 0 && ::poll(&entry, 1, 0) > 0 && (entry.revents & POLLHUP) != 0;
+  return fd_ >= 0 && (wait_for(fd_, 0, Clock::now()) & POLLHUP) != 0;
 }
 
 SupervisorLink::Joining::Joining(int world_size, const Settings& settings) {

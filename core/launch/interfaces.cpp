@@ -12,7 +12,6 @@
 #include <memory>
 
 #include "cohort/error.hpp"
-#include "os/socket.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 
@@ -83,22 +82,6 @@ bool is_loopback(const std::string& host) {
   if (::inet_pton(AF_INET, host.c_str(), &four) == 1) return ntohl(four.s_addr) >> 24 == 127;
   if (::inet_pton(AF_INET6, host.c_str(), &six) == 1) return IN6_IS_ADDR_LOOPBACK(&six);
   return host == "localhost";
-}
-
-std::optional<std::string> address_toward(const std::string& host) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_DGRAM;
-  addrinfo* first = nullptr;
-  if (::getaddrinfo(host.c_str(), "9", &hints, &first) != 0) return std::nullopt;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, ::freeaddrinfo);
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    // Connecting a datagram socket only looks up the route.
-    const Fd fd(::socket(entry->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    if (fd && ::connect(fd.get(), entry->ai_addr, entry->ai_addrlen) == 0) {
-      return local_endpoint(fd.get()).host;
-    }
-  }
-  return std::nullopt;
 }
 
 std::optional<Interface> chosen_interface(const Settings& settings, const Environment& environment,

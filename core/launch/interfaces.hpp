@@ -26,9 +26,6 @@ bool is_loopback(const std::string& host);
 inline constexpr const char* loopback_hint =
     " (a node that is given 127.0.0.1 as its own address listens only there)";
 
-/// The address from which this machine would reach `host`. It sends nothing there.
-std::optional<std::string> address_toward(const std::string& host);
-
 /// What the `interface` setting, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME picks, if one is set.
 /// Among several it prefers the address `hint`, then that address's family. Throws an `Error` that
 /// lists the interfaces if none fits.

@@ -3,8 +3,6 @@
 #include <arpa/inet.h>
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "cohort/error.hpp"
 #include "os/text.hpp"
 

@@ -12,11 +12,8 @@
 #include "os/socket.hpp"
 
 namespace cohort::detail {
-namespace {
 
 using FrameLength = std::uint32_t;
-
-}  // namespace
 
 std::string make_frame(std::string_view body) {
   const auto length = static_cast<FrameLength>(body.size());
@@ -39,9 +36,9 @@ void FrameWriter::write_to(int fd) {
   }
 }
 
-FrameReader::Read FrameReader::read_at_most(int fd, std::size_t size) {
+FrameReader::Read FrameReader::read_from(int fd, std::size_t most) {
   std::array<char, chunk_size> chunk;
-  const ssize_t got = ::recv(fd, chunk.data(), std::min(size, chunk_size), MSG_DONTWAIT);
+  const ssize_t got = ::recv(fd, chunk.data(), std::min(most, chunk_size), MSG_DONTWAIT);
   if (got == 0) errno = 0;
   if (got <= 0) return errno == EAGAIN || errno == EINTR ? Read::nothing_yet : Read::ended;
   input_.erase(0, std::exchange(start_, 0));
@@ -75,7 +72,7 @@ std::optional<std::string> FrameReader::next() {
 
 std::optional<std::string> FrameReader::await(int fd, Deadline deadline) {
   while (!is_over_limit() && missing_bytes() != 0) {
-    const Read read = read_at_most(fd, missing_bytes());
+    const Read read = read_from(fd, missing_bytes());
     if (read == Read::ended || (read == Read::nothing_yet && !wait_for(fd, POLLIN, deadline)))
       break;
   }

@@ -48,7 +48,7 @@ class FrameReader {
 
   /// Reads from the socket once, without waiting. After `ended`, errno holds the socket's error,
   /// or 0 if the peer has closed it.
-  Read read_from(int fd) { return read_at_most(fd, chunk_size); }
+  Read read_from(int fd, std::size_t most = chunk_size);
 
   /// Removes the next frame and returns its body, if all of it has been read and it is accepted.
   std::optional<std::string> next();
@@ -66,7 +66,6 @@ class FrameReader {
  private:
   static constexpr std::size_t chunk_size = 64 << 10;
 
-  Read read_at_most(int fd, std::size_t size);
   [[nodiscard]] std::size_t missing_bytes() const;
 
   std::size_t limit_;

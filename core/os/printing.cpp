@@ -11,7 +11,7 @@
 #include <iostream>
 #include <system_error>
 
-#include "os/deadline.hpp"
+#include "os/socket.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -51,10 +51,7 @@ void Log::write(int message_level, std::string_view message) const {
 }
 
 bool can_print(Seconds timeout) {
-  pollfd entry{STDERR_FILENO, POLLOUT, 0};
-  const Deadline deadline = deadline_in(timeout);
-  TEMP_FAILURE_RETRY(::poll(&entry, 1, milliseconds_until(deadline)));
-  return entry.revents == POLLOUT;
+  return wait_for(STDERR_FILENO, POLLOUT, deadline_in(timeout)) == POLLOUT;
 }
 
 void flush_output() {
@@ -69,8 +66,7 @@ void write_unbuffered(int fd, std::string_view text) {
     if (written >= 0) {
       text.remove_prefix(written);
     } else if (errno == EAGAIN) {
-      pollfd entry{fd, POLLOUT, 0};
-      ::poll(&entry, 1, -1);
+      wait_for(fd, POLLOUT, deadline_in(forever));
     } else if (errno != EINTR) {
       unbuffered_loss = errno;
       return;

@@ -9,6 +9,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <system_error>
@@ -108,15 +109,11 @@ std::string Endpoint::text() const {
 
 Fd listen_on(const Endpoint& endpoint) {
   std::string reason;
-  std::vector<Address> addresses;
-  if (endpoint.host.empty()) {
-    for (const char* any : {"::", "0.0.0.0"}) {
-      for (const Address& address : resolve({any, endpoint.port}, reason))
-        addresses.push_back(address);
-    }
-  } else {
-    addresses = resolve(endpoint, reason);
-  }
+  const bool is_any = endpoint.host.empty();
+  std::vector<Address> addresses =
+      resolve(is_any ? Endpoint{"::", endpoint.port} : endpoint, reason);
+  if (is_any)
+    std::ranges::copy(resolve({"0.0.0.0", endpoint.port}, reason), std::back_inserter(addresses));
   for (Address& address : addresses) {
     Fd fd = open_socket(address);
     if (fd && ::bind(fd.get(), address.get(), address.size) == 0 &&
@@ -174,6 +171,17 @@ Endpoint local_endpoint(int fd) {
   return {std::string(name), std::stoi(port.data())};
 }
 
+std::optional<std::string> address_toward(const std::string& host) {
+  std::string ignored;
+  for (Address& address : resolve({host, 9}, ignored)) {
+    // Connecting a datagram socket only looks up the route.
+    const Fd fd(::socket(address.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (fd && ::connect(fd.get(), address.get(), address.size) == 0)
+      return local_endpoint(fd.get()).host;
+  }
+  return std::nullopt;
+}
+
 bool peer_is_same_user(int fd) {
   int domain = 0;
   socklen_t size = sizeof domain;
@@ -192,13 +200,13 @@ std::pair<Fd, Fd> socket_pair() {
   return {Fd(ends[0]), Fd(ends[1])};
 }
 
-bool wait_for(int fd, short events, Deadline deadline) {
+short wait_for(int fd, short events, Deadline deadline) {
   pollfd entry{fd, events, 0};
   int ready = 0;
   do {
     ready = ::poll(&entry, 1, milliseconds_until(deadline));
   } while ((ready < 0 && errno == EINTR) || (ready == 0 && Clock::now() < deadline));
-  return ready > 0;
+  return entry.revents;
 }
 
 bool send_all(int fd, std::string_view bytes, Deadline deadline) {

@@ -1,6 +1,7 @@
 // Stream sockets with deadlines. All are close-on-exec, and none raises SIGPIPE.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,14 +37,17 @@ Fd accept_from(int listener, Deadline deadline);
 /// The numeric address of this end of a socket.
 Endpoint local_endpoint(int fd);
 
+/// The address from which this machine would reach `host`. It sends nothing there.
+std::optional<std::string> address_toward(const std::string& host);
+
 /// Whether the peer is this user's process. True for TCP, which cannot tell.
 bool peer_is_same_user(int fd);
 
 /// Two connected private sockets.
 std::pair<Fd, Fd> socket_pair();
 
-/// Waits for `poll` events. False at the deadline.
-bool wait_for(int fd, short events, Deadline deadline);
+/// Waits for `poll` events on any descriptor. Returns those that came, or 0 at the deadline.
+short wait_for(int fd, short events, Deadline deadline);
 
 /// These return false if the peer has gone or the deadline has passed.
 bool send_all(int fd, std::string_view bytes, Deadline deadline);
