@@ -8,8 +8,7 @@
 
 #include "call/description.hpp"
 #include "group/access.hpp"
-#include "group/allocation.hpp"
-#include "group/values.hpp"
+#include "group/compound_calls.hpp"
 
 namespace cohort {
 namespace {

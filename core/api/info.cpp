@@ -1,3 +1,4 @@
+// The functions that describe the library, its backends and the running job.
 #include "cohort/info.hpp"
 
 #include <fmt/format.h>
@@ -12,11 +13,28 @@
 
 namespace cohort {
 
-std::string version() {
-  return fmt::format("{}.{}.{}", COHORT_VERSION_MAJOR, COHORT_VERSION_MINOR, COHORT_VERSION_PATCH);
-}
+std::string version() { return detail::library_version(); }
 
 std::string hostname() { return detail::host_name(); }
+
+std::vector<BackendInfo> describe_backends() {
+  using namespace detail;
+  const Settings settings = resolve_settings({}, current_environment());
+  std::vector<BackendInfo> found;
+  for (const std::string& name : backend_names(settings)) {
+    BackendInfo& info = found.emplace_back();
+    info.name = name;
+    try {
+      Backend backend = find_backend(name, settings);
+      info.path = backend.path;
+      info.problem = probe(backend);
+      info.version = backend.facts.version.text;
+    } catch (const Error&) {
+      info.problem = text_of(std::current_exception());
+    }
+  }
+  return found;
+}
 
 std::vector<std::string> available_backends() {
   std::vector<std::string> names;

@@ -43,31 +43,29 @@ std::uint32_t add_to_digest(std::uint32_t digest, std::span<const Number> number
 
 class Validator {
  public:
-  Validator(Request& request, int rank, int size) : request_(request), rank_(rank), size_(size) {}
+  Validator(Request& request, int rank, int size) : call_(request), rank_(rank), size_(size) {}
 
   void run() {
-    if (request_.options.timeout && !(request_.options.timeout->count() > 0)) {
-      refuse(request_, "the timeout is {} s, but must be positive",
-             request_.options.timeout->count());
+    if (call_.options.timeout && !(call_.options.timeout->count() > 0)) {
+      refuse(call_, "the timeout is {} s, but must be positive", call_.options.timeout->count());
     }
-    request_.signature.operation = static_cast<std::uint8_t>(request_.operation);
-    request_.signature.flags = static_cast<std::uint8_t>(request_.purpose);
-    request_.signature.root = -1;
-    if (request_.purpose == Purpose::list) {
+    call_.signature.operation = static_cast<std::uint8_t>(call_.operation);
+    call_.signature.flags = static_cast<std::uint8_t>(call_.purpose);
+    call_.signature.root = -1;
+    if (call_.purpose == Purpose::list) {
       check_list();
     } else {
       check_shape();
     }
-    request_.signature.digest = add_to_digest<char>(request_.signature.digest, request_.value_type);
-    request_.signature.type = static_cast<std::uint8_t>(request_.in.type());
-    if (request_.traits().reduces) check_reduction();
+    call_.signature.digest = add_to_digest<char>(call_.signature.digest, call_.value_type);
+    call_.signature.type = static_cast<std::uint8_t>(call_.in.type());
+    if (call_.traits().reduces) check_reduction();
   }
 
  private:
   void check_shape() {
-    Request& r = request_;
-    const OperationTraits& traits = r.traits();
-    if (r.operation == Operation::barrier) return check_group_members();
+    const OperationTraits& traits = call_.traits();
+    if (call_.operation == Operation::barrier) return check_group_members();
     if (!traits.is_collective) return check_transfer();
 
     using Root = OperationTraits::Root;
@@ -77,77 +75,79 @@ class Validator {
     if (traits.splits_input && traits.splits_output) {
       check_all_to_all();
     } else if (traits.splits_output) {
-      check_split(r.in, "input", r.out, "output", r.out_counts, writes);
+      check_split(call_.in, "input", call_.out, "output", call_.out_counts, writes);
     } else if (traits.splits_input) {
-      check_split(r.out, "output", r.in, "input", r.in_counts, reads);
+      check_split(call_.out, "output", call_.in, "input", call_.in_counts, reads);
     } else {
-      check_same_size(reads ? r.in.count() : r.out.count());
+      check_same_size(reads ? call_.in.count() : call_.out.count());
     }
   }
 
   void check_rank(const char* role, int rank) const {
     if (rank >= 0 && rank < size_) return;
-    refuse(request_, "the {} is rank {}, but this communicator has ranks 0 to {}", role, rank,
+    refuse(call_, "the {} is rank {}, but this communicator has ranks 0 to {}", role, rank,
            size_ - 1);
   }
 
   bool is_root() {
-    check_rank("root", request_.root);
-    request_.signature.root = request_.root;
-    return rank_ == request_.root;
+    check_rank("root", call_.root);
+    call_.signature.root = call_.root;
+    return rank_ == call_.root;
   }
 
   void check_buffer(const ConstBuffer& buffer, const char* role) const {
-    if (buffer.type() > DataType::float64) refuse(request_, "the {} has an unknown type", role);
+    if (buffer.type() > DataType::float64) refuse(call_, "the {} has an unknown type", role);
     if (buffer.count() == 0) return;
     if (buffer.data() == nullptr) {
-      refuse(request_, "the {} is a null pointer, but has {} elements", role, buffer.count());
+      refuse(call_, "the {} is a null pointer, but has {} elements", role, buffer.count());
     }
     if (buffer.count() > byte_limit / 8) {
-      refuse(request_, "the {} has {} elements, which cannot be right", role, buffer.count());
+      refuse(call_, "the {} has {} elements, which cannot be right", role, buffer.count());
     }
     if ((start_of(buffer) & (size_of(buffer.type()) - 1)) != 0) {
-      refuse(request_, "the {} is not aligned for {}", role, name_of(buffer.type()));
+      refuse(call_, "the {} is not aligned for {}", role, name_of(buffer.type()));
     }
   }
 
   // Afterwards both buffers have the call's type and device.
   void check_buffers(bool reads, bool writes) {
-    Request& r = request_;
-    if (reads) check_buffer(r.in, "input");
-    if (writes) check_buffer(r.out, "output");
+    if (reads) check_buffer(call_.in, "input");
+    if (writes) check_buffer(call_.out, "output");
     const auto is_blank = [](const ConstBuffer& b) {
       return b.count() == 0 && b.type() == DataType::byte;
     };
-    if (!reads || (writes && is_blank(r.in))) r.in = {nullptr, 0, r.out.type(), r.out.device()};
-    if (!writes || is_blank(r.out)) r.out = {nullptr, 0, r.in.type(), r.in.device()};
-    if (r.in.type() != r.out.type()) {
-      refuse(r, "the input is {} but the output is {}", name_of(r.in.type()),
-             name_of(r.out.type()));
+    if (!reads || (writes && is_blank(call_.in)))
+      call_.in = {nullptr, 0, call_.out.type(), call_.out.device()};
+    if (!writes || is_blank(call_.out))
+      call_.out = {nullptr, 0, call_.in.type(), call_.in.device()};
+    if (call_.in.type() != call_.out.type()) {
+      refuse(call_, "the input is {} but the output is {}", name_of(call_.in.type()),
+             name_of(call_.out.type()));
     }
-    if (r.in.device() != r.out.device()) refuse(r, "the input and output are on different devices");
+    if (call_.in.device() != call_.out.device())
+      refuse(call_, "the input and output are on different devices");
     uses_both_ = reads && writes;
   }
 
   void check_same_size(std::size_t count) {
-    Request& r = request_;
-    r.block = r.signature.count = count;
-    if (uses_both_ && r.in.count() != r.out.count()) {
-      refuse(r, "the input has {} elements but the output has {}", r.in.count(), r.out.count());
+    call_.block = call_.signature.count = count;
+    if (uses_both_ && call_.in.count() != call_.out.count()) {
+      refuse(call_, "the input has {} elements but the output has {}", call_.in.count(),
+             call_.out.count());
     }
-    if (r.in.data() != r.out.data() && overlap(r.in, r.out)) {
-      refuse(r, "the input and output overlap without being the same memory");
+    if (call_.in.data() != call_.out.data() && overlap(call_.in, call_.out)) {
+      refuse(call_, "the input and output overlap without being the same memory");
     }
   }
 
   [[nodiscard]] std::size_t total_of(Counts counts) const {
     if (std::cmp_not_equal(counts.size(), size_)) {
-      refuse(request_, "it needs one count for each of the {} ranks, but got {}", size_,
+      refuse(call_, "it needs one count for each of the {} ranks, but got {}", size_,
              counts.size());
     }
     std::size_t total = 0;
     for (const std::size_t count : counts) {
-      if (count > byte_limit / 8 - total) refuse(request_, "the count {} cannot be right", count);
+      if (count > byte_limit / 8 - total) refuse(call_, "the count {} cannot be right", count);
       total += count;
     }
     return total;
@@ -156,118 +156,116 @@ class Validator {
   // `part` is this rank's block. `whole` has one block per rank, and may exist only on the root.
   void check_split(const ConstBuffer& part, const char* part_role, const ConstBuffer& whole,
                    const char* whole_role, Counts counts, bool has_whole) {
-    Request& r = request_;
     std::size_t total = part.count() * size_;
     std::size_t first = part.count() * rank_;
-    r.block = r.signature.count = part.count();
-    if (r.traits().is_uneven) {
-      total = r.signature.count = total_of(counts);
+    call_.block = call_.signature.count = part.count();
+    if (call_.traits().is_uneven) {
+      total = call_.signature.count = total_of(counts);
       first = std::accumulate(counts.begin(), counts.begin() + rank_, std::size_t{0});
-      r.block = *std::max_element(counts.begin(), counts.end());
-      r.signature.digest = add_to_digest(0, counts);
+      call_.block = *std::max_element(counts.begin(), counts.end());
+      call_.signature.digest = add_to_digest(0, counts);
       if (part.count() != counts[rank_]) {
-        refuse(r, "the {} has {} elements, but the counts give rank {} a block of {}", part_role,
-               part.count(), rank_, counts[rank_]);
+        refuse(call_, "the {} has {} elements, but the counts give rank {} a block of {}",
+               part_role, part.count(), rank_, counts[rank_]);
       }
     }
     if (!has_whole) return;
     if (whole.count() != total) {
-      refuse(r, "the {} has {} elements, but needs {} for the blocks of {} ranks", whole_role,
+      refuse(call_, "the {} has {} elements, but needs {} for the blocks of {} ranks", whole_role,
              whole.count(), total, size_);
     }
     if (overlap(part, whole) && part.data() != whole.slice(first, 0).data()) {
-      refuse(r, "the {} overlaps the {} without being this rank's block of it", part_role,
+      refuse(call_, "the {} overlaps the {} without being this rank's block of it", part_role,
              whole_role);
     }
   }
 
   void check_all_to_all() {
-    Request& r = request_;
-    if (overlap(r.in, r.out)) refuse(r, "the input and output overlap");
-    if (!r.traits().is_uneven) {
-      check_same_size(r.in.count());
-      r.block = r.in.count() / size_;
-      if (r.in.count() % size_ == 0) return;
-      refuse(r, "{} elements do not split evenly among {} ranks", r.in.count(), size_);
+    if (overlap(call_.in, call_.out)) refuse(call_, "the input and output overlap");
+    if (!call_.traits().is_uneven) {
+      check_same_size(call_.in.count());
+      call_.block = call_.in.count() / size_;
+      if (call_.in.count() % size_ == 0) return;
+      refuse(call_, "{} elements do not split evenly among {} ranks", call_.in.count(), size_);
     }
-    const std::size_t sent = total_of(r.in_counts);
-    const std::size_t received = total_of(r.out_counts);
-    if (sent != r.in.count() || received != r.out.count()) {
-      refuse(r, "the counts add up to {} and {}, but the input has {} elements and the output {}",
-             sent, received, r.in.count(), r.out.count());
+    const std::size_t sent = total_of(call_.in_counts);
+    const std::size_t received = total_of(call_.out_counts);
+    if (sent != call_.in.count() || received != call_.out.count()) {
+      refuse(call_,
+             "the counts add up to {} and {}, but the input has {} elements and the output {}",
+             sent, received, call_.in.count(), call_.out.count());
     }
-    if (r.in_counts[rank_] != r.out_counts[rank_]) {
-      refuse(r, "rank {} sends {} elements to itself, but expects {}", rank_, r.in_counts[rank_],
-             r.out_counts[rank_]);
+    if (call_.in_counts[rank_] != call_.out_counts[rank_]) {
+      refuse(call_, "rank {} sends {} elements to itself, but expects {}", rank_,
+             call_.in_counts[rank_], call_.out_counts[rank_]);
     }
-    r.block = *std::max_element(r.in_counts.begin(), r.in_counts.end());
+    call_.block = *std::max_element(call_.in_counts.begin(), call_.in_counts.end());
   }
 
   void check_transfer() {
-    const bool sends = request_.operation == Operation::send;
-    check_rank(sends ? "destination" : "source", request_.root);
+    const bool sends = call_.operation == Operation::send;
+    check_rank(sends ? "destination" : "source", call_.root);
     check_buffers(sends, !sends);
-    request_.block = request_.signature.count = request_.in.count() + request_.out.count();
+    call_.block = call_.signature.count = call_.in.count() + call_.out.count();
   }
 
   void check_group_members() {
-    if (request_.purpose != Purpose::new_group) return;
-    if (request_.ranks.empty()) refuse(request_, "the list of ranks is empty");
+    if (call_.purpose != Purpose::new_group) return;
+    if (call_.ranks.empty()) refuse(call_, "the list of ranks is empty");
     std::vector<bool> listed(size_);
-    for (const int rank : request_.ranks) {
+    for (const int rank : call_.ranks) {
       check_rank("member", rank);
-      if (listed[rank]) refuse(request_, "rank {} is listed twice", rank);
+      if (listed[rank]) refuse(call_, "rank {} is listed twice", rank);
       listed[rank] = true;
     }
-    request_.signature.digest = add_to_digest(0, request_.ranks);
+    call_.signature.digest = add_to_digest(0, call_.ranks);
   }
 
   void check_list() {
-    Request& r = request_;
-    r.in = r.out = r.list.empty() ? Buffer(nullptr, 0, DataType::int32) : r.list[0].slice(0, 0);
+    call_.in = call_.out =
+        call_.list.empty() ? Buffer(nullptr, 0, DataType::int32) : call_.list[0].slice(0, 0);
     thread_local std::vector<ConstBuffer> sorted;
     sorted.clear();
-    for (const Buffer& buffer : r.list) {
+    for (const Buffer& buffer : call_.list) {
       check_buffer(buffer, "buffer");
-      const auto index = &buffer - r.list.data();
-      if (buffer.type() != r.in.type()) {
-        refuse(r, "buffer {} is {}, but the first is {}", index, name_of(buffer.type()),
-               name_of(r.in.type()));
+      const auto index = &buffer - call_.list.data();
+      if (buffer.type() != call_.in.type()) {
+        refuse(call_, "buffer {} is {}, but the first is {}", index, name_of(buffer.type()),
+               name_of(call_.in.type()));
       }
-      if (buffer.device() != r.in.device()) {
-        refuse(r, "buffer {} is on another device than the first", index);
+      if (buffer.device() != call_.in.device()) {
+        refuse(call_, "buffer {} is on another device than the first", index);
       }
       const std::array count{buffer.count()};
-      r.signature.digest = add_to_digest<std::size_t>(r.signature.digest, count);
-      r.block = r.signature.count += buffer.count();
+      call_.signature.digest = add_to_digest<std::size_t>(call_.signature.digest, count);
+      call_.block = call_.signature.count += buffer.count();
       if (buffer.count() != 0) sorted.push_back(buffer);
     }
     std::sort(sorted.begin(), sorted.end(),
               [](const ConstBuffer& a, const ConstBuffer& b) { return start_of(a) < start_of(b); });
     if (std::adjacent_find(sorted.begin(), sorted.end(), overlap) != sorted.end()) {
-      refuse(r, "two of the buffers overlap");
+      refuse(call_, "two of the buffers overlap");
     }
   }
 
   void check_reduction() {
-    Request& r = request_;
-    const auto [op, prescale, postscale] = r.reduction;
-    if (op > Op::bit_xor) refuse(r, "the operator is unknown");
-    const char* reason = why_irreducible(r.in.type(), op);
-    if (reason != nullptr && !(r.purpose == Purpose::list && r.list.empty())) {
-      refuse(r, "cannot take the {} of {}: {}", name_of(op), name_of(r.in.type()), reason);
+    const auto [op, prescale, postscale] = call_.reduction;
+    if (op > Op::bit_xor) refuse(call_, "the operator is unknown");
+    const char* reason = why_irreducible(call_.in.type(), op);
+    if (reason != nullptr && !(call_.purpose == Purpose::list && call_.list.empty())) {
+      refuse(call_, "cannot take the {} of {}: {}", name_of(op), name_of(call_.in.type()), reason);
     }
-    r.signature.op = static_cast<std::uint8_t>(op);
+    call_.signature.op = static_cast<std::uint8_t>(op);
     if (prescale == 1 && postscale == 1) return;
-    if (!is_floating(r.in.type()) && r.signature.count != 0) {
-      refuse(r, "scaling needs a floating-point type, not {}", name_of(r.in.type()));
+    if (!is_floating(call_.in.type()) && call_.signature.count != 0) {
+      refuse(call_, "scaling needs a floating-point type, not {}", name_of(call_.in.type()));
     }
     const std::array scales{std::bit_cast<std::uint64_t>(prescale),
                             std::bit_cast<std::uint64_t>(postscale)};
-    r.signature.digest = add_to_digest<std::uint64_t>(r.signature.digest, scales);
+    call_.signature.digest = add_to_digest<std::uint64_t>(call_.signature.digest, scales);
   }
 
-  Request& request_;
+  Request& call_;
   int rank_;
   int size_;
   bool uses_both_ = false;

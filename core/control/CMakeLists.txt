@@ -1,3 +1,3 @@
 target_sources(cohort_internal PRIVATE
-  client.cpp closings.cpp deadlock.cpp epochs.cpp failure_latch.cpp hub.cpp inquiries.cpp
-  messages.cpp report.cpp roster.cpp server.cpp store.cpp store_client.cpp supervisor_link.cpp)
+  client.cpp closings.cpp deadlock.cpp epochs.cpp hub.cpp inquiries.cpp
+  messages.cpp report.cpp roster.cpp server.cpp store_client.cpp supervisor_link.cpp)

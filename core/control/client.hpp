@@ -45,8 +45,6 @@ class Client {
 
   /// It sets `failure` when the job fails. The world outside any scope never connects its client.
   explicit Client(FailureLatch& failure) : failure_(failure) {}
-  Client(const Client&) = delete;
-  Client& operator=(const Client&) = delete;
   ~Client();
 
   /// Takes the admitted connection of this rank, and starts the thread. The observer must outlive

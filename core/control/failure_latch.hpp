@@ -8,8 +8,10 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "control/failure.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 
@@ -33,7 +35,12 @@ class FailureLatch {
   };
 
   /// Runs the abort handlers, and then shows the failure to all threads. Call it at most once.
-  void set(const Failure& failure);
+  void set(const Failure& failure) {
+    const std::lock_guard lock(mutex_);
+    for (const auto& abort : aborts_) abort();
+    failure_ = failure;
+    is_set_.store(true, std::memory_order_release);
+  }
 
   [[nodiscard]] bool is_set() const noexcept { return is_set_.load(std::memory_order_acquire); }
   /// Only once it is set.
@@ -44,21 +51,41 @@ class FailureLatch {
     if (is_set()) [[unlikely]]
       raise();
   }
-  [[noreturn]] void raise() const;
+
+  [[noreturn]] void raise() const {
+    mark_told();
+    failure_.raise();
+  }
 
   /// Notes that the application is being told in another way, such as by a stored exception.
-  void mark_told() const noexcept;
+  void mark_told() const noexcept {
+    if (CaughtInternally::depth_ == 0 && !is_cohort_thread()) is_told_ = true;
+  }
 
   /// `abort` runs when the latch is set, or at once if it has been.
-  [[nodiscard]] Registration on_failure(std::function<void()> abort);
+  [[nodiscard]] Registration on_failure(std::function<void()> abort) {
+    const std::lock_guard lock(mutex_);
+    if (is_set()) abort();
+    return {this, [this, entry = aborts_.insert(aborts_.end(), std::move(abort))](void* /*latch*/) {
+              const std::lock_guard again(mutex_);
+              aborts_.erase(entry);
+            }};
+  }
 
   /// Keeps the first error that arises as this rank closes its part, such as from a backend's
   /// `finalize`. Such an error does not fail the other ranks.
-  void note_closing_error(const std::string& message, int rank);
+  void note_closing_error(const std::string& message, int rank) {
+    const std::lock_guard lock(mutex_);
+    if (closing_error_.message.empty()) closing_error_ = {Failure::Kind::other, rank, message};
+  }
 
   /// For the end of a scope: throws the failure if the application has not been told of it, and
   /// otherwise the closing error, if there is one.
-  void raise_if_untold();
+  void raise_if_untold() {
+    if (!is_told_) check();
+    const std::lock_guard lock(mutex_);
+    if (!closing_error_.message.empty()) std::exchange(closing_error_, {}).raise();
+  }
 
  private:
   Failure failure_;

@@ -17,8 +17,6 @@ class Server {
   /// `listener` may be empty in a world of one. `on_failure` runs on the server's thread, before
   /// any rank is told.
   Server(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure);
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
 
   /// Delivers what is queued, within a short time, and closes every connection.
   ~Server();

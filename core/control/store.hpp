@@ -20,13 +20,29 @@ class Store {
   };
 
   /// Returns the readers that were waiting for the key.
-  std::vector<Reader> set(const std::string& key, const std::string& value);
+  std::vector<Reader> set(const std::string& key, const std::string& value) {
+    erase(key);
+    values_.emplace(key, value);
+    bytes_ += key.size() + value.size();
+    auto waiting = readers_.extract(key);
+    return waiting ? std::move(waiting.mapped()) : std::vector<Reader>();
+  }
 
   /// The value, or null after noting that the reader waits for it.
-  const std::string* get(const std::string& key, Reader reader);
+  const std::string* get(const std::string& key, Reader reader) {
+    if (const auto found = values_.find(key); found != values_.end()) return &found->second;
+    readers_[key].push_back(reader);
+    return nullptr;
+  }
 
-  void erase(const std::string& key);
-  void erase_prefix(const std::string& prefix);
+  void erase(const std::string& key) {
+    if (const auto old = values_.extract(key)) bytes_ -= old.key().size() + old.mapped().size();
+  }
+
+  void erase_prefix(const std::string& prefix) {
+    auto entry = values_.lower_bound(prefix);
+    while (entry != values_.end() && entry->first.starts_with(prefix)) erase((entry++)->first);
+  }
 
   [[nodiscard]] bool is_full() const { return bytes_ > capacity; }
 

@@ -49,8 +49,6 @@ class CallQueue {
   /// `identity` and `name` are for the recorder. `funnel` is the backend's, or null.
   CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
             Perform perform);
-  CallQueue(const CallQueue&) = delete;
-  CallQueue& operator=(const CallQueue&) = delete;
   ~CallQueue();
 
   /// Queues a copy of the request. The call holds `owner`, which must keep this queue alive.

@@ -25,8 +25,6 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// The instance must have agreed on its capabilities.
   Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance);
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
   ~Group() { close(); }
 
   /// Runs a collective, a send or a recv.

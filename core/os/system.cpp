@@ -19,6 +19,10 @@ void throw_errno(std::string_view action) {
   throw Error(fmt::format("{}: {}", action, describe_errno(code)));
 }
 
+std::string library_version() {
+  return fmt::format("{}.{}.{}", COHORT_VERSION_MAJOR, COHORT_VERSION_MINOR, COHORT_VERSION_PATCH);
+}
+
 std::string host_name() {
   std::array<char, 256> name{};
   if (::gethostname(name.data(), name.size() - 1) != 0) throw_errno("cannot read the host name");

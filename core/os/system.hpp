@@ -13,6 +13,9 @@ namespace cohort::detail {
 
 std::string host_name();
 
+/// "1.0.0"
+std::string library_version();
+
 /// 128 random bits, as hexadecimal digits.
 std::string random_token();
 

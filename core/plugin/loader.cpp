@@ -12,7 +12,6 @@
 
 #include "cohort/dist_model.hpp"
 #include "cohort/error.hpp"
-#include "cohort/info.hpp"
 #include "os/text.hpp"
 #include "plugin/shared_object.hpp"
 
@@ -88,15 +87,6 @@ Backend open_file(const fs::path& file) {
   return backend;
 }
 
-// Returns why the backend cannot run, or nothing.
-std::string probe(Backend& backend) {
-  backend.facts = {};
-  backend.facts.size = sizeof backend.facts;
-  cohort_text error{};
-  if (backend.table.probe == nullptr || backend.table.probe(&backend.facts, &error) == 0) return {};
-  return error.text[0] != '\0' ? error.text : "its probe failed";
-}
-
 // An empty entry in the path does not mean the working directory.
 std::vector<fs::path> search_path(const Settings& settings) {
   std::vector<fs::path> folders;
@@ -107,7 +97,24 @@ std::vector<fs::path> search_path(const Settings& settings) {
   return folders;
 }
 
-std::vector<std::string> known_names(const Settings& settings) {
+[[noreturn]] void refuse_name(const std::string& name, const std::vector<std::string>& tried,
+                              const Settings& settings) {
+  const std::vector<std::string> known = backend_names(settings);
+  std::vector<std::string> candidates = known;
+  candidates.emplace_back("auto");
+  // A bundled plugin that is not installed is still the likeliest thing to have been meant.
+  for (const char* bundled : {"gloo", "horovod", "mpi", "nccl", "shm"}) {
+    if (name != bundled) candidates.emplace_back(bundled);
+  }
+  throw Error(
+      fmt::format("no backend named {}{}\n  found: {}\n  tried: {}", quote(name),
+                  suggest(name, candidates), join(known, ", "),
+                  tried.empty() ? "nothing, since that cannot be a name" : join(tried, ", ")));
+}
+
+}  // namespace
+
+std::vector<std::string> backend_names(const Settings& settings) {
   std::set<std::string> names;
   for (const fs::path& folder : search_path(settings)) {
     std::error_code ignored;
@@ -121,21 +128,6 @@ std::vector<std::string> known_names(const Settings& settings) {
   const std::lock_guard lock(registry().mutex);
   for (const auto& [name, backend] : registry().by_name) names.insert(name);
   return {names.begin(), names.end()};
-}
-
-[[noreturn]] void refuse_name(const std::string& name, const std::vector<std::string>& tried,
-                              const Settings& settings) {
-  const std::vector<std::string> known = known_names(settings);
-  std::vector<std::string> candidates = known;
-  candidates.emplace_back("auto");
-  // A bundled plugin that is not installed is still the likeliest thing to have been meant.
-  for (const char* bundled : {"gloo", "horovod", "mpi", "nccl", "shm"}) {
-    if (name != bundled) candidates.emplace_back(bundled);
-  }
-  throw Error(
-      fmt::format("no backend named {}{}\n  found: {}\n  tried: {}", quote(name),
-                  suggest(name, candidates), join(known, ", "),
-                  tried.empty() ? "nothing, since that cannot be a name" : join(tried, ", ")));
 }
 
 Backend find_backend(const std::string& name, const Settings& settings) {
@@ -160,13 +152,19 @@ Backend find_backend(const std::string& name, const Settings& settings) {
     throw Error(fmt::format("the plugin {} calls itself {}; its name must match its file's",
                             backend.path, quote(backend.name)));
   }
-  for (const std::string& known : known_names(settings)) {
+  for (const std::string& known : backend_names(settings)) {
     if (known != name && lowercase(known) == lowercase(name)) return find_backend(known, settings);
   }
   refuse_name(name, tried, settings);
 }
 
-}  // namespace
+std::string probe(Backend& backend) {
+  backend.facts = {};
+  backend.facts.size = sizeof backend.facts;
+  cohort_text error{};
+  if (backend.table.probe == nullptr || backend.table.probe(&backend.facts, &error) == 0) return {};
+  return error.text[0] != '\0' ? error.text : "its probe failed";
+}
 
 std::vector<std::string> Backend::setting_names() const {
   std::vector<std::string> names = split(facts.settings != nullptr ? facts.settings : "", ' ');
@@ -186,7 +184,7 @@ Backend load_backend(const std::string& name, const Settings& settings) {
 
 std::vector<Backend> automatic_backends(const Settings& settings) {
   std::vector<Backend> backends;
-  for (const std::string& name : known_names(settings)) {
+  for (const std::string& name : backend_names(settings)) {
     try {
       Backend backend = load_backend(name, settings);
       if (backend.facts.priority > 0) backends.push_back(std::move(backend));
@@ -225,23 +223,4 @@ int cohort_register_plugin(const cohort_plugin* plugin, cohort_text* error) {
     const std::lock_guard lock(registry().mutex);
     registry().by_name[backend.name] = backend;
   });
-}
-
-std::vector<cohort::BackendInfo> cohort::describe_backends() {
-  using namespace detail;
-  const Settings settings = resolve_settings({}, current_environment());
-  std::vector<BackendInfo> found;
-  for (const std::string& name : known_names(settings)) {
-    BackendInfo& info = found.emplace_back();
-    info.name = name;
-    try {
-      Backend backend = find_backend(name, settings);
-      info.path = backend.path;
-      info.problem = probe(backend);
-      info.version = backend.facts.version.text;
-    } catch (const Error&) {
-      info.problem = text_of(std::current_exception());
-    }
-  }
-  return found;
 }

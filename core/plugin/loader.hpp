@@ -10,7 +10,7 @@
 
 namespace cohort::detail {
 
-/// A loaded plugin that can run here. Plugins are never unloaded.
+/// A loaded plugin. Plugins are never unloaded.
 struct Backend {
   std::string name;
   std::string path;
@@ -22,8 +22,16 @@ struct Backend {
   [[nodiscard]] std::vector<std::string> setting_names() const;
 };
 
-/// `name` may be a plugin's path. Throws an `Error` that says where it looked, or why the backend
-/// cannot be used.
+/// The names of the registered backends and of the plugins on the search path, sorted.
+std::vector<std::string> backend_names(const Settings& settings);
+
+/// Loads a plugin by its name or path. Throws an `Error` that says where it looked.
+Backend find_backend(const std::string& name, const Settings& settings);
+
+/// Fills in the backend's facts. Returns why it cannot run here, or nothing.
+std::string probe(Backend& backend);
+
+/// `find_backend` and `probe`. It also throws if the backend cannot run.
 Backend load_backend(const std::string& name, const Settings& settings);
 
 /// What "auto" may choose from, best first.
@@ -32,7 +40,7 @@ std::vector<Backend> automatic_backends(const Settings& settings);
 /// The plugins that this process has loaded so far and that can run, with their current facts.
 std::vector<Backend> loaded_backends();
 
-/// The world of one.
+/// The built-in backend for a world of one.
 cohort_plugin serial_plugin();
 
 }  // namespace cohort::detail

@@ -1,7 +1,8 @@
+// The backend "serial", which serves a process outside any scope.
 #include <cstring>
 
 #include "cohort/dist_model.hpp"
-#include "cohort/info.hpp"
+#include "os/system.hpp"
 #include "plugin/loader.hpp"
 
 namespace cohort::detail {
@@ -15,7 +16,9 @@ class SerialModel final : public DistModel {
                              std::to_string(host.world_size()) + " ranks; choose another backend");
   }
 
-  static BackendFacts probe() { return {.version = "cohort " + version(), .local_rank_limit = 1}; }
+  static BackendFacts probe() {
+    return {.version = "cohort " + library_version(), .local_rank_limit = 1};
+  }
 
   [[nodiscard]] int get_rank() const override { return 0; }
   [[nodiscard]] int get_local_rank() const override { return 0; }

@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "group/access.hpp"
-#include "group/values.hpp"
+#include "group/compound_calls.hpp"
 #include "os/printing.hpp"
 #include "os/text.hpp"
 #include "scope/join.hpp"

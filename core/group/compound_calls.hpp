@@ -1,7 +1,7 @@
-// Collectives on byte strings whose lengths the other ranks do not know. Each is one call of two
-// steps: the lengths, and then the contents. `type` is a `Request::value_type`.
+// Collectives of two steps. In the first the ranks exchange sizes, and the second depends on them.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,7 +10,11 @@
 
 namespace cohort::detail {
 
-/// Returns every rank's bytes, in rank order.
+/// Communicator::allocate. If some rank's machine cannot hold the memory, every rank throws the
+/// same `Error`, and the group stays usable.
+std::shared_ptr<void> allocate(Group& group, std::size_t bytes, const CallOptions& options);
+
+/// Returns every rank's bytes, in rank order. `type` is a `Request::value_type`.
 std::vector<std::string> all_gather_bytes(Group& group, const std::string& bytes,
                                           std::string_view type, Purpose purpose,
                                           const CallOptions& options);
