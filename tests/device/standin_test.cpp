@@ -30,8 +30,11 @@ ncclResult_t sum(const void* in, void* out, std::size_t count, ncclComm_t comm) 
 }
 
 TEST(Standin, FaultsWhenTheHostTouchesDeviceMemory) {
-  EXPECT_EXIT(*static_cast<volatile int*>(OnDevice<int>(1).data()) = 1,
-              testing::KilledBySignal(SIGSEGV), "");
+  const auto touch = [] {
+    std::signal(SIGSEGV, SIG_DFL);  // A sanitizer's handler would report the fault and exit.
+    *static_cast<volatile int*>(OnDevice<int>(1).data()) = 1;
+  };
+  EXPECT_EXIT(touch(), testing::KilledBySignal(SIGSEGV), "");
 }
 
 TEST(Standin, EndsAProcessThatBreaksARule) {
