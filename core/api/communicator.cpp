@@ -21,12 +21,6 @@ Work start(detail::Group& group, detail::Request&& request) {
 
 using detail::Purpose;
 
-detail::Group& Communicator::group() const {
-  if (group_ == nullptr) throw Error("this communicator has been moved from");
-  if (group_->is_closed()) detail::throw_scope_ended();
-  return *group_;
-}
-
 // Queries.
 
 int Communicator::get_rank() const { return group().topology().rank; }

@@ -2,7 +2,7 @@
 // Coordinator and GradientSync all follow it.
 //
 // Buffers of one kind fill a pack in their order, until the next one would overfill it. A buffer
-// that would have to be copied into its pack joins one only if `is_worth_packing`. GradientSync's
+// that would have to be copied into its pack joins one only within `PackLimits`. GradientSync's
 // gradients live in their packs, the buckets, so it packs all sizes.
 #pragma once
 
@@ -14,11 +14,15 @@
 
 namespace cohort::detail {
 
-/// Copying a larger buffer into a pack and out again costs more than a call of its own.
-constexpr bool is_worth_packing(std::size_t bytes) { return bytes < (64U << 10U); }
+/// The limits for packs that are filled by copying. They depend on what a backend's call costs.
+struct PackLimits {
+  /// Copying a larger buffer into a pack and out again costs more than a call of its own.
+  std::size_t largest_member = (64 << 10) - 1;
+  std::size_t capacity = 512 << 10;  ///< So that a pack stays in the cache.
 
-/// A pack that is filled by copying holds this much, so that it stays in the cache.
-inline constexpr std::size_t copied_pack_bytes = 512 << 10;
+  /// For a backend whose every call takes tens of microseconds, as on sockets.
+  static constexpr PackLimits for_slow_calls() { return {256 << 10, scratch_limit}; }
+};
 
 /// Numbers packs from 0, in the order in which they are opened. One is open for each `Kind`.
 template <class Kind>
@@ -64,10 +68,10 @@ enum class PackCopies { in, out, both };
 /// Calls `run(Buffer)` for each pack of the small host buffers, as bytes in `scratch`, and for each
 /// other buffer as it is.
 template <class Run>
-void for_each_pack(std::span<const Buffer> buffers, Scratch& scratch, PackCopies copies,
-                   const Run& run) {
-  const auto is_packed = [](const Buffer& buffer) {
-    return is_worth_packing(buffer.size_bytes()) && buffer.device() == Device{};
+void for_each_pack(std::span<const Buffer> buffers, PackLimits limits, Scratch& scratch,
+                   PackCopies copies, const Run& run) {
+  const auto is_packed = [&](const Buffer& buffer) {
+    return buffer.size_bytes() <= limits.largest_member && buffer.device() == Device{};
   };
   while (!buffers.empty()) {
     // The next stretch of the list has one pack, and the large buffers that lie among its members.
@@ -75,7 +79,7 @@ void for_each_pack(std::span<const Buffer> buffers, Scratch& scratch, PackCopies
     std::size_t bytes = 0;
     for (; length < buffers.size(); ++length) {
       const std::size_t more = is_packed(buffers[length]) ? buffers[length].size_bytes() : 0;
-      if (bytes + more > copied_pack_bytes) break;
+      if (bytes + more > limits.capacity) break;
       bytes += more;
     }
     const Buffer pack = scratch.get(bytes);

@@ -26,7 +26,7 @@ struct Request {
   ConstBuffer in{};
   Buffer out{};
   Reduction reduction{};
-  int root = -1;  ///< For a send or recv, the other rank.
+  int root = -1;  ///< A send or recv keeps its `peer()` here.
   /// The elements for each rank, where an uneven operation splits that buffer.
   Counts in_counts{};
   Counts out_counts{};
@@ -45,6 +45,8 @@ struct Request {
   std::size_t block = 0;
 
   [[nodiscard]] const OperationTraits& traits() const { return traits_of(operation); }
+  /// The other rank of a send or recv.
+  [[nodiscard]] int peer() const { return root; }
   [[nodiscard]] bool is_on_device() const { return in.device().kind != Device::Kind::cpu; }
 };
 

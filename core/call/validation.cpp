@@ -204,7 +204,7 @@ class Validator {
 
   void check_transfer() {
     const bool sends = call_.operation == Operation::send;
-    check_rank(sends ? "destination" : "source", call_.root);
+    check_rank(sends ? "destination" : "source", call_.peer());
     check_buffers(sends, !sends);
     call_.block = call_.signature.count = call_.in.count() + call_.out.count();
   }
@@ -281,10 +281,10 @@ void validate_pair(const Request& send, const Request& recv, int rank) {
     refuse(both, "the input and output are on different devices");
   }
   if (overlap(send.in, recv.out)) refuse(both, "the input and output overlap");
-  if ((send.root == rank) != (recv.root == rank)) {
+  if ((send.peer() == rank) != (recv.peer() == rank)) {
     refuse(both, "rank {} names itself on one side only", rank);
   }
-  if (send.root == rank &&
+  if (send.peer() == rank &&
       (send.in.count() != recv.out.count() || send.in.type() != recv.out.type())) {
     refuse(both, "rank {} sends {} {} to itself, but expects {} {}", rank, send.in.count(),
            name_of(send.in.type()), recv.out.count(), name_of(recv.out.type()));

@@ -34,10 +34,11 @@ class FailureLatch {
     static inline thread_local int depth_ = 0;
   };
 
-  /// Runs the abort handlers, and then shows the failure to all threads. Call it at most once.
+  /// Runs the handlers of `on_failure`, and then shows the failure to all threads. Call it at most
+  /// once.
   void set(const Failure& failure) {
     const std::lock_guard lock(mutex_);
-    for (const auto& abort : aborts_) abort();
+    for (const auto& handler : handlers_) handler();
     failure_ = failure;
     is_set_.store(true, std::memory_order_release);
   }
@@ -62,13 +63,15 @@ class FailureLatch {
     if (CaughtInternally::depth_ == 0 && !is_cohort_thread()) is_told_ = true;
   }
 
-  /// `abort` runs when the latch is set, or at once if it has been.
-  [[nodiscard]] Registration on_failure(std::function<void()> abort) {
+  /// `handler` runs when the latch is set, or at once if it has been. Each backend instance
+  /// registers one that aborts it, which gets the calls in progress out of the backend.
+  [[nodiscard]] Registration on_failure(std::function<void()> handler) {
     const std::lock_guard lock(mutex_);
-    if (is_set()) abort();
-    return {this, [this, entry = aborts_.insert(aborts_.end(), std::move(abort))](void* /*latch*/) {
+    if (is_set()) handler();
+    return {this,
+            [this, entry = handlers_.insert(handlers_.end(), std::move(handler))](void* /*latch*/) {
               const std::lock_guard again(mutex_);
-              aborts_.erase(entry);
+              handlers_.erase(entry);
             }};
   }
 
@@ -93,7 +96,7 @@ class FailureLatch {
   mutable std::atomic<bool> is_told_ = false;
 
   std::mutex mutex_;  // Held while handlers run, so that none runs after its registration ends.
-  std::list<std::function<void()>> aborts_;
+  std::list<std::function<void()>> handlers_;
   Failure closing_error_;
 };
 

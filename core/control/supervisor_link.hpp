@@ -20,7 +20,8 @@ inline constexpr const char* link_variable = "COHORT_SUPERVISOR_LINK";
 /// The longest task or result, in bytes.
 inline constexpr std::size_t link_limit = (std::size_t{1} << 31U) - 1;
 
-/// The job's first failure, as far as the sender knows. It is sent in both directions.
+/// The job's first failure, as far as the sender knows. It is sent in both directions. An empty
+/// message from a worker withdraws its earlier cause.
 struct LinkCause {
   static constexpr char tag = 'C';
   int rank = -1;
@@ -86,8 +87,9 @@ class SupervisorLink {
   explicit operator bool() const noexcept;
 
   /// What to blame if this process ends badly. The supervisor keeps the first cause that it gets,
-  /// until one with an empty message clears it.
+  /// until `clear_cause`.
   void send_cause(const Failure& failure) const;
+  void clear_cause() const { send(LinkCause{}); }
   void send_result(const std::string& result) const;
 
   /// Flushes the standard streams, and fails the job if this process could not write them.

@@ -25,19 +25,18 @@ bool is_normal_in(DataType type, double factor) {
   return size >= std::numeric_limits<float>::min() && size <= 0x1p127;
 }
 
-std::optional<DeviceReduction> device_reduction(const BackendInstance& instance,
+std::optional<DeviceReduction> device_reduction(const Capabilities& backend, int ranks,
                                                 const Request& request) {
   const auto [type, op] = backend_reduction(request.in.type(), request.reduction.op);
   DeviceReduction result{type, op, 0};
   if (request.reduction.prescale != 1 || request.reduction.postscale != 1) {
-    const int divisor = op == Op::avg ? instance.topology().size() : 1;
+    const int divisor = op == Op::avg ? ranks : 1;
     result = {type, Op::sum, request.reduction.prescale * request.reduction.postscale / divisor};
-    if (!instance.capabilities().has(COHORT_SCALES_SUMS) || op > Op::avg ||
-        !is_normal_in(type, result.scale)) {
+    if (!backend.has(COHORT_SCALES_SUMS) || op > Op::avg || !is_normal_in(type, result.scale)) {
       return std::nullopt;
     }
   }
-  return instance.capabilities().reduces(type, result.op) ? std::optional(result) : std::nullopt;
+  return backend.reduces(type, result.op) ? std::optional(result) : std::nullopt;
 }
 
 const std::uint64_t* scaled_counts(Counts counts, std::size_t factor,
@@ -49,17 +48,16 @@ const std::uint64_t* scaled_counts(Counts counts, std::size_t factor,
 
 }  // namespace
 
-bool can_submit_directly(const BackendInstance& instance, const Request& request) {
-  const Capabilities& backend = instance.capabilities();
+bool can_submit_directly(const Capabilities& backend, int ranks, const Request& request) {
   const OperationTraits& traits = request.traits();
   if (!backend.has(COHORT_TAKES_CUDA_MEMORY) || !backend.has(request.operation)) return false;
-  if (traits.reduces && !device_reduction(instance, request)) return false;
+  if (traits.reduces && !device_reduction(backend, ranks, request)) return false;
   const std::uint64_t limit = backend.max_bytes;
   if (limit == Capabilities::no_limit) return true;
   // In all_to_all_v, no rank knows the others' sizes without asking them.
   if (request.operation == Operation::all_to_all_v && backend.has(COHORT_STREAM_ORDERED))
     return false;
-  const int blocks = traits.splits_input || traits.splits_output ? instance.topology().size() : 1;
+  const int blocks = traits.splits_input || traits.splits_output ? ranks : 1;
   return request.block <= limit / size_of(request.in.type()) / blocks;
 }
 
@@ -75,9 +73,11 @@ void enqueue_root_copy(const Request& request, void* stream) {
 
 void* submit_directly(const BackendInstance& instance, const Request& request, void* stream,
                       std::int64_t timeout_ns) {
+  const Capabilities& backend = instance.capabilities();
   const Operation operation = request.operation;
-  const DeviceReduction form =
-      request.traits().reduces ? *device_reduction(instance, request) : DeviceReduction{};
+  const DeviceReduction form = request.traits().reduces
+                                   ? *device_reduction(backend, instance.topology().size(), request)
+                                   : DeviceReduction{};
   const std::size_t factor = size_of(request.in.type()) / size_of(form.type);
   const auto view = [&](ConstBuffer buffer) {
     return Buffer(const_cast<void*>(buffer.data()), buffer.count() * factor, form.type,
@@ -93,15 +93,15 @@ void* submit_directly(const BackendInstance& instance, const Request& request, v
     if (request.traits().is_collective) {
       call.root = std::max(request.root, 0);
     } else {
-      (operation == Operation::send ? call.destination : call.source) = request.root;
-      call.block_count = instance.capabilities().transfer_chunk_bytes();
+      (operation == Operation::send ? call.destination : call.source) = request.peer();
+      call.block_count = backend.transfer_chunk_bytes();
     }
     call.input_counts = scaled_counts(request.in_counts, factor, in_counts);
     call.output_counts = scaled_counts(request.out_counts, factor, out_counts);
     call.stream = stream;
     call.timeout_ns = timeout_ns;
     // The handle of a list's last buffer covers the earlier ones, which are on the same stream.
-    if (is_last && instance.capabilities().has(COHORT_STREAM_ORDERED)) {
+    if (is_last && backend.has(COHORT_STREAM_ORDERED)) {
       handle = instance.enqueue(call);
     } else {
       instance.submit(call);

@@ -7,7 +7,7 @@
 namespace cohort::detail {
 
 /// The answer is the same on all ranks that agree on the call.
-bool can_submit_directly(const BackendInstance& instance, const Request& request);
+bool can_submit_directly(const Capabilities& backend, int ranks, const Request& request);
 
 /// A backend broadcasts in place, so a root with a separate input first copies it to its output.
 bool needs_root_copy(const Request& request);

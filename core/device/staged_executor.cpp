@@ -46,24 +46,26 @@ DeviceWork::Ptr StagedExecutor::copy_locally(Request& send, Request& recv) {
   return work;
 }
 
-void StagedExecutor::run(const Request& request, Execution execution) {
+void StagedExecutor::run(const Request& request, const Execution& execution) {
   const bool is_collective = request.traits().is_collective;
   const bool takes_pointers =
       capabilities_.has(COHORT_TAKES_CUDA_MEMORY) && !capabilities_.has(COHORT_STREAM_ORDERED);
   // What follows must be the same on all ranks, and depends on the largest block of any.
   Request agreed = request;
+  Execution rest = execution;
   if ((takes_pointers && is_collective) || request.operation == Operation::all_to_all_v) {
     agreed.block = host_.compare(request, execution);
-    execution.compares = false;
+    rest.compares = false;
   }
-  if (!takes_pointers || (is_collective && !can_submit_directly(instance_, agreed))) {
-    return run_through_host(agreed, execution);
+  if (!takes_pointers ||
+      (is_collective && !can_submit_directly(capabilities_, instance_.topology().size(), agreed))) {
+    return run_through_host(agreed, rest);
   }
 
   // The backend knows nothing of streams, so the input must be ready before it is called.
   auto& work = static_cast<GpuWork&>(*execution.device_work);
   poll_until(failure_, [&] { return work.gpu.has_passed(work.event); });
-  if (!is_collective) return host_.run(request, execution);
+  if (!is_collective) return host_.run(request, rest);
   if (needs_root_copy(request)) {
     if (work.copy_stream == nullptr) work.copy_stream = work.gpu.new_stream();
     enqueue_root_copy(request, work.copy_stream.get());

@@ -21,7 +21,7 @@ class StagedExecutor final : public Executor {
         works_(failure_) {}
 
   DeviceWork::Ptr accept(Request& request, bool is_blocking) override;
-  void run(const Request& request, Execution execution) override;
+  void run(const Request& request, const Execution& execution) override;
   DeviceWork::Ptr copy_locally(Request& send, Request& recv) override;
 
   /// The first half of `accept`. Throws an `Error` for a buffer or stream that cannot be used, and

@@ -35,7 +35,7 @@ Executor& StreamExecutor::fallback_for(const Request& request) {
 }
 
 bool StreamExecutor::only_enqueues(const Request& request) const {
-  return request.is_on_device() && can_submit_directly(instance_, request);
+  return request.is_on_device() && can_submit_directly(capabilities_, ranks_, request);
 }
 
 DeviceWork::Ptr StreamExecutor::accept(Request& request, bool is_blocking) {
@@ -50,18 +50,17 @@ DeviceWork::Ptr StreamExecutor::copy_locally(Request& send, Request& recv) {
   return fallback_for(send).copy_locally(send, recv);
 }
 
-void StreamExecutor::run(const Request& request, Execution execution) {
+void StreamExecutor::run(const Request& request, const Execution& execution) {
   if (only_enqueues(request)) return enqueue(request, execution);
   if (request.traits().is_collective) {
     backlog_.compare_now(*execution.recorder, request);
   } else if (execution.compares) {
     compare_envelopes(request);
   }
-  execution.compares = false;
-  fallback_for(request).run(request, execution);
+  fallback_for(request).run(request, {execution.timeout_ns, false, nullptr, execution.device_work});
 }
 
-void StreamExecutor::enqueue(const Request& request, Execution execution) {
+void StreamExecutor::enqueue(const Request& request, const Execution& execution) {
   auto* work = static_cast<GpuWork*>(execution.device_work);
   void* stream = work != nullptr ? side_stream(execution.recorder) : request.options.stream;
   if (work != nullptr) work->gpu.order(work->event, stream);
@@ -88,8 +87,8 @@ void StreamExecutor::compare_envelopes(const Request& request) const {
   const StoreClient store(instance_.services().control);
   const bool sends = request.operation == Operation::send;
   const std::string key =
-      fmt::format("{}/envelope/{}/{}/{}", topology.id, sends ? topology.rank : request.root,
-                  sends ? request.root : topology.rank, request.signature.sequence);
+      fmt::format("{}/envelope/{}/{}/{}", topology.id, sends ? topology.rank : request.peer(),
+                  sends ? request.peer() : topology.rank, request.signature.sequence);
   if (sends) return store.set(key, encode(envelope_of(request)));
   const auto sent = decode<Envelope>(store.get(key));
   store.erase(key);
@@ -99,7 +98,7 @@ void StreamExecutor::compare_envelopes(const Request& request) const {
 void* StreamExecutor::side_stream(const Recorder* queue) {
   const std::lock_guard lock(mutex_);
   Gpu::Owned& stream = side_streams_[queue];
-  if (stream == nullptr) stream = Gpu(instance_.capabilities().device).new_stream();
+  if (stream == nullptr) stream = Gpu(capabilities_.device).new_stream();
   return stream.get();
 }
 

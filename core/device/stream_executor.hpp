@@ -16,11 +16,16 @@ class StreamExecutor final : public Executor {
  public:
   StreamExecutor(const BackendInstance& instance, Watchdog& watchdog, HostExecutor& host,
                  StagedExecutor& staged)
-      : instance_(instance), host_(host), staged_(staged), backlog_(instance, watchdog) {}
+      : instance_(instance),
+        capabilities_(instance.capabilities()),
+        ranks_(instance.topology().size()),
+        host_(host),
+        staged_(staged),
+        backlog_(instance, watchdog) {}
 
   DeviceWork::Ptr accept(Request& request, bool is_blocking) override;
   [[nodiscard]] bool only_enqueues(const Request& request) const override;
-  void run(const Request& request, Execution execution) override;
+  void run(const Request& request, const Execution& execution) override;
   DeviceWork::Ptr copy_locally(Request& send, Request& recv) override;
 
   /// For when no more calls will come. Waits for those on the GPU, or for the job's failure.
@@ -28,11 +33,14 @@ class StreamExecutor final : public Executor {
 
  private:
   Executor& fallback_for(const Request& request);
-  void enqueue(const Request& request, Execution execution);
+  void enqueue(const Request& request, const Execution& execution);
   void compare_envelopes(const Request& request) const;
   void* side_stream(const Recorder* queue);
 
   const BackendInstance& instance_;
+  // Copies, because another thread may close the instance during `accept`.
+  Capabilities capabilities_;
+  int ranks_;
   HostExecutor& host_;
   StagedExecutor& staged_;
   Backlog backlog_;

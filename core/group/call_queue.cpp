@@ -6,10 +6,6 @@
 
 namespace cohort::detail {
 
-void throw_scope_ended() {
-  throw Error("this communicator was used after finalize, or after its Parallel scope ended");
-}
-
 class CallQueue::AsyncCall final : public PendingCall::Driver {
  public:
   explicit AsyncCall(CallQueue& queue) : pending(*this, queue.watchdog_), queue_(queue) {}
@@ -19,11 +15,10 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
     queue_.run_calls_until(lock, [this] { return pending.is_finished(); });
   }
 
-  bool poll() override {
-    if (queue_.funnel_ == nullptr) return false;
+  void poll() override {
+    if (queue_.funnel_ == nullptr) return;
     Lock lock(queue_.mutex_);
     queue_.funnel_->poll_while_waiting(lock);
-    return false;
   }
 
   void recycle() noexcept override {
@@ -73,13 +68,13 @@ void CallQueue::end_turn() noexcept {
 PendingCall::Ptr CallQueue::push(const Request& request, DeviceWork::Ptr device_work,
                                  std::shared_ptr<void> owner) {
   Lock lock(mutex_);
-  ensure_worker();
+  ensure_thread();
   AsyncCall& call = take_spare(std::move(device_work), std::move(owner));
   call.request.assign(request);
   append(call.node);
-  const bool wakes_worker = !is_running_;
+  const bool wakes_thread = !is_running_;
   lock.unlock();
-  if (wakes_worker) has_work_.notify_one();
+  if (wakes_thread) has_work_.notify_one();
   return PendingCall::Ptr(&call.pending);
 }
 
@@ -90,14 +85,14 @@ PendingCall::Ptr CallQueue::wrap(DeviceWork::Ptr device_work, std::shared_ptr<vo
   return PendingCall::Ptr(&call.pending);
 }
 
-void CallQueue::start_worker() {
+void CallQueue::start_background_thread() {
   const Lock lock(mutex_);
-  ensure_worker();
+  ensure_thread();
 }
 
-void CallQueue::ensure_worker() {
+void CallQueue::ensure_thread() {
   if (is_closed_) throw_scope_ended();
-  if (!worker_.joinable()) worker_ = start_thread("cohort-async", [this] { work(); });
+  if (!thread_.joinable()) thread_ = start_thread("cohort-async", [this] { work(); });
 }
 
 CallQueue::AsyncCall& CallQueue::take_spare(DeviceWork::Ptr device_work,
@@ -166,7 +161,8 @@ void CallQueue::run_calls_until(Lock& lock, Condition condition) noexcept {
   if (--waiting_threads_ == 0 && can_run_async_call()) has_work_.notify_one();
 }
 
-// The worker leaves the calls to any thread that is waiting, which needs no wake-up to run them.
+// The background thread leaves the calls to any thread that is waiting, which needs no wake-up to
+// run them.
 void CallQueue::work() noexcept {
   Lock lock(mutex_);
   const auto has_call = [&] { return can_run_async_call() && waiting_threads_ == 0; };
@@ -183,11 +179,11 @@ void CallQueue::close() noexcept {
   is_closed_ = true;
   require_mutex();
   run_calls_until(lock, [&] { return !is_running_ && first_ == nullptr; });
-  std::thread worker = std::move(worker_);
+  std::thread background = std::move(thread_);
   lock.unlock();
   has_work_.notify_one();
   if (funnel_ != nullptr) funnel_->wake();
-  if (worker.joinable()) worker.join();
+  if (background.joinable()) background.join();
 }
 
 }  // namespace cohort::detail

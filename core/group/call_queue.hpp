@@ -1,8 +1,8 @@
 // Keeps calls in first-in, first-out order, and lets one run at a time. A communicator has one
-// queue for its collectives, and one for each rank that it sends to or receives from.
+// queue for its collectives, and one for each peer and direction of its transfers.
 //
 // A blocking call waits for its turn and then runs on its caller's thread. An async call is run by
-// any thread that is waiting on this queue or, if none is, by the queue's worker thread.
+// any thread that is waiting on this queue or, if none is, by the queue's background thread.
 #pragma once
 
 #include <atomic>
@@ -58,7 +58,7 @@ class CallQueue {
   PendingCall::Ptr wrap(DeviceWork::Ptr device_work, std::shared_ptr<void> owner);
 
   /// `push` does this too. Throws `Error` if there can be no more threads.
-  void start_worker();
+  void start_background_thread();
 
   /// Finishes what is queued. Later calls throw.
   void close() noexcept;
@@ -79,7 +79,7 @@ class CallQueue {
   };
 
   // The bits of `gate_`, which lets a `Turn` on an empty queue skip the mutex.
-  static constexpr unsigned in_use = 1;       // Such a turn is running.
+  static constexpr unsigned in_use = 1;       // A turn that skipped the mutex is running.
   static constexpr unsigned needs_mutex = 2;  // Something is queued, or the queue is closed.
 
   void wait_for_turn();
@@ -87,7 +87,7 @@ class CallQueue {
   void work() noexcept;
 
   // These need the mutex.
-  void ensure_worker();
+  void ensure_thread();
   AsyncCall& take_spare(DeviceWork::Ptr device_work, std::shared_ptr<void> owner);
   void require_mutex() noexcept;
   void append(Node& node) noexcept;
@@ -105,7 +105,7 @@ class CallQueue {
 
   std::mutex mutex_;
   std::condition_variable call_ended_;  // For waiting threads.
-  std::condition_variable has_work_;    // For the worker.
+  std::condition_variable has_work_;    // For the background thread.
   int waiting_threads_ = 0;
   bool is_running_ = false;  // Valid while `needs_mutex` is set.
   bool is_closed_ = false;
@@ -113,10 +113,7 @@ class CallQueue {
   Node* last_ = nullptr;
   Node* spare_ = nullptr;  // Async calls are reused, so the steady state allocates nothing.
   std::vector<std::unique_ptr<AsyncCall>> all_calls_;
-  std::thread worker_;
+  std::thread thread_;
 };
-
-/// What a communicator throws once its scope has ended.
-[[noreturn]] void throw_scope_ended();
 
 }  // namespace cohort::detail

@@ -47,21 +47,22 @@ class RecordedCall {
 Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance)
     : job_(std::move(job)),
       instance_(std::move(instance)),
-      staging_(StagingTransport::make_if_needed(*instance_)),
+      staging_transport_(StagingTransport::make_if_needed(*instance_)),
       topology_(instance_->topology()),
       capabilities_(host_transport().capabilities()),
       funnel_(instance_->funnel()),
-      host_(host_transport(), job_->settings.checks),
-      staged_(*instance_, host_),
+      host_executor_(host_transport(), job_->settings.checks),
+      staged_executor_(*instance_, host_executor_),
       collectives_(identity_of(topology_, CallKind::collective, -1), name_, job_->watchdog,
                    funnel(), async_performer()) {
-  if (staging_ == nullptr) return;
-  stream_.emplace(*instance_, job_->watchdog, host_, staged_);
+  if (staging_transport_ == nullptr) return;
+  stream_executor_.emplace(*instance_, job_->watchdog, host_executor_, staged_executor_);
   if (topology_.is_world()) job_->device = Device::cuda(capabilities_.device);
 }
 
 const Transport& Group::host_transport() const {
-  return staging_ != nullptr ? static_cast<const Transport&>(*staging_) : *instance_;
+  return staging_transport_ != nullptr ? static_cast<const Transport&>(*staging_transport_)
+                                       : *instance_;
 }
 
 // The way of a call.
@@ -78,7 +79,9 @@ void Group::call(Request&& request, const FollowUp* follow_up) {
     perform(executor, request, queue.recorder, device_work.get(), follow_up);
   }
   if (device_work == nullptr) return;
-  job_->failure.is_set() ? device_work->wait() : device_work->order_stream(request.options.stream);
+  // After a failure the stream may never get that far, so the wait throws instead.
+  if (job_->failure.is_set()) return device_work->wait();
+  device_work->order_stream(request.options.stream);
 }
 
 PendingCall::Ptr Group::call_async(Request&& request) {
@@ -90,7 +93,7 @@ PendingCall::Ptr Group::call_async(Request&& request) {
     return queue.push(request, std::move(device_work), shared_from_this());
   }
   // Collectives must reach a GPU in the same order on all ranks, also those of different groups.
-  // The queues' worker threads would race, so this one is enqueued here.
+  // The queues' background threads would race, so this one is enqueued here.
   const CallQueue::Turn turn(queue);
   queue.recorder.set_caller(this_thread_id());
   perform(executor, request, queue.recorder, device_work.get(), nullptr);
@@ -104,7 +107,8 @@ CallQueue::Perform Group::async_performer() {
   };
 }
 
-// Every call passes through here, on the thread that has its queue's turn.
+// Every call except a send_recv with this rank itself passes through here, on the thread that has
+// its queue's turn.
 void Group::perform(Executor& executor, Request& request, Recorder& recorder,
                     DeviceWork* device_work, const FollowUp* follow_up) {
   job_->failure.check();
@@ -122,6 +126,8 @@ void Group::perform(Executor& executor, Request& request, Recorder& recorder,
   } catch (const MismatchError& error) {
     job_->watchdog.fail({Failure::Kind::mismatch, error.rank(), text_of(std::current_exception())});
   } catch (const std::exception&) {
+    // A call also ends here when another rank's failure has aborted the backend. `fail_call` then
+    // throws that first cause.
     job_->watchdog.fail_call(recorder, Inquiry::Reason::transport,
                              text_of(std::current_exception()));
   }
@@ -138,8 +144,8 @@ void Group::admit(Request& request) const {
 }
 
 Executor& Group::executor_for(const Request& request) {
-  if (stream_) return *stream_;
-  return request.is_on_device() ? static_cast<Executor&>(staged_) : host_;
+  if (stream_executor_) return *stream_executor_;
+  return request.is_on_device() ? static_cast<Executor&>(staged_executor_) : host_executor_;
 }
 
 CallQueue& Group::queue_for(const Request& request) {
@@ -147,7 +153,7 @@ CallQueue& Group::queue_for(const Request& request) {
 }
 
 CallQueue& Group::transfer_queue_for(const Request& request) {
-  const int peer = request.root;
+  const int peer = request.peer();
   if (peer == topology_.rank) {
     throw refusal(request, fmt::format("rank {} names itself; only send_recv may do that", peer));
   }
@@ -172,7 +178,9 @@ void Group::send_recv(Request&& send, Request&& recv) {
   require_thread_that_may_wait(send);
   void* stream = send.options.stream;
   const PendingCall::Ptr both = send_recv_async(std::move(send), std::move(recv));
-  if (both != nullptr) stream_ ? both->order_stream(stream) : both->wait();
+  if (both == nullptr) return;
+  if (stream_executor_) return both->order_stream(stream);
+  both->wait();
 }
 
 PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
@@ -181,7 +189,7 @@ PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
   validate_pair(send, recv, topology_.rank);
   job_->check();
   Executor& executor = executor_for(send);
-  if (send.root == topology_.rank) {
+  if (send.peer() == topology_.rank) {
     DeviceWork::Ptr copying = executor.copy_locally(send, recv);
     return copying != nullptr ? collectives_.wrap(std::move(copying), shared_from_this()) : nullptr;
   }
@@ -190,7 +198,7 @@ PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
   DeviceWork::Ptr recv_work = executor.accept(recv, false);
   CallQueue& sends = transfer_queue_for(send);
   CallQueue& receives = transfer_queue_for(recv);
-  receives.start_worker();
+  receives.start_background_thread();
   PendingCall::Ptr sent = sends.push(send, std::move(send_work), shared_from_this());
   PendingCall::Ptr received = receives.push(recv, std::move(recv_work), shared_from_this());
   received->include(std::move(sent));
@@ -199,7 +207,7 @@ PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
 
 void Group::run_follow_up(Request&& request) {
   validate(request, topology_.rank, topology_.size());
-  host_.run(request, {.timeout_ns = to_nanoseconds(recorder().timeout()).count()});
+  host_executor_.run(request, {.timeout_ns = to_nanoseconds(recorder().timeout()).count()});
 }
 
 std::shared_ptr<Group> Group::make_subgroup(Request&& request,
@@ -256,8 +264,8 @@ Close Group::finish_calls() noexcept {
     Traffic& traffic = close.traffic.back();
     (key.second == Operation::send ? traffic.sent : traffic.received) = queue.recorder.entered();
   }
-  if (stream_) stream_->close();
-  host_.free_scratch();
+  if (stream_executor_) stream_executor_->close();
+  host_executor_.free_scratch();
   return close;
 }
 

@@ -83,16 +83,17 @@ class Group : public std::enable_shared_from_this<Group> {
 
   std::shared_ptr<Job> job_;
   std::shared_ptr<BackendInstance> instance_;
-  std::unique_ptr<StagingTransport> staging_;  ///< Only on a stream-ordered backend.
+  /// Only on a stream-ordered backend: it carries calls on host memory through the GPU.
+  std::unique_ptr<StagingTransport> staging_transport_;
   // Copies, which outlive the instance.
   Topology topology_;
   Capabilities capabilities_;
   std::shared_ptr<Funnel> funnel_;
   GroupName name_;
 
-  HostExecutor host_;
-  StagedExecutor staged_;
-  std::optional<StreamExecutor> stream_;  ///< Only on a stream-ordered backend.
+  HostExecutor host_executor_;
+  StagedExecutor staged_executor_;  ///< It carries calls on GPU memory through the host.
+  std::optional<StreamExecutor> stream_executor_;  ///< Only on a stream-ordered backend.
 
   CallQueue collectives_;
   std::mutex mutex_;  ///< Guards `transfers_` until the group is closed.

@@ -33,7 +33,7 @@ class Job {
   std::map<std::string, std::string> backend_settings;
   std::unique_ptr<Tracer> tracer;  ///< Null unless a trace or a summary is wanted.
   /// Only for the world of one that a process has outside any scope: throws if using it would be a
-  /// mistake.
+  /// mistake. `make_lone_world` in scope/scope.cpp sets it.
   void (*check_use_outside_scope)() = nullptr;
 
   FailureLatch failure;
@@ -93,6 +93,7 @@ class Job {
   /// In a forked child: closes the copies of the sockets, which would hide this process's death.
   /// Returns the subgroups without taking a lock, which another thread may have held at the fork.
   const std::vector<std::weak_ptr<Group>>& abandon_in_child() noexcept {
+    watchdog.is_in_forked_child = true;
     control.close_in_child();
     if (server != nullptr) server->close_in_child();
     return subgroups_;

@@ -18,13 +18,16 @@ void wait_as_application(Watchdog& watchdog, const Wait& wait) try {
 
 }  // namespace
 
+void throw_scope_ended() {
+  throw Error("this communicator was used after finalize, or after its Parallel scope ended");
+}
+
 PendingCall::HookNode PendingCall::no_more_hooks;
 
 void PendingCall::Release::operator()(PendingCall* call) const noexcept {
-  try {
-    if (!call->is_finished()) call->driver_.run_until_finished();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): only in a forked child, where nothing runs it.
-  }
+  // Another thread may have held the driver's mutex at the fork.
+  if (call->watchdog_.is_in_forked_child) return;
+  if (!call->is_finished()) call->driver_.run_until_finished();
   call->included_ = nullptr;
   call->device_work = nullptr;
   call->error_ = nullptr;
@@ -35,6 +38,8 @@ void PendingCall::Release::operator()(PendingCall* call) const noexcept {
 
 // No error is thrown before all host parts have ended, since they use the caller's buffers.
 void PendingCall::finish_host_parts() {
+  if (watchdog_.is_in_forked_child && (!is_finished() || device_work != nullptr))
+    throw_scope_ended();
   if (!is_finished()) driver_.run_until_finished();
   if (included_ != nullptr) included_->finish_host_parts();
   if (error_) std::rethrow_exception(error_);
@@ -72,7 +77,11 @@ void PendingCall::wait_without_throwing() noexcept {
 }
 
 bool PendingCall::done() {
-  if (!is_finished()) return driver_.poll();
+  if (watchdog_.is_in_forked_child) return true;
+  if (!is_finished()) {
+    driver_.poll();
+    return false;
+  }
   return (device_work == nullptr || device_work->done()) &&
          (included_ == nullptr || included_->done());
 }

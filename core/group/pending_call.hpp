@@ -13,7 +13,11 @@
 
 namespace cohort::detail {
 
-/// A call has a host part, which its driver runs, and may have a device part that ends later.
+/// What a communicator throws once its scope has ended.
+[[noreturn]] void throw_scope_ended();
+
+/// A call has a host part, which its driver runs on the CPU, and may have a device part that ends
+/// later. In a child that a rank has forked, nothing runs either, and a wait for them throws.
 class PendingCall {
  public:
   /// Whatever runs the host part, and owns this object's memory.
@@ -21,9 +25,8 @@ class PendingCall {
    public:
     /// Returns once `is_finished()`. It does the work on the calling thread where it can.
     virtual void run_until_finished() = 0;
-    /// For a thread that is polling: lets the call advance, without blocking. Returns true if
-    /// `run_until_finished` would throw at once.
-    virtual bool poll() = 0;
+    /// For a thread that is polling: lets the call advance, without blocking.
+    virtual void poll() = 0;
     /// Nobody refers to the call any more.
     virtual void recycle() noexcept = 0;
 
@@ -31,7 +34,7 @@ class PendingCall {
     ~Driver() = default;
   };
 
-  /// Waits for the host part, ignoring errors, and hands the object back to its driver.
+  /// Waits for the host part, and hands the object back to its driver.
   struct Release {
     void operator()(PendingCall* call) const noexcept;
   };

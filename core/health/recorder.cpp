@@ -22,7 +22,7 @@ void Recorder::set_coordinator(PendingNames names, Seconds stall_warning) {
   pending_names_ = std::move(names);
 }
 
-std::optional<CoordinatorWait> Recorder::named_wait() const {
+std::optional<CoordinatorWait> Recorder::coordinator_wait() const {
   std::unique_lock lock(mutex_);
   auto names = pending_names_ ? pending_names_() : std::nullopt;
   lock.unlock();

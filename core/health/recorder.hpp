@@ -95,7 +95,7 @@ class Recorder {
   void set_coordinator(PendingNames names, Seconds stall_warning);
   [[nodiscard]] bool is_coordinator() const noexcept { return stall_warning_ >= 0; }
   /// The tensors that the Coordinator waits for, if any.
-  [[nodiscard]] std::optional<CoordinatorWait> named_wait() const;
+  [[nodiscard]] std::optional<CoordinatorWait> coordinator_wait() const;
   /// The Coordinator's own time, or else `usual`.
   [[nodiscard]] Seconds stall_warning(Seconds usual) const noexcept {
     return is_coordinator() ? Seconds(stall_warning_) : usual;

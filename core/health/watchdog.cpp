@@ -65,7 +65,7 @@ Failure blame_silent_server(const Client& client, const CallWait& wait, bool tim
 
 void Watchdog::start(Fd connection, int rank, int server_rank) {
   supervisor_ = SupervisorLink::find();
-  supervisor_.send_cause({});  // An earlier scope's failure is no longer this process's cause.
+  supervisor_.clear_cause();  // An earlier scope's failure is no longer this process's cause.
   last_tick_ = activity.clock.now();
   client_.start(std::move(connection), rank, server_rank, settings_.node_timeout, settings_.log,
                 *this);
@@ -182,7 +182,8 @@ Blocked Watchdog::describe_blocked(bool in_full) {
     if (!recorder->is_primary()) continue;
     const CallWait& identity = recorder->identity();
     blocked.counts.push_back({identity.group, identity.kind, identity.peer, recorder->entered()});
-    if (auto named = recorder->named_wait()) blocked.coordinators.push_back(std::move(*named));
+    if (auto named = recorder->coordinator_wait())
+      blocked.coordinators.push_back(std::move(*named));
   }
   return blocked;
 }

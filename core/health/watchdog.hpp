@@ -61,6 +61,8 @@ class Watchdog final : private Client::Observer {
   [[nodiscard]] FailureLatch& failure() const { return failure_; }
 
   Activity activity;
+  /// Set in a child that a rank has forked, where none of the job's threads exists.
+  std::atomic<bool> is_in_forked_child = false;
 
  private:
   // What is known about one recorder.

@@ -49,9 +49,10 @@ class Executor {
   [[nodiscard]] virtual bool only_enqueues(const Request& /*request*/) const { return false; }
 
   /// Carries out an accepted request, on whichever thread has its queue's turn. Collectives come
-  /// one at a time, but sends and receives run beside them and beside those with other ranks.
-  /// Throws `SignatureMismatch`, `MismatchError`, `BackendFailure` or the job's failure.
-  virtual void run(const Request& request, Execution execution) = 0;
+  /// one at a time. Transfers of different queues may run beside each other and beside a
+  /// collective. Throws `SignatureMismatch`, `MismatchError`, `BackendFailure` or the job's
+  /// failure.
+  virtual void run(const Request& request, const Execution& execution) = 0;
 
   /// Carries out a send_recv from this rank to itself, in place of `accept` and `run`.
   virtual DeviceWork::Ptr copy_locally(Request& send, Request& recv) = 0;

@@ -21,7 +21,7 @@ void scale(const ConstBuffer& in, const Buffer& out, double factor) {
 
 }  // namespace
 
-void HostExecutor::run(const Request& request, Execution execution) {
+void HostExecutor::run(const Request& request, const Execution& execution) {
   if (!request.traits().is_collective) return run_transfer(transport_, request, execution);
   check_.begin(execution.compares ? &request.signature : nullptr, request.options.stream,
                execution.timeout_ns);
@@ -41,7 +41,7 @@ DeviceWork::Ptr HostExecutor::copy_locally(Request& send, Request& recv) {
   return nullptr;
 }
 
-std::size_t HostExecutor::compare(const Request& request, Execution execution) {
+std::size_t HostExecutor::compare(const Request& request, const Execution& execution) {
   check_.begin(execution.compares ? &request.signature : nullptr, nullptr, execution.timeout_ns);
   const std::size_t block = compare_counts(request);
   check_.compare_now();
@@ -49,7 +49,7 @@ std::size_t HostExecutor::compare(const Request& request, Execution execution) {
 }
 
 void HostExecutor::free_scratch() {
-  for (Scratch* scratch : {&staged_, &widened_, &gathered_}) *scratch = {};
+  for (Scratch* scratch : {&scratch_, &widened_, &gathered_}) *scratch = {};
   movement_.free_scratch();
 }
 
@@ -90,9 +90,10 @@ void HostExecutor::reduce(const Request& request) {
   DataType type{};
   std::tie(type, reduction.op) = backend_reduction(request.in.type(), reduction.op);
   if (request.purpose == Purpose::list) {
-    return for_each_pack(request.list, staged_, PackCopies::both, [&](const Buffer& pack) {
-      all_reduce_scaled(view_as(pack, type), view_as(pack, type), reduction);
-    });
+    return for_each_pack(request.list, transport_.capabilities().pack_limits(), scratch_,
+                         PackCopies::both, [&](const Buffer& pack) {
+                           all_reduce_scaled(view_as(pack, type), view_as(pack, type), reduction);
+                         });
   }
 
   const ConstBuffer in = view_as(request.in, type);
@@ -216,7 +217,7 @@ void HostExecutor::all_reduce_keeping(const ConstBuffer& in, std::size_t first, 
   const std::size_t chunk = scratch_limit / size_of(in.type());
   for (std::size_t at = 0; at < in.count(); at += chunk) {
     const ConstBuffer part = clip(in, at, chunk);
-    const Buffer result = staged_.get(part.count(), in.type());
+    const Buffer result = scratch_.get(part.count(), in.type());
     if (reduction.prescale != 1) scale(part, result, reduction.prescale);
     all_reduce(reduction.prescale != 1 ? result : part, result, reduction.op);
     const std::size_t from = std::max(at, first);

@@ -19,12 +19,12 @@ class HostExecutor final : public Executor {
   HostExecutor(const Transport& transport, bool checks)
       : transport_(transport), check_(transport, checks), movement_(transport, check_) {}
 
-  void run(const Request& request, Execution execution) override;
+  void run(const Request& request, const Execution& execution) override;
   DeviceWork::Ptr copy_locally(Request& send, Request& recv) override;
 
   /// Only compares the ranks' arguments, for a collective whose data goes another way. Returns the
   /// number of elements in the largest block of any rank.
-  std::size_t compare(const Request& request, Execution execution);
+  std::size_t compare(const Request& request, const Execution& execution);
 
   /// For when no more calls will come.
   void free_scratch();
@@ -48,7 +48,7 @@ class HostExecutor final : public Executor {
   SignatureCheck check_;
   DataMovement movement_;
   // Derived reductions call each other, and each level needs its own memory.
-  Scratch staged_, widened_, gathered_;
+  Scratch scratch_, widened_, gathered_;
   std::vector<const void*> operands_;
   std::vector<std::size_t> announced_counts_;
 };

@@ -2,9 +2,8 @@
 // cheapest way that the backend allows:
 //
 // 1. A backend with COHORT_CHECKS_SIGNATURES gets the signature with the collective's first call.
-// 2. One with COHORT_EXCHANGE runs the eager round, a reduction by recursive doubling whose
-// messages
-//    start with the signature. It carries small calls whole, so they cost one round with the check.
+// 2. One with COHORT_EXCHANGE runs the eager round: a reduction by recursive doubling, with the
+//    signature at the start of each message. It also carries small calls whole.
 // 3. On any other, the signatures go through all_gather.
 #pragma once
 

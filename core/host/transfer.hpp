@@ -32,7 +32,7 @@ inline Envelope envelope_of(const Request& request) {
 /// Throws `MismatchError` unless `recv` expects the message that has this envelope.
 inline void require_expected(const Envelope& sent, const Request& recv, const Topology& topology) {
   if (sent.count == recv.signature.count && sent.type == recv.out.type()) return;
-  const int sender = topology.members[recv.root];
+  const int sender = topology.members[recv.peer()];
   throw MismatchError(
       fmt::format("message #{} differs between ranks: rank {} passed {} {} to send at {}, rank {} "
                   "passed {} {} to recv at {}",
@@ -43,11 +43,12 @@ inline void require_expected(const Envelope& sent, const Request& recv, const To
 }
 
 /// Carries out a send or recv, whose buffer the transport takes as it is.
-inline void run_transfer(const Transport& transport, const Request& request, Execution execution) {
+inline void run_transfer(const Transport& transport, const Request& request,
+                         const Execution& execution) {
   const bool sends = request.operation == Operation::send;
   const auto submit = [&](const ConstBuffer& in, const Buffer& out) {
     cohort_call call = make_call(request.operation, in, out, in.count() + out.count());
-    (sends ? call.destination : call.source) = request.root;
+    (sends ? call.destination : call.source) = request.peer();
     call.stream = request.options.stream;
     call.timeout_ns = execution.timeout_ns;
     transport.submit(call);

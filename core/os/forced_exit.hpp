@@ -1,5 +1,6 @@
-// The one way in which the library ends a rank's process. It does so only where no exception can
-// reach the application: a backend does not return, or the process's supervisor has gone.
+// The one way in which core ends a rank's process that is not already exiting. It does so only
+// where no exception can reach the application: a backend does not return, or the process's
+// supervisor has gone.
 #pragma once
 
 #include <atomic>

@@ -5,6 +5,7 @@
 #include <bit>
 #include <iterator>
 
+#include "call/packing.hpp"
 #include "call/traits.hpp"
 #include "cohort/plugin.h"
 #include "cohort/types.hpp"
@@ -17,6 +18,9 @@ inline constexpr std::size_t staging_chunk_bytes = 4 << 20;
 struct Capabilities : cohort_capabilities {
   /// Takes the place of the 0 by which a plugin says that it has no limit.
   static constexpr std::uint64_t no_limit = std::uint64_t{1} << 62U;
+
+  /// A bit of `flags` that only core sets: a call costs as much as moving 64 KiB or more.
+  static constexpr std::uint32_t slow_calls = 1U << 29U;
 
   /// What every backend must be able to do.
   static Capabilities mandatory() {
@@ -44,6 +48,8 @@ struct Capabilities : cohort_capabilities {
     if (reduce_piece_bytes == 0) reduce_piece_bytes = no_limit;
     reduce_piece_bytes = std::min(std::max<std::uint64_t>(reduce_piece_bytes, 8), max_bytes);
     eager_bytes = std::min({eager_bytes, eager_limit, max_bytes / 2});
+    // A plugin sets `eager_bytes` to what is worth sending along to save one more call.
+    if (eager_bytes >= (64U << 10U) || has(COHORT_STREAM_ORDERED)) flags |= slow_calls;
   }
 
   /// Keeps only what another rank can do too.
@@ -82,6 +88,10 @@ struct Capabilities : cohort_capabilities {
     if (why_irreducible(type, op) != nullptr) return Support::unsupported;
     const auto [backend_type, backend_op] = backend_reduction(type, op);
     return reduces(backend_type, backend_op) ? Support::native : Support::derived;
+  }
+
+  [[nodiscard]] PackLimits pack_limits() const {
+    return (flags & slow_calls) != 0 ? PackLimits::for_slow_calls() : PackLimits{};
   }
 
   /// Sends and receives go in chunks of this size, so that an end that is staged through a GPU

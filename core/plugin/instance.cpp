@@ -17,7 +17,7 @@
 
 namespace cohort::detail {
 
-constinit const cohort_call blank_call = [] {
+constinit cohort_call blank_call = [] {
   cohort_call call{};
   call.size = sizeof call;
   call.destination = call.source = -1;
@@ -33,19 +33,19 @@ BackendInstance::BackendInstance(const PluginServices& services, Backend backend
   describe_ranks_to_plugin();
   offer_services();
   if (parent != nullptr) {
-    host_.parent = parent->handle_;
-    host_.parent_ranks = parent_ranks_.data();
+    plugin_host_.parent = parent->handle_;
+    plugin_host_.parent_ranks = parent_ranks_.data();
     funnel_ = parent->funnel_;
   }
   // A backend may need a socket for each peer, and a second one while it connects.
   reserve_descriptors(2 * topology_.size());
   cohort_text error{};
   const BackendThreads new_threads_are_the_backends;
-  if (backend_.table.create(&host_, &handle_, &error) != COHORT_PLUGIN_OK) {
+  if (backend_.table.create(&plugin_host_, &handle_, &error) != COHORT_PLUGIN_OK) {
     throw BackendFailure(
         fmt::format("the backend {} cannot start: {}", quote(backend_.name), error.text));
   }
-  host_.parent = nullptr;
+  plugin_host_.parent = nullptr;
 }
 
 BackendInstance::~BackendInstance() {
@@ -62,16 +62,16 @@ BackendInstance::~BackendInstance() {
 }
 
 void BackendInstance::describe_ranks_to_plugin() {
-  host_.size = sizeof host_;
-  host_.rank = topology_.rank;
-  host_.world_size = topology_.size();
-  host_.local_rank = topology_.local_rank;
-  host_.local_size = topology_.local_size;
-  host_.crowded = services_.placement.is_oversubscribed ? 1 : 0;
-  host_.device_rank = services_.placement.local_rank;
-  host_.nodes = topology_.nodes.data();
-  host_.address = services_.placement.address.c_str();
-  host_.timeout_ns = to_nanoseconds(services_.settings.timeout).count();
+  plugin_host_.size = sizeof plugin_host_;
+  plugin_host_.rank = topology_.rank;
+  plugin_host_.world_size = topology_.size();
+  plugin_host_.local_rank = topology_.local_rank;
+  plugin_host_.local_size = topology_.local_size;
+  plugin_host_.crowded = services_.placement.is_oversubscribed ? 1 : 0;
+  plugin_host_.device_rank = services_.placement.local_rank;
+  plugin_host_.nodes = topology_.nodes.data();
+  plugin_host_.address = services_.placement.address.c_str();
+  plugin_host_.timeout_ns = to_nanoseconds(services_.settings.timeout).count();
 }
 
 std::string BackendInstance::store_key(const char* key) const {
@@ -88,23 +88,23 @@ void BackendInstance::offer_services() {
   static constexpr auto store = [](void* context) {
     return StoreClient(self(context)->services_.control);
   };
-  host_.context = this;
-  host_.log = [](void* context, int level, const char* message) {
+  plugin_host_.context = this;
+  plugin_host_.log = [](void* context, int level, const char* message) {
     self(context)->services_.settings.log.write(level,
                                                 self(context)->backend_.name + ": " + message);
   };
-  host_.setting = [](void* context, const char* name) {
+  plugin_host_.setting = [](void* context, const char* name) {
     const auto& values = self(context)->services_.backend_settings;
     const auto found = values.find(name);
     return found != values.end() ? found->second.c_str() : nullptr;
   };
-  host_.check_job = [](void* context, cohort_text* error) -> int {
+  plugin_host_.check_job = [](void* context, cohort_text* error) -> int {
     if (!self(context)->failure().is_set()) return COHORT_PLUGIN_OK;
     copy_text("the job has failed", *error);
     return COHORT_PLUGIN_FAILED;
   };
-  host_.store_set = [](void* context, const char* key, const void* value, std::size_t size,
-                       cohort_text* error) {
+  plugin_host_.store_set = [](void* context, const char* key, const void* value, std::size_t size,
+                              cohort_text* error) {
     return guarded(error, [&] {
       if (size > COHORT_STORE_VALUE_LIMIT) {
         throw std::length_error(fmt::format("a store value may have at most {} bytes, not {}",
@@ -114,19 +114,20 @@ void BackendInstance::offer_services() {
       store(context).set(self(context)->store_key(key), {bytes, bytes + size});
     });
   };
-  host_.store_get = [](void* context, const char* key, void* value, std::size_t capacity,
-                       std::size_t* size, cohort_text* error) {
+  plugin_host_.store_get = [](void* context, const char* key, void* value, std::size_t capacity,
+                              std::size_t* size, cohort_text* error) {
     return guarded(error, [&] {
       const std::string found = store(context).get(self(context)->store_key(key));
       *size = found.size();
       found.copy(static_cast<char*>(value), capacity);
     });
   };
-  host_.store_delete = [](void* context, const char* key, cohort_text* error) {
+  plugin_host_.store_delete = [](void* context, const char* key, cohort_text* error) {
     return guarded(error, [&] { store(context).erase(self(context)->store_key(key)); });
   };
-  host_.reduce = [](void* const* outputs, std::size_t output_count, const void* const* inputs,
-                    std::size_t input_count, std::uint64_t count, int type, int op) {
+  plugin_host_.reduce = [](void* const* outputs, std::size_t output_count,
+                           const void* const* inputs, std::size_t input_count, std::uint64_t count,
+                           int type, int op) {
     kernels().reduce({outputs, output_count}, {inputs, input_count}, count,
                      static_cast<DataType>(type), static_cast<Op>(op));
   };

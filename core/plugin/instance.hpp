@@ -90,7 +90,7 @@ class BackendInstance final : public Transport {
   PluginServices services_;
   Backend backend_;
   std::vector<int> parent_ranks_;
-  cohort_host host_{};
+  cohort_host plugin_host_{};
   void* handle_ = nullptr;
   std::shared_ptr<Funnel> funnel_;
   bool needs_finalize_ = false;

@@ -40,9 +40,10 @@ class Transport {
   Capabilities capabilities_{};
 };
 
-/// A call with no operation, buffers or peers. It is defined in another file, so that the compiler
-/// copies it, which is several times as quick as the string instruction that would clear a call.
-extern const cohort_call blank_call;
+/// A call with no operation, buffers or peers. It is never written. It is not const, so that the
+/// compiler copies it, which is several times as quick as the string instruction that clears
+/// memory.
+extern cohort_call blank_call;
 
 /// `operation` is an `Operation` or a `cohort_operation`. `block` is `cohort_call::block_count`.
 template <class Enum>

@@ -101,7 +101,7 @@ class Hierarchy final : public DistModel {
     const cohort_capabilities& outer = all_->transport().capabilities();
     constexpr auto forwarded = 1U << COHORT_SEND | 1U << COHORT_RECV | 1U << COHORT_EXCHANGE;
     capabilities.operations &= outer.operations | ~std::uint64_t{forwarded};
-    capabilities.flags = outer.flags & COHORT_CLOSES_TOGETHER;
+    capabilities.flags = outer.flags & (COHORT_CLOSES_TOGETHER | Capabilities::slow_calls);
     capabilities.max_bytes = outer.max_bytes;
     capabilities.reduce_piece_bytes = step_bytes * rail_count_ * by_node_.size();
     capabilities.eager_bytes = std::min<std::size_t>(eager_bytes, outer.eager_bytes);
@@ -203,7 +203,7 @@ Backend compose(Backend inner, Backend outer) {
   if (!can_compose(inner, outer)) {
     throw Error(
         fmt::format("the backend {} cannot be composed: its first part must be for one node, "
-                    "and its second a host backend that starts from the control prail, as in "
+                    "and its second a host backend that starts from the control plane, as in "
                     "\"shm+gloo\"",
                     quote(both.name)));
   }

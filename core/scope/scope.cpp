@@ -133,7 +133,7 @@ void check_use_outside_scope() {
                   launch.rank, launch.world_size, launch.reason));
 }
 
-// The world of one that a process has outside any scope. It has no thread and no socket.
+// The world of one that a process has outside any scope. It has no control plane.
 std::shared_ptr<Group> make_lone_world() {
   const auto job = std::make_shared<Job>(Settings{});
   job->check_use_outside_scope = check_use_outside_scope;
@@ -223,7 +223,7 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
     if (world.job().watchdog.was_blamed_while_unwinding() &&
         !blames_own_rank(std::current_exception(), cause.rank)) {
       const SupervisorLink link = SupervisorLink::find();
-      link.send_cause({});
+      link.clear_cause();
       link.send_cause(cause);
     }
     throw;

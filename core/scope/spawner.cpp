@@ -107,15 +107,16 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
 }
 
 std::vector<std::string> Spawner::run(const std::function<std::string(int)>& body, bool has_result,
-                                      const std::string& worker,
+                                      const std::string& worker_name,
                                       const std::string& arguments) const {
-  WorkerTask task{backend_, settings_.given, has_result && plan_.nnodes > 1, worker, arguments};
+  WorkerTask task{backend_, settings_.given, has_result && plan_.nnodes > 1, worker_name,
+                  arguments};
   if (plan_.nnodes == 1) task.settings["token"] = random_token();
   WorkerProgram program;
-  if (worker.empty()) {
+  if (worker_name.empty()) {
     program.body = [&](WorkerSockets sockets) { return run_worker(task, sockets, body); };
   } else {
-    check_worker_can_start(worker);
+    check_worker_can_start(worker_name);
     program.task = encode_record(task);
   }
   std::vector<std::string> results = spawn_workers(program, plan_, settings_, mpi_backend_);

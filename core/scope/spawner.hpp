@@ -22,10 +22,10 @@ class Spawner {
   /// backend.
   Spawner(const std::string& backend, Settings settings, const Launch& outer);
 
-  /// Runs `body` in forks or, if `worker` names one, that `Worker` in fresh copies of the program.
-  /// Returns the encoded results in rank order. Throws `SpawnError`.
+  /// Runs `body` in forks or, if `worker_name` names one, that `Worker` in fresh copies of the
+  /// program. Returns the encoded results in rank order. Throws `SpawnError`.
   [[nodiscard]] std::vector<std::string> run(const std::function<std::string(int)>& body,
-                                             bool has_result, const std::string& worker,
+                                             bool has_result, const std::string& worker_name,
                                              const std::string& arguments) const;
 
  private:

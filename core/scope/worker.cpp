@@ -154,11 +154,11 @@ void run_if_worker() {
   if (!received) return;
   const WorkerTask task = decode_record<WorkerTask>(received->first).value();
   std::exit(run_worker(task, received->second, [&](int local_rank) {
-    const auto body = workers().bodies.find(task.worker);
+    const auto body = workers().bodies.find(task.worker_name);
     if (body != workers().bodies.end()) return body->second(local_rank, task.arguments);
     throw Error(
         fmt::format("the worker {} does not exist when main starts; define it at namespace scope",
-                    quote(task.worker)));
+                    quote(task.worker_name)));
   }));
 }
 

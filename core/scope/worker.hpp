@@ -17,10 +17,10 @@ struct WorkerTask {
   std::map<std::string, std::string> settings;
   /// Whether each worker returns the results of all ranks, as the parents on several nodes need.
   bool gathers_results = false;
-  std::string worker;  ///< The name of the `Worker` to run in a fresh copy of the program.
+  std::string worker_name;  ///< The name of the `Worker` to run in a fresh copy of the program.
   std::string arguments;
 
-  auto fields() { return std::tie(backend, settings, gathers_results, worker, arguments); }
+  auto fields() { return std::tie(backend, settings, gathers_results, worker_name, arguments); }
 };
 
 /// The whole life of a worker, around `body`, which takes the local rank. Returns the exit status.

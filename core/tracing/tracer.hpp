@@ -44,7 +44,7 @@ struct Total {
   std::int64_t nanoseconds = 0;
 };
 
-using Totals = std::array<Total, COHORT_SEND_RECV + 1>;
+using Totals = std::array<Total, operation_traits.size()>;
 
 /// What one rank has recorded, in the form in which it travels to rank 0.
 struct TraceRecord {

@@ -97,7 +97,8 @@ void detail::broadcast_described(const std::vector<Buffer>& buffers,
   require_agreement(comm, caller, descriptions, options);
 
   Scratch scratch;
-  for_each_pack(buffers, scratch, comm.get_rank() == root ? PackCopies::in : PackCopies::out,
+  for_each_pack(buffers, Access::group(comm).capabilities().pack_limits(), scratch,
+                comm.get_rank() == root ? PackCopies::in : PackCopies::out,
                 [&](const Buffer& pack) { comm.broadcast(pack, root, options); });
 }
 

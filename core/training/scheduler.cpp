@@ -1,7 +1,6 @@
 #include "training/scheduler.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <ranges>
@@ -88,17 +87,14 @@ class Scheduler::Task final : public PendingCall::Driver, public PendingTensors:
         scheduler_(std::move(scheduler)) {}
 
   void run_until_finished() override {
-    if (scheduler_->is_in_forked_child()) throw_scope_ended();
     Lock lock(scheduler_->mutex_);
     scheduler_->drive_until(lock, [this] { return pending.is_finished(); }, deadline);
   }
 
-  bool poll() override {
-    if (scheduler_->is_in_forked_child()) return true;
+  void poll() override {
     Lock lock(scheduler_->mutex_);
     if (scheduler_->has_changed_) scheduler_->schedule(Clock::now());
     if (scheduler_->funnel_ != nullptr) scheduler_->funnel_->poll_while_waiting(lock);
-    return false;
   }
 
   void recycle() noexcept override { delete this; }
@@ -130,10 +126,10 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
       funnel_(parent_group_.funnel()),
       settings_(training_settings(comm)),
       average_over_(options.average_over),
-      process_(::getpid()),
       tensors_(Negotiator(parent_group_.topology().members,
                           options.fusion_bytes.value_or(
-                              settings_.fusion_bytes.value_or(default_fusion_bytes))),
+                              settings_.fusion_bytes.value_or(default_fusion_bytes)),
+                          Negotiator::default_capacity, parent_group_.capabilities().pack_limits()),
                to_nanoseconds(settings_.stall_warning)) {
   require_agreement(
       comm, "Coordinator",
@@ -185,7 +181,7 @@ Work Scheduler::submit(Submission submission) {
 }
 
 int Scheduler::join(const CallOptions& options) {
-  if (is_in_forked_child()) throw_scope_ended();
+  if (job_.watchdog.is_in_forked_child) throw_scope_ended();
   const Activity::Waiting waiting(activity_);
   Lock lock(mutex_);
   if (leaving_) throw_scope_ended();
@@ -204,7 +200,8 @@ int Scheduler::join(const CallOptions& options) {
 }
 
 void Scheduler::close() noexcept {
-  if (is_in_forked_child()) {
+  // A forked child has none of the threads, and one of them may have held the mutex at the fork.
+  if (job_.watchdog.is_in_forked_child) {
     leaked_in_child_ = shared_from_this();
     return;
   }
@@ -234,12 +231,6 @@ void Scheduler::finish() noexcept {
   work_.notify_one();
   if (funnel_ != nullptr) funnel_->wake();
   if (background.joinable()) background.join();
-}
-
-// A forked child has none of the threads, and one of them may have held the mutex at the fork. The
-// child's groups count as closed, so the usual case needs no system call.
-bool Scheduler::is_in_forked_child() const {
-  return parent_group_.is_closed() && ::getpid() != process_;
 }
 
 // `drive` catches and stores the failure, so it is here that the application is told of it.

@@ -8,8 +8,6 @@
 // on.
 #pragma once
 
-#include <sys/types.h>
-
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -48,7 +46,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // Finishes or fails what is pending, and ends the thread. Later submissions throw.
   void finish() noexcept;
-  [[nodiscard]] bool is_in_forked_child() const;
   [[noreturn]] void raise_failure() const;
 
   // These need the lock, though some release it for a while.
@@ -76,7 +73,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Funnel* funnel_;  // Null unless the backend needs the application's threads.
   TrainingSettings settings_;
   AverageOver average_over_;
-  pid_t process_;
   // Points to this object in a forked child, where its destructor would join a missing thread.
   std::shared_ptr<Scheduler> leaked_in_child_;
   std::optional<Communicator> group_;

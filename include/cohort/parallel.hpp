@@ -95,11 +95,13 @@ COHORT_API void finalize();
 /// Whether this process is a rank of an open job.
 [[nodiscard]] COHORT_API bool is_initialized() noexcept;
 
-/// cohort ends a rank's process only where no exception can reach it: a backend does not return
-/// after a failure or a timeout, or the process that started this one has gone. It calls `handler`
-/// first, on a thread of its own, with the cause. The handler may print more or end the process in
-/// its own way; it must not throw, block or call cohort. Returns the previous one, at first null.
+/// See `set_forced_exit_handler`.
 using ForcedExitHandler = void (*)(const char* cause);
+
+/// Sets a function that cohort calls, with the cause and on a thread of its own, before it ends a
+/// rank's process because no exception can reach it, as when a backend does not return after a
+/// failure. docs/failures.md lists the cases. The handler may print more or end the process in its
+/// own way; it must not throw, block or call cohort. Returns the previous one, at first null.
 COHORT_API ForcedExitHandler set_forced_exit_handler(ForcedExitHandler handler) noexcept;
 
 }  // namespace cohort

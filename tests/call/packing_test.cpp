@@ -10,6 +10,8 @@ using detail::PackCopies;
 using testing::Each;
 using testing::ElementsAre;
 
+constexpr detail::PackLimits limits;
+
 TEST(Packing, FillsOnePackForEachKindUntilItWouldOverflow) {
   detail::Packer<char> packer(10, 4);
   const std::vector packs{packer.add('a', 4),  packer.add('b', 6), packer.add('a', 1),
@@ -19,10 +21,10 @@ TEST(Packing, FillsOnePackForEachKindUntilItWouldOverflow) {
 }
 
 TEST(Packing, CopiesSmallBuffersAndPassesLargeOnesAsTheyAre) {
-  std::vector<std::uint8_t> first(3, 1), large(detail::copied_pack_bytes, 2), last(5, 3);
+  std::vector<std::uint8_t> first(3, 1), large(limits.capacity, 2), last(5, 3);
   detail::Scratch scratch;
   std::vector<std::size_t> sizes;
-  detail::for_each_pack(std::vector<Buffer>{first, large, last}, scratch, PackCopies::both,
+  detail::for_each_pack(std::vector<Buffer>{first, large, last}, limits, scratch, PackCopies::both,
                         [&](const Buffer& pack) {
                           sizes.push_back(pack.size_bytes());
                           EXPECT_EQ(pack.data() == large.data(), pack.count() == large.size());
@@ -37,13 +39,13 @@ TEST(Packing, CopiesSmallBuffersAndPassesLargeOnesAsTheyAre) {
 
 TEST(Packing, KeepsEveryCopiedPackWithinItsCapacity) {
   constexpr std::size_t size = 1000;
-  constexpr std::size_t per_pack = detail::copied_pack_bytes / size;
+  constexpr std::size_t per_pack = limits.capacity / size;
   std::vector<std::uint8_t> memory(size * (per_pack + 1));
   std::vector<Buffer> buffers;
   for (std::size_t i = 0; i <= per_pack; ++i) buffers.emplace_back(&memory[i * size], size);
   detail::Scratch scratch;
   std::vector<std::size_t> sizes;
-  detail::for_each_pack(buffers, scratch, PackCopies::in,
+  detail::for_each_pack(buffers, limits, scratch, PackCopies::in,
                         [&](const Buffer& pack) { sizes.push_back(pack.size_bytes()); });
   EXPECT_THAT(sizes, ElementsAre(per_pack * size, size));
 }

@@ -34,7 +34,8 @@ TEST(Options, EachInvalidOneIsNamed) {
   EXPECT_THAT(refusal({.settings = {{"checks", "maybe"}}}), HasSubstr("must be on or off"));
   EXPECT_THAT(refusal({.settings = {{"cheks", "off"}}}),
               HasSubstr("unknown setting \"cheks\"; did you mean \"checks\"?"));
-  EXPECT_THAT(refusal({}, "shm+serial"), HasSubstr("cannot be composed"));
+  EXPECT_THAT(refusal({}, "shm+serial"),
+              ContainsRegex("cannot be composed.* starts from the control plane"));
   EXPECT_THAT(error_of([] { initialize("shm", {.nproc_per_node = 2}); }),
               HasSubstr("cannot spawn"));
   EXPECT_THAT(error_of([] { spawn("serial", [](int) {}, {.nproc_per_node = 2}); }),
@@ -146,6 +147,37 @@ TEST(Scope, AChildThatARankForksIsNoRank) {
     ::waitpid(child, &status, 0);
     EXPECT_EQ(WEXITSTATUS(status), 7);
     EXPECT_EQ(all_reduce_value(1), 2);
+  });
+}
+
+// The first call is running at the fork and the second is queued. A child that ran either would
+// write into the job's shared memory as if it were rank 0.
+TEST(Scope, AForkedChildDoesNotRunOrWaitForItsParentsAsyncCalls) {
+  on_ranks("shm", 2, [](int rank) {
+    std::array first{1 + rank};
+    std::array second{10 + rank};
+    std::array has_forked{0};
+    if (rank == 1) recv(has_forked, 0);
+    Work running = all_reduce_async(first);
+    Work queued = all_reduce_async(second);
+    if (rank == 0) {
+      const pid_t child = ::fork();
+      if (child == 0) {
+        ::alarm(30);
+        second[0] = 100;
+        const bool is_refused = queued.done() && !error_of([&] { queued.wait(); }).empty();
+        running = {};
+        ::_exit(is_refused ? 7 : 1);
+      }
+      int status = 0;
+      ::waitpid(child, &status, 0);
+      EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 7) << status;
+      send(has_forked, 1);
+    }
+    running.wait();
+    queued.wait();
+    EXPECT_EQ(first[0], 3);
+    EXPECT_EQ(second[0], 21);
   });
 }
 
