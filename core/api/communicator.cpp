@@ -14,7 +14,7 @@ namespace cohort {
 namespace {
 
 Work start(detail::Group& group, detail::Request&& request) {
-  return detail::Access::handle(group.call_async(std::move(request)));
+  return detail::Access::handle(group.call_async(request));
 }
 
 }  // namespace

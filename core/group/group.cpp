@@ -84,7 +84,7 @@ void Group::call(Request&& request, const FollowUp* follow_up) {
   device_work->order_stream(request.options.stream);
 }
 
-PendingCall::Ptr Group::call_async(Request&& request) {
+PendingCall::Ptr Group::call_async(Request& request) {
   admit(request);
   Executor& executor = executor_for(request);
   DeviceWork::Ptr device_work = executor.accept(request, false);
@@ -174,16 +174,15 @@ CallQueue& Group::transfer_queue_for(const Request& request) {
 
 // Calls of several parts.
 
-void Group::send_recv(Request&& send, Request&& recv) {
+void Group::send_recv(const Request& send, const Request& recv) {
   require_thread_that_may_wait(send);
-  void* stream = send.options.stream;
-  const PendingCall::Ptr both = send_recv_async(std::move(send), std::move(recv));
+  const PendingCall::Ptr both = send_recv_async(send, recv);
   if (both == nullptr) return;
-  if (stream_executor_) return both->order_stream(stream);
+  if (stream_executor_) return both->order_stream(send.options.stream);
   both->wait();
 }
 
-PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
+PendingCall::Ptr Group::send_recv_async(Request send, Request recv) {
   validate(send, topology_.rank, topology_.size());
   validate(recv, topology_.rank, topology_.size());
   validate_pair(send, recv, topology_.rank);
@@ -210,7 +209,7 @@ void Group::run_follow_up(Request&& request) {
   host_executor_.run(request, {.timeout_ns = to_nanoseconds(recorder().timeout()).count()});
 }
 
-std::shared_ptr<Group> Group::make_subgroup(Request&& request,
+std::shared_ptr<Group> Group::make_subgroup(const Request& request,
                                             const std::function<std::vector<int>()>& choose) {
   std::shared_ptr<Group> group;
   const FollowUp create = [&] {
@@ -227,7 +226,7 @@ std::shared_ptr<Group> Group::make_subgroup(Request&& request,
     group = std::make_shared<Group>(job_, std::move(instance));
     job_->add_subgroup(group);
   };
-  call(std::move(request), &create);
+  call(Request(request), &create);
   return group;
 }
 

@@ -29,17 +29,17 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// Runs a collective, a send or a recv.
   void call(Request&& request, const FollowUp* follow_up = nullptr);
-  PendingCall::Ptr call_async(Request&& request);
-  void send_recv(Request&& send, Request&& recv);
+  PendingCall::Ptr call_async(Request& request);
+  void send_recv(const Request& send, const Request& recv);
   /// The result is null if the call has had its effect already.
-  PendingCall::Ptr send_recv_async(Request&& send, Request&& recv);
+  PendingCall::Ptr send_recv_async(Request send, Request recv);
 
   /// For a `FollowUp`: runs one more collective on host memory, without comparing signatures.
   void run_follow_up(Request&& request);
 
   /// Runs `request`, after which `choose` lists the ranks of this group that form a new one with
   /// this rank. Returns null if this rank is not listed.
-  std::shared_ptr<Group> make_subgroup(Request&& request,
+  std::shared_ptr<Group> make_subgroup(const Request& request,
                                        const std::function<std::vector<int>()>& choose);
 
   /// Finishes the queued calls, and ends this rank's part. For the world that also closes every

@@ -73,9 +73,10 @@ void run_batch(const Communicator& comm, const std::vector<const Submission*>& b
     return comm.all_gather_v(task.in, out, counts, task.options);
   }
   Group& group = Access::group(comm);
-  const Request request{signature.operation, task.options, task.in, task.out, {}, signature.root};
+  Request request{signature.operation, task.options, task.in, task.out, {}, signature.root};
   // A blocking call on device memory may only enqueue, which is too early to report it done.
-  signature.on_device ? group.call_async(Request(request))->wait() : group.call(Request(request));
+  if (signature.on_device) return group.call_async(request)->wait();
+  group.call(Request(request));
 }
 
 void run_batch_without_data(const Communicator& comm, const std::vector<TensorSignature>& batch,

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <thread>
 
+#include "os/deadline.hpp"
 #include "os/threads.hpp"
 #include "support/ranks.hpp"
 
