@@ -47,11 +47,17 @@ bool is_installed(const std::string& name) {
 }
 
 int free_port() {
+  // A port stays unbound until its job starts, so a test that runs beside this one could draw it
+  // too. A claim is a local socket named after the port, which the kernel gives to one holder.
+  static std::vector<detail::Fd> claims;
   std::random_device random;
   for (int attempts = 100;; --attempts) {
-    const int port = std::uniform_int_distribution(10000, 32000)(random);
+    const int port = std::uniform_int_distribution(10000, 29000)(random);
     try {
+      detail::Fd claim = detail::listen_on(
+          detail::Endpoint::private_socket("cohort-test-port-" + std::to_string(port)));
       detail::listen_on({"127.0.0.1", port});
+      claims.push_back(std::move(claim));
       return port;
     } catch (const Error&) {
       if (attempts == 0) throw;

@@ -32,7 +32,8 @@ std::filesystem::path standin_folder();
 /// Whether a program is on PATH.
 bool is_installed(const std::string& name);
 
-/// A loopback port that was free just now, from below the range that the kernel hands out.
+/// A free loopback port, from below the launchers' default ports and the range that the kernel
+/// hands out. No other call, in any test, returns it again until this process ends.
 int free_port();
 
 /// The plain variables that make a process one rank of a job on loopback, added to `more`. Where
