@@ -21,8 +21,12 @@ struct PackLimits {
   std::size_t capacity = 512 << 10;  ///< So that a pack stays in the cache.
 
   /// For a backend whose every call takes tens of microseconds, as on sockets.
-  static constexpr PackLimits for_slow_calls() { return {256 << 10, scratch_limit}; }
+  static constexpr PackLimits for_slow_calls() { return {(1 << 20) - 1, scratch_limit}; }
 };
+
+/// The Coordinator gathers tensors up to this size into one all_reduce_list, which checks them once
+/// and packs the small ones. A larger tensor has a call of its own, and so completes on its own.
+inline constexpr std::size_t largest_fused_bytes = 1 << 20;
 
 /// Numbers packs from 0, in the order in which they are opened. One is open for each `Kind`.
 template <class Kind>

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <map>
 
+#include "call/packing.hpp"
 #include "call/traits.hpp"
 #include "os/text.hpp"
 
@@ -92,9 +93,8 @@ Batches Negotiator::agree(const std::vector<std::uint32_t>& ready) {
     // Tensors of any sizes can share a call, so the count is left out of their kind.
     TensorSignature kind = at(slot).signature;
     const std::size_t bytes = std::exchange(kind.count, 0) * size_of(kind.type);
-    const bool is_packed =
-        kind.operation == Operation::all_reduce && bytes <= limits_.largest_member;
-    const std::size_t batch = is_packed ? packer.add(kind, bytes) : packer.add_alone();
+    const bool is_fused = kind.operation == Operation::all_reduce && bytes <= largest_fused_bytes;
+    const std::size_t batch = is_fused ? packer.add(kind, bytes) : packer.add_alone();
     if (batch == batches.size()) batches.emplace_back();
     batches[batch].push_back(slot);
   }

@@ -16,7 +16,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "call/packing.hpp"
 #include "cohort/error.hpp"
 #include "cohort/types.hpp"
 
@@ -81,11 +80,8 @@ class Negotiator {
   /// `world_ranks` names the ranks in messages. Once most names in the cache, and more than
   /// `capacity`, are pending nowhere, it drops those and renumbers the others.
   Negotiator(std::vector<int> world_ranks, std::size_t fusion_bytes,
-             std::size_t capacity = default_capacity, PackLimits limits = {})
-      : world_ranks_(std::move(world_ranks)),
-        fusion_bytes_(fusion_bytes),
-        capacity_(capacity),
-        limits_(limits) {}
+             std::size_t capacity = default_capacity)
+      : world_ranks_(std::move(world_ranks)), fusion_bytes_(fusion_bytes), capacity_(capacity) {}
 
   /// The slot that holds exactly this call. Only `resolve` changes the answer.
   [[nodiscard]] std::optional<std::uint32_t> find(const NamedCall& call) const;
@@ -129,7 +125,6 @@ class Negotiator {
   std::vector<int> world_ranks_;
   std::size_t fusion_bytes_;
   std::size_t capacity_;
-  PackLimits limits_;
   std::vector<Slot> slots_;
   std::unordered_map<std::string, std::uint32_t> slot_of_;
   std::size_t waiting_count_ = 0;

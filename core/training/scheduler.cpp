@@ -128,8 +128,7 @@ Scheduler::Scheduler(const Communicator& comm, const CoordinatorOptions& options
       average_over_(options.average_over),
       tensors_(Negotiator(parent_group_.topology().members,
                           options.fusion_bytes.value_or(
-                              settings_.fusion_bytes.value_or(default_fusion_bytes)),
-                          Negotiator::default_capacity, parent_group_.capabilities().pack_limits()),
+                              settings_.fusion_bytes.value_or(default_fusion_bytes))),
                to_nanoseconds(settings_.stall_warning)) {
   require_agreement(
       comm, "Coordinator",
