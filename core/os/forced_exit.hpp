@@ -1,6 +1,5 @@
-// The one way in which core ends a rank's process that is not already exiting. It does so only
-// where no exception can reach the application: a backend does not return, or the process's
-// supervisor has gone.
+// How core ends a rank's process by force. It does so only where no exception can reach the
+// application: a backend does not return, or the process's supervisor has gone.
 #pragma once
 
 #include <atomic>

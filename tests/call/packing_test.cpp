@@ -1,6 +1,7 @@
 // Which buffers share a call.
 #include "call/packing.hpp"
 
+#include "group/access.hpp"
 #include "support/ranks.hpp"
 
 namespace cohort::test {
@@ -48,6 +49,20 @@ TEST(Packing, KeepsEveryCopiedPackWithinItsCapacity) {
   detail::for_each_pack(buffers, limits, scratch, PackCopies::in,
                         [&](const Buffer& pack) { sizes.push_back(pack.size_bytes()); });
   EXPECT_THAT(sizes, ElementsAre(per_pack * size, size));
+}
+
+// Wrong limits would cost only speed, which no other test notices.
+TEST(Packing, HasLargerLimitsOnGlooAlone) {
+  for (const std::string& backend : transports()) {
+    for (const int ranks : {2, 5}) {
+      on_ranks(backend, ranks, [&](int) {
+        const auto found = detail::Access::group(world()).capabilities().pack_limits();
+        const bool is_slow = backend.ends_with("gloo");
+        EXPECT_EQ(found.largest_member + 1, is_slow ? 1U << 20U : 64U << 10U) << backend;
+        EXPECT_EQ(found.capacity, is_slow ? 2U << 20U : 512U << 10U) << backend;
+      });
+    }
+  }
 }
 
 }  // namespace
