@@ -13,7 +13,6 @@
 #include "health/departure.hpp"
 #include "health/watchdog.hpp"
 #include "plugin/instance.hpp"
-#include "tracing/collection.hpp"
 #include "tracing/tracer.hpp"
 
 namespace cohort::detail {
@@ -62,42 +61,18 @@ class Job {
   }
 
   /// The job knows its groups other than the world, without keeping them alive.
-  void add_subgroup(const std::shared_ptr<Group>& group) {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(subgroups_, [](const auto& other) { return other.expired(); });
-    subgroups_.push_back(group);
-  }
-
-  [[nodiscard]] std::vector<std::shared_ptr<Group>> subgroups() {
-    std::vector<std::shared_ptr<Group>> alive;
-    const std::lock_guard lock(mutex_);
-    for (const auto& weak : subgroups_) {
-      if (auto group = weak.lock()) alive.push_back(std::move(group));
-    }
-    return alive;
-  }
+  void add_subgroup(const std::shared_ptr<Group>& group);
+  [[nodiscard]] std::vector<std::shared_ptr<Group>> subgroups();
 
   /// Closes the world at the server, waits for the other ranks to do so, and writes the trace.
-  void leave(Close close) noexcept {
-    const auto depart = [&] { departure.leave(std::move(close)); };
-    tracer == nullptr ? depart() : finish_trace(*tracer, control, settings, placement, depart);
-    departure.drop_kept_instances();
-  }
+  void leave(Close close) noexcept;
 
   /// Ends the client's thread and connection, and the server if it runs here.
-  void disconnect() {
-    control.stop();
-    server.reset();
-  }
+  void disconnect();
 
   /// In a forked child: closes the copies of the sockets, which would hide this process's death.
   /// Returns the subgroups without taking a lock, which another thread may have held at the fork.
-  const std::vector<std::weak_ptr<Group>>& abandon_in_child() noexcept {
-    watchdog.is_in_forked_child = true;
-    control.close_in_child();
-    if (server != nullptr) server->close_in_child();
-    return subgroups_;
-  }
+  const std::vector<std::weak_ptr<Group>>& abandon_in_child() noexcept;
 
  private:
   std::mutex mutex_;

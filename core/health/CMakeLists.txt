@@ -1,1 +1,1 @@
-target_sources(cohort_internal PRIVATE recorder.cpp watchdog.cpp)
+target_sources(cohort_internal PRIVATE departure.cpp recorder.cpp watchdog.cpp)

@@ -1,13 +1,8 @@
 // Sends and receives between two ranks.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <array>
-#include <cstdio>
 
-#include "call/buffers.hpp"
-#include "cohort/error.hpp"
 #include "host/executor.hpp"
 #include "plugin/transport.hpp"
 
@@ -20,51 +15,12 @@ struct Envelope {
   std::array<char, 55> call_site;
 };
 
-inline Envelope envelope_of(const Request& request) {
-  Envelope envelope{request.signature.count, request.in.type(), {}};
-  const std::string_view path = request.options.file != nullptr ? request.options.file : "?";
-  // Not fmt::format_to_n: clang 18 and later cannot link it against a libfmt that g++ built.
-  std::snprintf(envelope.call_site.data(), envelope.call_site.size(), "%s:%d",
-                path.data() + (path.rfind('/') + 1), request.options.line);
-  return envelope;
-}
+Envelope envelope_of(const Request& request);
 
 /// Throws `MismatchError` unless `recv` expects the message that has this envelope.
-inline void require_expected(const Envelope& sent, const Request& recv, const Topology& topology) {
-  if (sent.count == recv.signature.count && sent.type == recv.out.type()) return;
-  const int sender = topology.members[recv.peer()];
-  throw MismatchError(
-      fmt::format("message #{} differs between ranks: rank {} passed {} {} to send at {}, rank {} "
-                  "passed {} {} to recv at {}",
-                  recv.signature.sequence, sender, sent.count, name_of(sent.type),
-                  sent.call_site.data(), topology.members[topology.rank], recv.signature.count,
-                  name_of(recv.out.type()), envelope_of(recv).call_site.data()),
-      sender);
-}
+void require_expected(const Envelope& sent, const Request& recv, const Topology& topology);
 
 /// Carries out a send or recv, whose buffer the transport takes as it is.
-inline void run_transfer(const Transport& transport, const Request& request,
-                         const Execution& execution) {
-  const bool sends = request.operation == Operation::send;
-  const auto submit = [&](const ConstBuffer& in, const Buffer& out) {
-    cohort_call call = make_call(request.operation, in, out, in.count() + out.count());
-    (sends ? call.destination : call.source) = request.peer();
-    call.stream = request.options.stream;
-    call.timeout_ns = execution.timeout_ns;
-    transport.submit(call);
-  };
-  if (execution.compares) {
-    Envelope envelope = sends ? envelope_of(request) : Envelope{};
-    const Buffer bytes(&envelope, sizeof envelope, DataType::byte);
-    submit(sends ? bytes : Buffer(), sends ? Buffer() : bytes);
-    if (!sends) require_expected(envelope, request, transport.topology());
-  }
-  const ConstBuffer in = as_bytes(request.in);
-  const Buffer out = as_bytes(request.out);
-  const std::size_t chunk = transport.capabilities().transfer_chunk_bytes();
-  for (std::size_t first = 0; first < in.count() + out.count(); first += chunk) {
-    submit(clip(in, first, chunk), clip(out, first, chunk));
-  }
-}
+void run_transfer(const Transport& transport, const Request& request, const Execution& execution);
 
 }  // namespace cohort::detail

@@ -1,5 +1,5 @@
 target_sources(cohort_core PRIVATE
-  instance.cpp loader.cpp serial_model.cpp)
+  capabilities.cpp instance.cpp loader.cpp serial_model.cpp)
 
 target_sources(cohort_internal PRIVATE funnel.cpp)
 

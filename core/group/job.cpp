@@ -1,0 +1,40 @@
+#include "group/job.hpp"
+
+#include "tracing/collection.hpp"
+
+namespace cohort::detail {
+
+void Job::add_subgroup(const std::shared_ptr<Group>& group) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(subgroups_, [](const auto& other) { return other.expired(); });
+  subgroups_.push_back(group);
+}
+
+std::vector<std::shared_ptr<Group>> Job::subgroups() {
+  std::vector<std::shared_ptr<Group>> alive;
+  const std::lock_guard lock(mutex_);
+  for (const auto& weak : subgroups_) {
+    if (auto group = weak.lock()) alive.push_back(std::move(group));
+  }
+  return alive;
+}
+
+void Job::leave(Close close) noexcept {
+  const auto depart = [&] { departure.leave(std::move(close)); };
+  tracer == nullptr ? depart() : finish_trace(*tracer, control, settings, placement, depart);
+  departure.drop_kept_instances();
+}
+
+void Job::disconnect() {
+  control.stop();
+  server.reset();
+}
+
+const std::vector<std::weak_ptr<Group>>& Job::abandon_in_child() noexcept {
+  watchdog.is_in_forked_child = true;
+  control.close_in_child();
+  if (server != nullptr) server->close_in_child();
+  return subgroups_;
+}
+
+}  // namespace cohort::detail
