@@ -57,7 +57,9 @@ void StreamExecutor::run(const Request& request, const Execution& execution) {
   } else if (execution.compares) {
     compare_envelopes(request);
   }
-  fallback_for(request).run(request, {execution.timeout_ns, false, nullptr, execution.device_work});
+  Execution rest = execution;
+  rest.compares = false;
+  fallback_for(request).run(request, rest);
 }
 
 void StreamExecutor::enqueue(const Request& request, const Execution& execution) {
