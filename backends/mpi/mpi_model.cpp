@@ -137,12 +137,12 @@ bool MpiModel::test(Requests& requests) {
 }
 
 void MpiModel::submit(const cohort_call& call, void** request) {
-  if (!is_polled_) return detail::dispatch(*this, call);
+  if (!is_polled_) return dispatch(Call(call));
   auto requests = std::make_unique<Requests>();
   {
     const auto lock = lock_if_polled();
     starting_requests_ = requests.get();
-    detail::dispatch(*this, call);
+    dispatch(Call(call));
   }
   if (request != nullptr) {
     *request = requests.release();

@@ -1,10 +1,11 @@
-// The owning range that `allocate` returns.
+// The owners of memory that `allocate` and `allocate_device` return.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 #include <utility>
 
+#include "cohort/buffer.hpp"
 #include "cohort/types.hpp"
 
 namespace cohort {
@@ -55,6 +56,23 @@ class Allocation {
 
   std::shared_ptr<void> memory_;
   std::size_t count_ = 0;
+};
+
+/// A `Buffer` that owns its zeroed device memory, together with its copies. Freeing it is not
+/// collective, and may wait for all work on the device. It stays valid after the scope has ended.
+class DeviceAllocation : public Buffer {
+ public:
+  /// No elements.
+  DeviceAllocation() = default;
+
+ private:
+  friend class Communicator;
+
+  DeviceAllocation(std::shared_ptr<void> memory, std::size_t count, DataType type,
+                   Device device) noexcept
+      : Buffer(memory.get(), count, type, device), memory_(std::move(memory)) {}
+
+  std::shared_ptr<void> memory_;
 };
 
 }  // namespace cohort

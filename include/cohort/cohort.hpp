@@ -2,6 +2,8 @@
 // torch.hpp, mpi.hpp and dlpack.hpp.
 #pragma once
 
+#include "cohort/accelerator.hpp"
+#include "cohort/call_batch.hpp"
 #include "cohort/communicator.hpp"
 #include "cohort/coordinator.hpp"
 #include "cohort/device.hpp"

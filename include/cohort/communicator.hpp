@@ -54,7 +54,8 @@ class COHORT_API Communicator {
   [[nodiscard]] std::optional<int> from_world_rank(int world_rank) const;
   /// The backend's name. Never "auto".
   [[nodiscard]] std::string backend() const;
-  /// This rank's GPU on `nccl` or after `select_device()`, and otherwise the CPU.
+  /// This rank's device on a stream-ordered backend, such as `nccl`, or after `select_device()`.
+  /// Otherwise the CPU.
   [[nodiscard]] Device device() const;
   /// The same as the free functions of info.hpp, which do not depend on a communicator.
   [[nodiscard]] static std::string hostname() { return cohort::hostname(); }
@@ -232,6 +233,16 @@ class COHORT_API Communicator {
   [[nodiscard]] Allocation<T> allocate(std::size_t count, const CallOptions& options = {}) const {
     return {allocate_elements(count, data_type_of<T>, options), count};
   }
+  /// The same on the device that `select_device()` returns. On `nccl` the memory is registered with
+  /// this communicator. If any rank's device cannot hold its part, every rank throws `Error`.
+  template <Element T>
+  [[nodiscard]] DeviceAllocation allocate_device(std::size_t count,
+                                                 const CallOptions& options = {}) const {
+    return allocate_device(count, data_type_of<T>, options);
+  }
+  /// The same for a type that is known at run time.
+  [[nodiscard]] DeviceAllocation allocate_device(std::size_t count, DataType type,
+                                                 const CallOptions& options = {}) const;
 
  private:
   friend struct detail::Access;

@@ -41,8 +41,14 @@ enum cohort_op {
   COHORT_BIT_XOR = 7
 };
 
-/* The kind of memory that holds a buffer. */
-enum cohort_memory { COHORT_MEMORY_HOST = 0, COHORT_MEMORY_CUDA = 1 };
+/* The kind of memory that holds a buffer. A plugin that brings its own accelerator picks a number
+ * from COHORT_MEMORY_FIRST_OWN to COHORT_MEMORY_LAST_OWN for it. */
+enum cohort_memory {
+  COHORT_MEMORY_HOST = 0,
+  COHORT_MEMORY_CUDA = 1,
+  COHORT_MEMORY_FIRST_OWN = 2,
+  COHORT_MEMORY_LAST_OWN = 255
+};
 
 /* Operations. A name that ends in _V is the uneven form, with one count per rank. */
 enum cohort_operation {

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "cohort/detail/guarded.hpp"
 #include "cohort/host.hpp"
 
 namespace cohort {
@@ -20,10 +22,9 @@ struct BackendFacts {
   /// The names of its own settings, separated by spaces. It must be a string literal.
   const char* settings = nullptr;
   int local_rank_limit = 0;  ///< "auto" skips it on a node with more ranks; 0 for no limit.
+  /// Its kind of device, as from `Accelerator::table()`; null for CUDA.
+  const cohort_accelerator* accelerator = nullptr;
 };
-
-/// Thrown by a backend that declares `COHORT_CHECKS_SIGNATURES` when the ranks' signatures differ.
-class SignatureMismatch : public std::exception {};
 
 /// One communicator on one backend. Core makes an instance for the world and one for each group,
 /// through a constructor that takes `const Host&`. Report failures by throwing `std::exception`.
@@ -87,6 +88,16 @@ class DistModel {
   /// Collective. Returns zeroed memory for `cohort::allocate`, aligned to 64 bytes. The deleter may
   /// run after this instance is gone.
   virtual std::shared_ptr<void> allocate(std::size_t /*bytes*/) { throw_unsupported(); }
+  /// The same for `cohort::allocate_device`: memory of this instance's device, which core zeroes.
+  virtual std::shared_ptr<void> allocate_device(std::size_t /*bytes*/) { throw_unsupported(); }
+  /// Called on a rank that is in none of the groups that are being made from this instance.
+  virtual void skip_group() {}
+
+  /// For a stream-ordered backend: enqueues the calls so that they advance together, usually by
+  /// calling `dispatch` for each between the library's group start and group end.
+  virtual void submit_batch(std::span<const Call> /*calls*/) { throw_unsupported(); }
+  /// Calls the method for the call's operation.
+  void dispatch(const Call& call);
 
   /// Throws if a stream-ordered operation has failed in the background.
   virtual void poll() {}

@@ -70,7 +70,8 @@ typedef struct cohort_signature {
  * - collectives on one instance never overlap, though they may come from different threads. Sends
  *   to one rank never overlap, nor do receives from one; otherwise send and recv may run beside
  *   each other and beside a collective, and must not hold those up. COHORT_SEND_RECV is never
- *   submitted: it arrives as a send beside a recv.
+ *   submitted: it arrives as a send beside a recv. A backend with `submit_batch` has simpler rules;
+ *   see there.
  *
  * COHORT_EXCHANGE is ordered with the collectives and never matches a send or recv. It sends
  * `input` to `destination` while it receives from `source` into `output`; either rank may be -1.
@@ -133,9 +134,79 @@ typedef struct cohort_host {
   void (*reduce)(void* const* outputs, size_t output_count, const void* const* inputs,
                  size_t input_count, uint64_t count, int type, int op);
 
-  /* The launcher's local rank of this process, by which GPUs are assigned. */
+  /* Which device this process takes. If `device_is_chosen`, it is the ordinal that the user has
+   * set. Otherwise it is the launcher's local rank, to be taken modulo the number of devices. */
   int32_t device_rank;
+  int32_t device_is_chosen;
 } cohort_host;
+
+enum cohort_resource {
+  COHORT_RESOURCE_DEVICE_MEMORY = 0, /* Aligned to at least 64 bytes. Core adds offsets to it. */
+  COHORT_RESOURCE_PINNED_MEMORY = 1, /* Host memory that `copy` reaches without blocking. */
+  COHORT_RESOURCE_STREAM = 2,        /* It runs its work in order, and waits for no other stream. */
+  COHORT_RESOURCE_EVENT = 3
+};
+
+/* The host's side of a copy is pinned memory. */
+enum cohort_direction {
+  COHORT_HOST_TO_DEVICE = 0,
+  COHORT_DEVICE_TO_HOST = 1,
+  COHORT_DEVICE_TO_DEVICE = 2
+};
+
+typedef struct cohort_stream_facts {
+  uint32_t size;
+  /* The handle means another stream on each thread, so core does not pass it to another. */
+  int32_t is_per_thread;
+  /* Not 0 while the stream records its work into a graph instead of running it. All streams that
+   * record into one graph have the same number, and no other recording ever has it. */
+  uint64_t capture;
+} cohort_stream_facts;
+
+/* The memory, streams and events of one kind of device. With them core orders calls, and stages
+ * through the host what the backend cannot do itself. C++ authors subclass Accelerator
+ * (accelerator.hpp).
+ *
+ * Any thread may call the functions, several at once, and also while no instance exists. Those that
+ * return int return a cohort_plugin_status. Only `create` and `destroy` may block. `device` is an
+ * ordinal from 0. A stream is the application's or one from `create`; what NULL means is up to the
+ * plugin. The table lives as long as the process. */
+typedef struct cohort_accelerator {
+  uint32_t size;
+  int32_t memory;      /* The cohort_memory of its buffers. */
+  const char* name;    /* For messages. If PyTorch has the device, its name there, as in "xpu". */
+  int32_t dlpack_type; /* The DLDeviceType whose `data` is a pointer to this memory; or 0. */
+  void* context;       /* The first argument of the functions below. */
+
+  /* Mandatory. */
+
+  /* Starts the runtime, and counts this process's devices. Fails, with advice, if it has none. */
+  int (*count)(void* context, int* count, cohort_text* error);
+  /* `resource` is a cohort_resource. `bytes` is for memory, and is never 0. */
+  int (*create)(void* context, int device, int resource, size_t bytes, void** handle,
+                cohort_text* error);
+  /* Work that is still enqueued on a stream, or waits for an event, must be unharmed. */
+  void (*destroy)(void* context, int device, int resource, void* handle);
+  /* Enqueues a copy. `direction` is a cohort_direction. */
+  int (*copy)(void* context, int device, void* to, const void* from, size_t bytes, int direction,
+              void* stream, cohort_text* error);
+  /* Moves the event to the present end of the stream. Earlier calls of `order` are unaffected. */
+  int (*record)(void* context, int device, void* event, void* stream, cohort_text* error);
+  /* Makes later work on the stream wait for the event. */
+  int (*order)(void* context, int device, void* event, void* stream, cohort_text* error);
+  /* COHORT_PLUGIN_PENDING until the work before the event is done. Fails if that work has. */
+  int (*test)(void* context, int device, void* event, cohort_text* error);
+
+  /* Optional. */
+
+  /* For a runtime with a current device: makes this one current on the application's thread. */
+  int (*select)(void* context, int device, cohort_text* error);
+  /* Fails for memory that is not this device's. */
+  int (*check_memory)(void* context, int device, const void* data, cohort_text* error);
+  /* Fills in the facts, which arrive zeroed. Fails for a stream that cannot be used. */
+  int (*describe_stream)(void* context, int device, void* stream, cohort_stream_facts* facts,
+                         cohort_text* error);
+} cohort_accelerator;
 
 /* Facts that hold before any instance exists. */
 enum cohort_backend_flag {
@@ -158,6 +229,9 @@ typedef struct cohort_facts {
   const char* settings; /* The names of the plugin's own settings, separated by spaces; or NULL. */
   cohort_text version;
   int32_t local_rank_limit; /* "auto" skips it on a node with more ranks; 0 for no limit. */
+  /* The backend's kind of device; NULL for CUDA. If `size` does not cover this field, core is too
+   * old for another kind, and the probe must fail. */
+  const cohort_accelerator* accelerator;
 } cohort_facts;
 
 enum cohort_capability_flag {
@@ -167,15 +241,18 @@ enum cohort_capability_flag {
   COHORT_CHECKS_SIGNATURES = 1,
   /* Closing can drop data in flight, so core finalizes only once all ranks are done. */
   COHORT_CLOSES_TOGETHER = 2,
-  /* Buffers may be CUDA memory. */
+  /* Buffers may be device memory, of the kind in cohort_facts. The two names mean the same. */
+  COHORT_TAKES_DEVICE_MEMORY = 4,
   COHORT_TAKES_CUDA_MEMORY = 4,
-  /* Buffers must be CUDA memory, and submit only enqueues on the call's stream. Core copies host
-   * buffers to the GPU and back, compares signatures outside the stream, and orders the calls of
-   * all instances. A send or recv goes in chunks of block_count bytes, which match the other side's
-   * one by one. */
+  /* Buffers must be device memory, and submit only enqueues on the call's stream. Core carries host
+   * buffers, barriers and signatures over a host backend, and orders the calls of all instances. A
+   * send or recv goes in chunks of block_count bytes, which match the other side's one by one. */
   COHORT_STREAM_ORDERED = 8,
   /* With COHORT_STREAM_ORDERED: a floating-point sum first multiplies by the call's `scale`. */
-  COHORT_SCALES_SUMS = 16
+  COHORT_SCALES_SUMS = 16,
+  /* With COHORT_STREAM_ORDERED: the call's stream may be recording into a graph. Core then asks for
+   * no request. Without this flag it refuses such a stream. */
+  COHORT_JOINS_GRAPHS = 32
 };
 
 /* What an instance does itself. Core uses the capabilities that all ranks share, and derives the
@@ -188,7 +265,7 @@ typedef struct cohort_capabilities {
   uint64_t max_bytes;          /* No buffer of a call is larger; 0 for no limit. */
   uint64_t reduce_piece_bytes; /* Reductions are fastest in chunks of this size; 0 for none. */
   uint64_t eager_bytes; /* With COHORT_EXCHANGE: the most data that the eager round may carry. */
-  int32_t device;       /* With COHORT_STREAM_ORDERED: the ordinal of the instance's GPU. */
+  int32_t device;       /* With COHORT_STREAM_ORDERED: the ordinal of the instance's device. */
 } cohort_capabilities;
 
 /* Functions that return int return a cohort_plugin_status. No exception may leave any of them. */
@@ -220,7 +297,9 @@ typedef struct cohort_plugin {
   /* Changes the capabilities, which arrive as the mandatory operations and float32 sum. */
   void (*capabilities)(void* instance, cohort_capabilities* capabilities);
   /* From another thread: makes the calls in progress, and all later ones, fail soon. If a call
-   * still does not return, core prints the diagnosis and ends the process. */
+   * still does not return, core prints the diagnosis and ends the process. So it does on a
+   * stream-ordered backend if a request does not end, or `destroy` does not return, within the
+   * setting abort_timeout. */
   void (*abort)(void* instance);
 
   /* Collective, and ordered with the collectives: `bytes` of zeroed host memory aligned to 64.
@@ -246,6 +325,28 @@ typedef struct cohort_plugin {
    * the others, and a rank that does not know yet, return 0. If no rank can know, each stores the
    * single value -1. */
   size_t (*missing_at_exit)(int32_t* ranks, size_t capacity);
+
+  /* For COHORT_STREAM_ORDERED: enqueues several calls, which have one stream, so that they advance
+   * together. A send must not wait for a receive of the same batch, nor the other way round. It
+   * sets one *request for all of them, if `request` is not NULL. All ranks batch their collectives
+   * alike, but a batched send or recv may match a plain one.
+   *
+   * With this entry, sends and receives are ordered like collectives: core submits the calls of all
+   * instances one at a time, each behind the one before, and a pending one may hold up the rest.
+   * With checks on, it also verifies that any two ranks make the calls between them in one order,
+   * so the instances may share connections. */
+  int (*submit_batch)(void* instance, const cohort_call* const* calls, size_t count, void** request,
+                      cohort_text* error);
+
+  /* As `allocate`, but memory of the instance's device, which core zeroes. `bytes` may be 0 on some
+   * ranks. The handle goes to `release`. If it fails on any rank, the others release theirs, and
+   * the instance stays in use. */
+  int (*allocate_device)(void* instance, uint64_t bytes, void** data, void** handle,
+                         cohort_text* error);
+
+  /* Called in place of `create` on each rank of this instance that is in none of the groups that
+   * are being made from it. It is for a library that needs all ranks to make a group. */
+  int (*skip_group)(void* instance, cohort_text* error);
 } cohort_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the process. */

@@ -81,13 +81,14 @@ struct Reduction {
       : op(reduce_with), prescale(before), postscale(after) {}
 };
 
-/// The host, or one GPU.
+/// The host, or one GPU or other accelerator.
 struct Device {
-  /// The kind of memory that the device has.
+  /// The kind of memory that the device has. A backend with its own accelerator has a further
+  /// value, which is in what `device()` returns.
   enum class Kind : std::uint8_t { cpu = COHORT_MEMORY_HOST, cuda = COHORT_MEMORY_CUDA };
 
   Kind kind = Kind::cpu;
-  int index = 0;  ///< The CUDA ordinal.
+  int index = 0;  ///< The ordinal among the devices of its kind.
 
   /// The GPU with this ordinal.
   static constexpr Device cuda(int ordinal) noexcept { return {Kind::cuda, ordinal}; }
@@ -105,7 +106,7 @@ constexpr int calling_line(int line = __builtin_LINE()) noexcept { return line; 
 
 /// The last argument of every operation.
 struct CallOptions {
-  void* stream = nullptr;            ///< The `cudaStream_t` that orders a call on device buffers.
+  void* stream = nullptr;            ///< Orders a call on device buffers: a `cudaStream_t`, say.
   std::optional<Seconds> timeout{};  ///< Replaces `Options::timeout` for this call.
   /// The call site, which errors show. The string must live until the job has ended.
   const char* file = detail::calling_file();

@@ -28,15 +28,16 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   ~Work();
 
   /// Returns once the result is visible to the host. If the operation has failed, the first call
-  /// throws its error.
+  /// throws its error. An operation that was captured into a graph has no result yet; for it, this
+  /// only makes the capturing stream wait.
   void wait();
 
   /// Whether `wait()` would return or throw at once.
   [[nodiscard]] bool done() const;
 
-  /// Makes later work on `stream`, a `cudaStream_t`, run after this operation. It blocks only if
-  /// the operation needs the CPU, as one that passes through host memory does. Throws as `wait()`
-  /// does.
+  /// Makes later work on `stream`, such as a `cudaStream_t`, run after this operation. It blocks
+  /// only if the operation needs the CPU, as one that passes through host memory does. Throws as
+  /// `wait()` does.
   void order_stream(void* stream);
 
  private:

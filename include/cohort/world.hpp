@@ -206,5 +206,9 @@ template <Element T>
 [[nodiscard]] Allocation<T> allocate(std::size_t count, const CallOptions& options = {}) {
   return detail::current().allocate<T>(count, options);
 }
+template <Element T>
+[[nodiscard]] DeviceAllocation allocate_device(std::size_t count, const CallOptions& options = {}) {
+  return detail::current().allocate_device<T>(count, options);
+}
 
 }  // namespace cohort

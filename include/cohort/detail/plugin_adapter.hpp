@@ -5,38 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <concepts>
+#include <cstddef>
 #include <cstring>
 #include <exception>
 #include <type_traits>
 
 namespace cohort {
-namespace detail {
 
-// Cuts off what does not fit.
-inline void copy_text(std::string_view from, cohort_text& to) noexcept {
-  to.text[from.copy(to.text, sizeof to.text - 1)] = '\0';
-}
-
-// Calls `fn`, and turns an exception into a `cohort_plugin_status` and a message in `error`.
-template <class Fn>
-int guarded(cohort_text* error, const Fn& fn) noexcept {
-  try {
-    fn();
-    return COHORT_PLUGIN_OK;
-  } catch (const SignatureMismatch&) {
-    return COHORT_PLUGIN_MISMATCH;
-  } catch (const std::exception& failure) {
-    copy_text(failure.what(), *error);
-  } catch (...) {
-    copy_text("an exception that is not a std::exception", *error);
-  }
-  return COHORT_PLUGIN_FAILED;
-}
-
-inline DistModel& model_of(void* instance) noexcept { return *static_cast<DistModel*>(instance); }
-
-// Calls the model's method for the call's operation.
-inline void dispatch(DistModel& model, const cohort_call& call) {
+inline void DistModel::dispatch(const Call& call) {
   using Method = void (DistModel::*)(const Call&);
   // In the order of cohort_operation. COHORT_SEND_RECV never reaches a backend.
   static constexpr std::array methods{&DistModel::barrier,
@@ -57,8 +33,12 @@ inline void dispatch(DistModel& model, const cohort_call& call) {
                                       &DistModel::recv,
                                       Method{},
                                       &DistModel::exchange};
-  (model.*methods.at(static_cast<std::size_t>(call.operation)))(Call(call));
+  (this->*methods.at(static_cast<std::size_t>(call.raw().operation)))(call);
 }
+
+namespace detail {
+
+inline DistModel& model_of(void* instance) noexcept { return *static_cast<DistModel*>(instance); }
 
 // A pointer to a method that was not overridden still has DistModel as its class.
 template <class Signature, class Owner>
@@ -122,6 +102,11 @@ void add_static_hooks(cohort_plugin& table) noexcept {
       facts->settings = found.settings;
       facts->local_rank_limit = found.local_rank_limit;
       copy_text(found.version, facts->version);
+      if (found.accelerator == nullptr) return;
+      if (facts->size <= offsetof(cohort_facts, accelerator)) {
+        throw std::runtime_error("it brings its own kind of device, which needs a newer libcohort");
+      }
+      facts->accelerator = found.accelerator;
     });
   };
   table.launch_command = [](int nproc, cohort_text* command, cohort_text* error) {
@@ -146,16 +131,25 @@ void add_static_hooks(cohort_plugin& table) noexcept {
   };
 }
 
-inline void add_allocation(cohort_plugin& table) noexcept {
-  table.allocate = [](void* instance, std::uint64_t bytes, void** data, void** handle,
-                      cohort_text* error) {
-    return guarded(error, [&] {
-      auto owner = std::make_unique<std::shared_ptr<void>>(model_of(instance).allocate(bytes));
-      *data = owner->get();
-      *handle = owner.release();
-    });
-  };
-  table.release = [](void* handle) { delete static_cast<std::shared_ptr<void>*>(handle); };
+template <std::shared_ptr<void> (DistModel::*method)(std::size_t)>
+int allocate_with(void* instance, std::uint64_t bytes, void** data, void** handle,
+                  cohort_text* error) noexcept {
+  return guarded(error, [&] {
+    auto owner = std::make_unique<std::shared_ptr<void>>((model_of(instance).*method)(bytes));
+    *data = owner->get();
+    *handle = owner.release();
+  });
+}
+
+inline int submit_batch(void* instance, const cohort_call* const* calls, std::size_t count,
+                        void** request, cohort_text* error) noexcept {
+  return guarded(error, [&] {
+    thread_local std::vector<Call> views;
+    views.clear();
+    for (const cohort_call* call : std::span(calls, count)) views.emplace_back(*call);
+    model_of(instance).submit_batch(views);
+    if (request != nullptr) *request = model_of(instance).request_for(views.back());
+  });
 }
 
 inline void add_requests(cohort_plugin& table) noexcept {
@@ -201,7 +195,7 @@ cohort_plugin make_plugin(const char* name) noexcept {
   table.get_world_size = [](void* instance) { return model_of(instance).get_world_size(); };
   table.submit = [](void* instance, const cohort_call* call, void** request, cohort_text* error) {
     return guarded(error, [&] {
-      detail::dispatch(model_of(instance), *call);
+      model_of(instance).dispatch(Call(*call));
       if (request != nullptr) *request = model_of(instance).request_for(Call(*call));
     });
   };
@@ -213,7 +207,17 @@ cohort_plugin make_plugin(const char* name) noexcept {
   table.abort = [](void* instance) { model_of(instance).abort(); };
   detail::add_static_hooks<Model>(table);
   if constexpr (COHORT_OVERRIDES(allocate, std::shared_ptr<void>(std::size_t)))
-    detail::add_allocation(table);
+    table.allocate = detail::allocate_with<&DistModel::allocate>;
+  if constexpr (COHORT_OVERRIDES(allocate_device, std::shared_ptr<void>(std::size_t)))
+    table.allocate_device = detail::allocate_with<&DistModel::allocate_device>;
+  table.release = [](void* handle) { delete static_cast<std::shared_ptr<void>*>(handle); };
+  if constexpr (COHORT_OVERRIDES(submit_batch, void(std::span<const Call>)))
+    table.submit_batch = detail::submit_batch;
+  if constexpr (COHORT_OVERRIDES(skip_group, void())) {
+    table.skip_group = [](void* instance, cohort_text* error) {
+      return guarded(error, [&] { model_of(instance).skip_group(); });
+    };
+  }
   if constexpr (COHORT_OVERRIDES(request_for, void*(const Call&))) detail::add_requests(table);
   return table;
 }
