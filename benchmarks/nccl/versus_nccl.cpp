@@ -5,73 +5,25 @@
 // A sample is the mean of 20 calls on one stream, up to the stream's end, on the slowest rank. The
 // target is NCCL's non-blocking mode, which cohort needs for its deadlines, plus 2 % or 2 us.
 // Exit status: 0, 1 for an error or a wrong result, and 3 if the target is missed.
-#include <nccl.h>
+#include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cohort/cohort.hpp>
 #include <cstdio>
+#include <cstdlib>
 #include <functional>
-#include <memory>
+#include <stdexcept>
+#include <vector>
 
-#include "backends/cuda/runtime.hpp"
+#include "benchmarks/nccl/direct_nccl.hpp"
 
 namespace {
 
-using cohort::cuda::check;
+using namespace versus;
+
 constexpr int calls_per_sample = 20;
-
-class DirectNccl {
- public:
-  explicit DirectNccl(bool blocking) {
-    ncclUniqueId id{};
-    if (cohort::is_main_process()) settle(ncclGetUniqueId(&id));
-    cohort::broadcast(id.internal);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = blocking ? 1 : 0;
-    settle(
-        ncclCommInitRankConfig(&comm_, cohort::get_world_size(), id, cohort::get_rank(), &config));
-    settle(ncclInProgress);
-  }
-  DirectNccl(const DirectNccl&) = delete;
-  DirectNccl& operator=(const DirectNccl&) = delete;
-  ~DirectNccl() { ncclCommAbort(comm_); }
-
-  void all_reduce(cohort::ConstBuffer in, cohort::Buffer out, cudaStream_t stream) {
-    settle(ncclAllReduce(in.data(), out.data(), in.count(), ncclFloat32, ncclSum, comm_, stream));
-  }
-
- private:
-  void settle(ncclResult_t result) {
-    while (result == ncclInProgress && ncclCommGetAsyncError(comm_, &result) == ncclSuccess) {
-    }
-    if (result != ncclSuccess) throw std::runtime_error(ncclGetErrorString(result));
-  }
-
-  ncclComm_t comm_ = nullptr;
-};
-
-std::shared_ptr<void> device_floats(std::size_t count) {
-  void* data = nullptr;
-  check(cudaMalloc(&data, count * sizeof(float)), "cudaMalloc");
-  return {data, cudaFree};
-}
-
-void upload(cohort::Buffer to, float value) {
-  const std::vector<float> values(to.count(), value);
-  check(cudaMemcpy(to.data(), values.data(), to.size_bytes(), cudaMemcpyDefault), "cudaMemcpy");
-  check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
-}
-
-void verify(cohort::ConstBuffer out) {
-  std::vector<float> values(out.count());
-  check(cudaMemcpy(values.data(), out.data(), out.size_bytes(), cudaMemcpyDefault), "cudaMemcpy");
-  const int ranks = cohort::get_world_size();
-  const auto is_sum = [&](float value) {
-    return 2 * value == static_cast<float>(ranks * (ranks + 1));
-  };
-  if (!std::all_of(values.begin(), values.end(), is_sum)) throw std::runtime_error("a wrong sum");
-}
 
 double sample(const std::function<void()>& call, cudaStream_t stream) {
   cohort::barrier();
@@ -80,11 +32,6 @@ double sample(const std::function<void()>& call, cudaStream_t stream) {
   check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
   const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
   return cohort::all_reduce_value(took.count() / calls_per_sample, cohort::Op::max);
-}
-
-double quantile(std::vector<double> values, double fraction) {
-  std::sort(values.begin(), values.end());
-  return values[static_cast<std::size_t>(fraction * static_cast<double>(values.size() - 1))];
 }
 
 bool compare(std::size_t max_bytes, int rounds) {
