@@ -190,7 +190,7 @@ Command check_command() {
            {"-n,-np,--nproc-per-node", &request->nproc,
             "Spawn so many ranks, instead of joining the launcher's job"},
            {"--fallbacks", &request->fallbacks, "Let core derive all that it can"},
-           {"--device", &request->device, "Put the buffers on each rank's GPU"},
+           {"--device", &request->device, "Put the buffers on each rank's device, such as a GPU"},
            {"--huge", &request->huge, "Also try counts above 2^31, with 2 GiB per rank"},
            {"--only", &request->only, "Run only these rows of the table"},
            {"--timeout", &request->timeout, "The time that one call may take (default: 30s)"}},
