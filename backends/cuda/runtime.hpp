@@ -45,8 +45,8 @@ inline void use_device(int ordinal) {
   if (current != ordinal) check(cudaSetDevice(ordinal), "cudaSetDevice");
 }
 
-/// Starts CUDA, makes a rank's GPU current, and returns its ordinal.
-inline int select_device(int local_rank) {
+/// Starts CUDA, and counts the visible GPUs. Throws if there is none.
+inline int count_devices() {
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaErrorInsufficientDriver || result == cudaErrorStubLibrary) {
@@ -57,9 +57,21 @@ inline int select_device(int local_rank) {
   }
   if (result == cudaErrorNoDevice || (result == cudaSuccess && count == 0)) throw no_device();
   check(result, "cudaGetDeviceCount");
-  check(cudaSetDevice(local_rank % count), "cudaSetDevice");
-  return local_rank % count;
+  return count;
 }
+
+/// While it lives, this thread's calls do not break a graph capture on any of the application's
+/// threads. CUDA otherwise forbids allocations and queries during one.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() noexcept { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 /// A new event without timing, which the caller destroys.
 inline cudaEvent_t create_event() {
@@ -75,12 +87,8 @@ inline void order_after(cudaStream_t stream, cudaEvent_t event) {
 
 /// Whether the work before an event has finished. Throws if that work has failed.
 inline bool is_complete(cudaEvent_t event) {
-  // Outside relaxed mode, the query would break a graph capture on any of the application's
-  // threads.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  const RelaxedCapture relaxed;
   const cudaError_t result = cudaEventQuery(event);
-  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
   if (cudaPeekAtLastError() == cudaErrorNotReady) static_cast<void>(cudaGetLastError());
   if (result != cudaErrorNotReady) check(result, "work on the GPU");
   return result == cudaSuccess;

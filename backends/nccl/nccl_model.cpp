@@ -133,7 +133,7 @@ void refuse_shared_gpu(const Host& host, int device) {
 NcclModel::NcclModel(const Host& host)
     : host_(host),
       device_(host.parent() != nullptr ? static_cast<NcclModel*>(host.parent())->device_
-                                       : cuda::select_device(host.device_rank())),
+                                       : host.device_among(cuda::count_devices())),
       is_world_(host.parent() == nullptr),
       comm_(host, device_) {
   if (is_world_) {

@@ -7,14 +7,14 @@
 #include <numeric>
 
 #include "cohort/device.hpp"
-#include "device/gpu.hpp"
+#include "device/device_runtime.hpp"
 #include "os/deadline.hpp"
 
 namespace cohort::bench {
 namespace {
 
 using detail::Clock;
-using detail::Gpu;
+using detail::DeviceRuntime;
 using enum Operation;
 
 // Inputs repeat after this many elements, and are small enough for every type to hold their sums.
@@ -125,9 +125,9 @@ class Workspace {
  public:
   Workspace(const Communicator& comm, const Plan& plan) : comm_(comm), plan_(plan) {
     if (plan.memory != Memory::device) return;
-    gpu_ = Gpu(select_device().index);
-    stream_ = gpu_->new_stream();
-    event_ = gpu_->new_event();
+    runtime_ = DeviceRuntime(backend_accelerator(), select_device());
+    stream_ = runtime_->new_stream();
+    event_ = runtime_->new_event();
   }
 
   [[nodiscard]] void* stream() const { return stream_.get(); }
@@ -135,7 +135,7 @@ class Workspace {
   /// Memory for an operation. Collective.
   Buffer new_buffer(std::size_t count) {
     const std::size_t bytes = count * size_of(plan_.type);
-    if (gpu_) return keep(gpu_->new_memory(bytes), count, gpu_->device());
+    if (runtime_) return keep(runtime_->new_memory(bytes), count, runtime_->device());
     if (plan_.memory == Memory::host) return new_host_buffer(count);
     const auto owner = std::make_shared<Allocation<std::byte>>(comm_.allocate<std::byte>(bytes));
     return keep({owner, owner->data()}, count);
@@ -143,19 +143,26 @@ class Workspace {
 
   Buffer new_host_buffer(std::size_t count) {
     const std::size_t bytes = count * size_of(plan_.type);
-    if (gpu_) return keep(gpu_->new_pinned_memory(bytes), count);
+    if (runtime_) return keep(runtime_->new_pinned_memory(bytes), count);
     const auto owner = std::make_shared<std::vector<std::byte>>(bytes);
     return keep({owner, owner->data()}, count);
   }
 
   void copy(Buffer to, ConstBuffer from) const {
-    if (gpu_) gpu_->copy(to.data(), from.data(), to.size_bytes(), stream());
-    if (!gpu_ && to.count() != 0) std::memcpy(to.data(), from.data(), to.size_bytes());
+    if (to.device() != Device{} && from.device() != Device{}) {
+      runtime_->copy_on_device(to.data(), from.data(), to.size_bytes(), stream());
+    } else if (to.device() != Device{}) {
+      runtime_->copy_to_device(to.data(), from.data(), to.size_bytes(), stream());
+    } else if (from.device() != Device{}) {
+      runtime_->copy_to_host(to.data(), from.data(), to.size_bytes(), stream());
+    } else if (to.count() != 0) {
+      std::memcpy(to.data(), from.data(), to.size_bytes());
+    }
     synchronize();
   }
 
   void synchronize() const {
-    if (gpu_) gpu_->synchronize(event_, stream());
+    if (runtime_) runtime_->synchronize(event_, stream());
   }
 
  private:
@@ -165,9 +172,9 @@ class Workspace {
 
   const Communicator& comm_;
   const Plan& plan_;
-  std::optional<Gpu> gpu_;
-  Gpu::Owned stream_;
-  Gpu::Owned event_;
+  std::optional<DeviceRuntime> runtime_;
+  DeviceRuntime::Owned stream_;
+  DeviceRuntime::Owned event_;
   std::vector<std::shared_ptr<void>> kept_;
 };
 

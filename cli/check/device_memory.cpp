@@ -5,17 +5,17 @@
 
 #include "cohort/device.hpp"
 #include "cohort/world.hpp"
-#include "device/gpu.hpp"
+#include "device/device_runtime.hpp"
 
 namespace cohort::check {
 namespace {
 
-using detail::Gpu;
+using detail::DeviceRuntime;
 
 struct Twins {
   std::size_t capacity;
-  Gpu::Owned pinned;
-  Gpu::Owned on_device;
+  DeviceRuntime::Owned pinned;
+  DeviceRuntime::Owned on_device;
 };
 
 class DeviceMemory final : public Memory {
@@ -35,12 +35,14 @@ class DeviceMemory final : public Memory {
           data_(static_cast<std::byte*>(twins->on_device.get())) {}
 
     [[nodiscard]] std::byte* data() const override { return data_; }
-    [[nodiscard]] Device device() const override { return memory_.gpu_.device(); }
+    [[nodiscard]] Device device() const override { return memory_.runtime_.device(); }
     // It does not wait, so an operation that ignores its stream reads stale data.
-    void upload() override { memory_.gpu_.copy(data_, host(), size(), memory_.stream()); }
+    void upload() override {
+      memory_.runtime_.copy_to_device(data_, host(), size(), memory_.stream());
+    }
     void download() override {
-      memory_.gpu_.copy(host(), data_, size(), memory_.stream());
-      memory_.gpu_.synchronize(memory_.event_, memory_.stream());
+      memory_.runtime_.copy_to_host(host(), data_, size(), memory_.stream());
+      memory_.runtime_.synchronize(memory_.event_, memory_.stream());
     }
 
    private:
@@ -57,13 +59,13 @@ class DeviceMemory final : public Memory {
       if (twins->capacity == capacity && twins.use_count() == 1) return twins;
     }
     return kept_.emplace_back(std::make_shared<Twins>(
-        Twins{capacity, gpu_.new_pinned_memory(capacity), gpu_.new_memory(capacity)}));
+        Twins{capacity, runtime_.new_pinned_memory(capacity), runtime_.new_memory(capacity)}));
   }
 
   bool backend_has_gpu_ = device().kind != Device::Kind::cpu;
-  Gpu gpu_{select_device().index};
-  Gpu::Owned stream_ = gpu_.new_stream();
-  Gpu::Owned event_ = gpu_.new_event();
+  DeviceRuntime runtime_{backend_accelerator(), select_device()};
+  DeviceRuntime::Owned stream_ = runtime_.new_stream();
+  DeviceRuntime::Owned event_ = runtime_.new_event();
   std::vector<std::shared_ptr<Twins>> kept_;
 };
 

@@ -1,2 +1,2 @@
-target_sources(cohort_core PRIVATE 
-  c_api.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp work.cpp world.cpp)
+target_sources(cohort_core PRIVATE
+  c_api.cpp call_batch.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp work.cpp world.cpp)

@@ -17,6 +17,19 @@ Work start(detail::Group& group, detail::Request&& request) {
   return detail::Access::handle(group.call_async(request));
 }
 
+std::size_t bytes_to_allocate(std::size_t count, DataType type, const CallOptions& options) {
+  constexpr std::size_t byte_limit = std::size_t{1} << 46U;
+  if (type > DataType::float64) {
+    throw Error(
+        fmt::format("allocate at {}: the type is unknown", detail::name_call_site(options)));
+  }
+  if (count > byte_limit / size_of(type)) {
+    throw Error(fmt::format("allocate at {}: {} elements of {} are more than the limit of 64 TiB",
+                            detail::name_call_site(options), count, name_of(type)));
+  }
+  return count * size_of(type);
+}
+
 }  // namespace
 
 using detail::Purpose;
@@ -323,12 +336,14 @@ Communicator Communicator::cross_node_group(const CallOptions& options) const {
 
 std::shared_ptr<void> Communicator::allocate_elements(std::size_t count, DataType type,
                                                       const CallOptions& options) const {
-  constexpr std::size_t byte_limit = std::size_t{1} << 46U;
-  if (count > byte_limit / size_of(type)) {
-    throw Error(fmt::format("allocate at {}: {} elements of {} are more than the limit of 64 TiB",
-                            detail::name_call_site(options), count, name_of(type)));
-  }
-  return detail::allocate(group(), count * size_of(type), options);
+  return detail::allocate(group(), bytes_to_allocate(count, type, options), options);
+}
+
+DeviceAllocation Communicator::allocate_device(std::size_t count, DataType type,
+                                               const CallOptions& options) const {
+  group().job().check();
+  auto memory = detail::allocate_device(group(), bytes_to_allocate(count, type, options), options);
+  return {std::move(memory), count, type, device()};
 }
 
 }  // namespace cohort

@@ -54,7 +54,10 @@ void show_config() {
       version(), comm.get_rank(), comm.get_world_size(), comm.get_local_rank(),
       comm.get_nproc_per_node(), comm.get_node_rank(), comm.get_nnodes(), job.backend.name,
       job.backend.facts.version.text, job.placement.launcher, hostname(), job.placement.address,
-      where.kind == Device::Kind::cpu ? "cpu" : fmt::format("cuda:{}", where.index));
+      where.kind == Device::Kind::cpu
+          ? "cpu"
+          : fmt::format("{}:{}", detail::DeviceRuntime::name_of_kind(job.accelerator()),
+                        where.index));
   for (const auto& [name, value] : job.settings.given) {
     text += fmt::format("  {}: {}\n", name, name == "token" ? "(hidden)" : value);
   }

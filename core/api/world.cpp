@@ -2,19 +2,28 @@
 #include "cohort/world.hpp"
 
 #include "cohort/device.hpp"
-#include "device/gpu.hpp"
 #include "scope/scope.hpp"
 
 namespace cohort {
+namespace {
 
-const Communicator& detail::current() { return current_communicator(); }
-
-Device select_device() {
+detail::DeviceRuntime select_runtime() {
   detail::Job& job = detail::Access::group(detail::current()).job();
   // Outside a scope, this refuses a process that a launcher has made one rank of several.
   job.check();
-  job.device = detail::Gpu::select(job.placement.local_rank).device();
-  return job.device;
+  return job.select_device();
 }
+
+}  // namespace
+
+const Communicator& detail::current() { return current_communicator(); }
+
+Device select_device() { return select_runtime().device(); }
+
+const cohort_accelerator* backend_accelerator() {
+  return detail::Access::group(detail::current()).job().accelerator();
+}
+
+std::shared_ptr<void> make_stream() { return select_runtime().new_stream(); }
 
 }  // namespace cohort

@@ -47,6 +47,7 @@ std::string describe_arguments(const cohort_signature& signature) {
   std::vector<std::string> notes;
   if (traits_of(operation).reduces) notes.emplace_back(name_of(static_cast<Op>(signature.op)));
   if (signature.root >= 0) notes.push_back(fmt::format("root {}", signature.root));
+  if ((signature.flags & captured_flag) != 0) notes.emplace_back("captured into a graph");
   // For the other purposes, the buffers are cohort's own and mean nothing to the user.
   const bool has_users_buffers = purpose == Purpose::plain || purpose == Purpose::list;
   if (!has_users_buffers || operation == Operation::barrier) return join(notes, ", ");
@@ -79,6 +80,8 @@ std::string describe_digested(const Request& request) {
   if (const auto [op, before, after] = request.reduction; before != 1 || after != 1) {
     details.push_back(fmt::format("prescale {}, postscale {}", before, after));
   }
+  if (request.batch_size != 1)
+    details.push_back(fmt::format("in a batch of {} collectives", request.batch_size));
   return join(details, ", ");
 }
 

@@ -15,9 +15,11 @@ namespace cohort::detail {
 /// ranks' functions returned to `Parallel::run`, and `value` is one of the `_value` functions.
 enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, results, value };
 
-/// A signature's flags hold the `Purpose`, and whether the buffers are device memory.
+/// A signature's flags hold the `Purpose`, whether the buffers are device memory, and whether the
+/// call is captured into a graph.
 inline constexpr std::uint8_t purpose_mask = 0x0F;
 inline constexpr std::uint8_t on_device_flag = 0x10;
+inline constexpr std::uint8_t captured_flag = 0x20;
 
 /// It borrows everything that it points to.
 struct Request {
@@ -43,6 +45,8 @@ struct Request {
   cohort_signature signature{};
   /// The elements in the largest block; for all_to_all_v, in the largest that this rank sends.
   std::size_t block = 0;
+  /// For a collective: how many collectives its batch has.
+  std::uint32_t batch_size = 1;
 
   [[nodiscard]] const OperationTraits& traits() const { return traits_of(operation); }
   /// The other rank of a send or recv.

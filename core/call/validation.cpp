@@ -224,8 +224,6 @@ class Validator {
   void check_list() {
     call_.in = call_.out =
         call_.list.empty() ? Buffer(nullptr, 0, DataType::int32) : call_.list[0].slice(0, 0);
-    thread_local std::vector<ConstBuffer> sorted;
-    sorted.clear();
     for (const Buffer& buffer : call_.list) {
       check_buffer(buffer, "buffer");
       const auto index = &buffer - call_.list.data();
@@ -239,13 +237,8 @@ class Validator {
       const std::array count{buffer.count()};
       call_.signature.digest = add_to_digest<std::size_t>(call_.signature.digest, count);
       call_.block = call_.signature.count += buffer.count();
-      if (buffer.count() != 0) sorted.push_back(buffer);
     }
-    std::sort(sorted.begin(), sorted.end(),
-              [](const ConstBuffer& a, const ConstBuffer& b) { return start_of(a) < start_of(b); });
-    if (std::adjacent_find(sorted.begin(), sorted.end(), overlap) != sorted.end()) {
-      refuse(call_, "two of the buffers overlap");
-    }
+    if (any_overlap(call_.list)) refuse(call_, "two of the buffers overlap");
   }
 
   void check_reduction() {
@@ -273,7 +266,52 @@ class Validator {
 
 }  // namespace
 
+bool any_overlap(std::span<const Buffer> buffers) {
+  thread_local std::vector<ConstBuffer> sorted;
+  sorted.clear();
+  for (const Buffer& buffer : buffers) {
+    if (buffer.count() != 0) sorted.push_back(buffer);
+  }
+  std::sort(sorted.begin(), sorted.end(),
+            [](const ConstBuffer& a, const ConstBuffer& b) { return start_of(a) < start_of(b); });
+  return std::adjacent_find(sorted.begin(), sorted.end(), overlap) != sorted.end();
+}
+
 void validate(Request& request, int rank, int size) { Validator(request, rank, size).run(); }
+
+void validate_batch(std::span<Request* const> calls, int rank, int size) {
+  struct Use {
+    ConstBuffer memory;
+    std::size_t call;
+    bool writes;
+  };
+  std::vector<Use> uses;
+  const auto is_collective = [](const Request* call) { return call->traits().is_collective; };
+  const auto collectives = static_cast<std::size_t>(std::ranges::count_if(calls, is_collective));
+  for (std::size_t i = 0, position = 0; i < calls.size(); ++i) {
+    Request& call = *calls[i];
+    validate(call, rank, size);
+    if (call.in.device() != calls.front()->in.device())
+      refuse(call, "call {} of the batch is on another device than its first", i);
+    if (call.in.count() != 0) uses.push_back({call.in, i, false});
+    const bool only_reads = call.operation == Operation::broadcast && call.root == rank;
+    if (call.out.count() != 0) uses.push_back({call.out, i, !only_reads});
+    if (!is_collective(&call) || collectives == 1) continue;
+    call.batch_size = static_cast<std::uint32_t>(collectives);
+    const std::array place{position++, collectives};
+    call.signature.digest = add_to_digest<std::size_t>(call.signature.digest, place);
+  }
+  std::ranges::sort(uses, {}, [](const Use& use) { return start_of(use.memory); });
+  for (auto use = uses.begin(); use != uses.end(); ++use) {
+    for (auto later = use + 1; later != uses.end() && overlap(use->memory, later->memory);
+         ++later) {
+      if (use->call == later->call || (!use->writes && !later->writes)) continue;
+      refuse(*calls[use->call],
+             "calls {} and {} of the batch overlap in memory that one of them writes",
+             std::min(use->call, later->call), std::max(use->call, later->call));
+    }
+  }
+}
 
 void validate_pair(const Request& send, const Request& recv, int rank) {
   const Request both{Operation::send_recv, send.options};

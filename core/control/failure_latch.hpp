@@ -38,12 +38,15 @@ class FailureLatch {
   /// once.
   void set(const Failure& failure) {
     const std::lock_guard lock(mutex_);
+    is_failing_ = true;
     for (const auto& handler : handlers_) handler();
     failure_ = failure;
     is_set_.store(true, std::memory_order_release);
   }
 
   [[nodiscard]] bool is_set() const noexcept { return is_set_.load(std::memory_order_acquire); }
+  /// Whether it is set, or about to be. Work that ends from now on may have been aborted.
+  [[nodiscard]] bool is_failing() const noexcept { return is_failing_; }
   /// Only once it is set.
   [[nodiscard]] const Failure& get() const noexcept { return failure_; }
 
@@ -92,6 +95,7 @@ class FailureLatch {
 
  private:
   Failure failure_;
+  std::atomic<bool> is_failing_ = false;
   std::atomic<bool> is_set_ = false;
   mutable std::atomic<bool> is_told_ = false;
 

@@ -45,21 +45,19 @@ class Chunks {
   }
 
   /// The chunk as a call on a staging buffer. It keeps the whole call's signature. Its counts are
-  /// valid until this thread asks for another chunk on the same device.
-  [[nodiscard]] Request request(std::size_t chunk, void* staged, Device where) const {
-    // A chunk on the host can itself be staged to a GPU, so each side has its own pair of counts.
-    thread_local std::array<std::vector<std::size_t>, 4> counts;
-    const std::size_t pair = where.kind == Device::Kind::cpu ? 0 : 2;
+  /// valid until this thread asks for another chunk.
+  [[nodiscard]] Request request(std::size_t chunk, void* staged) const {
+    thread_local std::array<std::vector<std::size_t>, 2> counts;
     const auto nothing = [](ConstBuffer /*part*/, std::size_t /*offset*/) {};
     const DataType type = whole_.in.type();
     Request part = whole_;
     part.purpose = Purpose::plain;
     part.list = {};
-    part.in = {staged, for_each_input(chunk, nothing), type, where};
+    part.in = {staged, for_each_input(chunk, nothing), type};
     part.out = {static_cast<std::byte*>(staged) + output_offset(), for_each_output(chunk, nothing),
-                type, where};
-    part.in_counts = cut(whole_.in_counts, chunk, counts[pair]);
-    part.out_counts = cut(whole_.out_counts, chunk, counts[pair + 1]);
+                type};
+    part.in_counts = cut(whole_.in_counts, chunk, counts[0]);
+    part.out_counts = cut(whole_.out_counts, chunk, counts[1]);
     part.block = cut(whole_.block, chunk);
     return part;
   }

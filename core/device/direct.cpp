@@ -2,10 +2,9 @@
 
 #include <cmath>
 #include <limits>
+#include <list>
 #include <optional>
 #include <vector>
-
-#include "device/gpu.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -39,18 +38,73 @@ std::optional<DeviceReduction> device_reduction(const Capabilities& backend, int
   return backend.reduces(type, result.op) ? std::optional(result) : std::nullopt;
 }
 
-const std::uint64_t* scaled_counts(Counts counts, std::size_t factor,
-                                   std::vector<std::uint64_t>& result) {
-  result.clear();
-  for (const std::size_t count : counts) result.push_back(count * factor);
-  return counts.empty() ? nullptr : result.data();
-}
+// Requests as the plugin table's calls. Reusing it allocates nothing.
+class CallList {
+ public:
+  void clear() {
+    calls.clear();
+    spare_counts_.splice(spare_counts_.begin(), counts_);
+  }
+
+  void add(const BackendInstance& instance, const Request& request) {
+    const Capabilities& backend = instance.capabilities();
+    const Operation operation = request.operation;
+    const DeviceReduction form =
+        request.traits().reduces ? *device_reduction(backend, instance.topology().size(), request)
+                                 : DeviceReduction{};
+    const std::size_t factor = size_of(request.in.type()) / size_of(form.type);
+    const auto view = [&](ConstBuffer buffer) {
+      return Buffer(const_cast<void*>(buffer.data()), buffer.count() * factor, form.type,
+                    buffer.device());
+    };
+    const auto append = [&](ConstBuffer in, ConstBuffer out, std::size_t block) {
+      cohort_call& call =
+          calls.emplace_back(make_call(operation, view(in), view(out), block * factor));
+      call.op = static_cast<int>(form.op);
+      call.scale = form.scale;
+      if (request.traits().is_collective) {
+        call.root = std::max(request.root, 0);
+      } else {
+        (operation == Operation::send ? call.destination : call.source) = request.peer();
+        call.block_count = backend.transfer_chunk_bytes();
+      }
+      call.input_counts = keep_scaled(request.in_counts, factor);
+      call.output_counts = keep_scaled(request.out_counts, factor);
+    };
+    if (request.purpose == Purpose::list) {
+      for (const Buffer& buffer : request.list) {
+        if (buffer.count() != 0) append(buffer, buffer, buffer.count());
+      }
+    } else if (request.block != 0 || request.out.count() != 0) {
+      append(operation == Operation::broadcast ? request.out : request.in, request.out,
+             request.block);
+    }
+  }
+
+  std::vector<cohort_call> calls;
+  std::vector<const cohort_call*> pointers;
+
+ private:
+  const std::uint64_t* keep_scaled(Counts counts, std::size_t factor) {
+    if (counts.empty()) return nullptr;
+    if (spare_counts_.empty()) spare_counts_.emplace_back();
+    counts_.splice(counts_.begin(), spare_counts_, spare_counts_.begin());
+    std::vector<std::uint64_t>& scaled = counts_.front();
+    scaled.clear();
+    for (const std::size_t count : counts) scaled.push_back(count * factor);
+    return scaled.data();
+  }
+
+  std::list<std::vector<std::uint64_t>> counts_;
+  std::list<std::vector<std::uint64_t>> spare_counts_;
+};
 
 }  // namespace
 
 bool can_submit_directly(const Capabilities& backend, int ranks, const Request& request) {
   const OperationTraits& traits = request.traits();
-  if (!backend.has(COHORT_TAKES_CUDA_MEMORY) || !backend.has(request.operation)) return false;
+  if (!backend.has(COHORT_TAKES_DEVICE_MEMORY) || !backend.has(request.operation)) return false;
+  if (!traits.is_collective && backend.support(request.operation) != Support::native) return false;
   if (traits.reduces && !device_reduction(backend, ranks, request)) return false;
   const std::uint64_t limit = backend.max_bytes;
   if (limit == Capabilities::no_limit) return true;
@@ -66,57 +120,35 @@ bool needs_root_copy(const Request& request) {
          request.in.data() != request.out.data();
 }
 
-void enqueue_root_copy(const Request& request, void* stream) {
-  Gpu(request.in.device().index)
-      .copy(request.out.data(), request.in.data(), request.in.size_bytes(), stream);
+void enqueue_root_copy(const DeviceRuntime& runtime, const Request& request, void* stream) {
+  runtime.copy_on_device(request.out.data(), request.in.data(), request.in.size_bytes(), stream);
 }
 
-void* submit_directly(const BackendInstance& instance, const Request& request, void* stream,
-                      std::int64_t timeout_ns) {
-  const Capabilities& backend = instance.capabilities();
-  const Operation operation = request.operation;
-  const DeviceReduction form = request.traits().reduces
-                                   ? *device_reduction(backend, instance.topology().size(), request)
-                                   : DeviceReduction{};
-  const std::size_t factor = size_of(request.in.type()) / size_of(form.type);
-  const auto view = [&](ConstBuffer buffer) {
-    return Buffer(const_cast<void*>(buffer.data()), buffer.count() * factor, form.type,
-                  buffer.device());
-  };
-  void* handle = nullptr;
-  const auto submit = [&](ConstBuffer in, ConstBuffer out, std::size_t block, bool is_last) {
-    thread_local std::vector<std::uint64_t> in_counts;
-    thread_local std::vector<std::uint64_t> out_counts;
-    cohort_call call = make_call(operation, view(in), view(out), block * factor);
-    call.op = static_cast<int>(form.op);
-    call.scale = form.scale;
-    if (request.traits().is_collective) {
-      call.root = std::max(request.root, 0);
-    } else {
-      (operation == Operation::send ? call.destination : call.source) = request.peer();
-      call.block_count = backend.transfer_chunk_bytes();
-    }
-    call.input_counts = scaled_counts(request.in_counts, factor, in_counts);
-    call.output_counts = scaled_counts(request.out_counts, factor, out_counts);
+void* submit_directly(const BackendInstance& instance, std::span<const Request* const> requests,
+                      void* stream, std::int64_t timeout_ns, bool wants_handle) {
+  thread_local CallList list;
+  list.clear();
+  for (const Request* request : requests) list.add(instance, *request);
+  list.pointers.clear();
+  for (cohort_call& call : list.calls) {
     call.stream = stream;
     call.timeout_ns = timeout_ns;
-    // The handle of a list's last buffer covers the earlier ones, which are on the same stream.
-    if (is_last && backend.has(COHORT_STREAM_ORDERED)) {
-      handle = instance.enqueue(call);
+    list.pointers.push_back(&call);
+  }
+  // The handle of the last submission covers the earlier ones, which are on the same stream.
+  const std::size_t step = instance.capabilities().takes_batches() ? COHORT_BATCH_LIMIT : 1;
+  void* handle = nullptr;
+  for (std::span<const cohort_call* const> left = list.pointers; !left.empty();) {
+    const auto part = left.first(std::min(step, left.size()));
+    left = left.subspan(part.size());
+    const bool takes_handle = wants_handle && left.empty();
+    if (part.size() > 1) {
+      instance.submit_batch(part, takes_handle ? &handle : nullptr);
+    } else if (takes_handle) {
+      handle = instance.enqueue(*part.front());
     } else {
-      instance.submit(call);
+      instance.submit(*part.front());
     }
-  };
-
-  if (request.purpose == Purpose::list) {
-    std::size_t left = request.block;
-    for (const Buffer& buffer : request.list) {
-      left -= buffer.count();
-      if (buffer.count() != 0) submit(buffer, buffer, buffer.count(), left == 0);
-    }
-  } else if (request.block != 0 || request.out.count() != 0) {
-    submit(operation == Operation::broadcast ? request.out : request.in, request.out, request.block,
-           true);
   }
   return handle;
 }

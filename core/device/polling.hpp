@@ -1,4 +1,5 @@
-// Waits for a GPU by polling, since CUDA's own waits could not be ended when the job fails.
+// Waits for a device by polling, since its runtime's own waits could not be ended when the job
+// fails.
 #pragma once
 
 #include <thread>

@@ -20,9 +20,9 @@ StagingPool& staging_pool() {
 
 bool is_idle(const StagingBuffers& buffers) {
   if (!buffers.was_interrupted) return true;
-  buffers.gpu.record(buffers.event(0), buffers.stream.get());
+  buffers.runtime.record(buffers.event(0), buffers.stream.get());
   const Deadline give_up = deadline_in(std::chrono::milliseconds(10));
-  while (!buffers.gpu.has_passed(buffers.event(0))) {
+  while (!buffers.runtime.has_passed(buffers.event(0))) {
     if (Clock::now() > give_up) return false;
   }
   return true;
@@ -30,16 +30,16 @@ bool is_idle(const StagingBuffers& buffers) {
 
 }  // namespace
 
-StagingLease::StagingLease(const Gpu& gpu) {
+StagingLease::StagingLease(const DeviceRuntime& runtime) {
   {
     auto& [mutex, spare] = staging_pool();
     const std::lock_guard lock(mutex);
     const auto found = std::ranges::find_if(spare, [&](const StagingBuffers& buffers) {
-      return buffers.gpu.device() == gpu.device() && is_idle(buffers);
+      return buffers.runtime == runtime && is_idle(buffers);
     });
     if (found != spare.end()) held_.splice(held_.end(), spare, found);
   }
-  if (held_.empty()) held_.emplace_back(gpu);
+  if (held_.empty()) held_.emplace_back(runtime);
 }
 
 StagingLease::~StagingLease() {

@@ -1,12 +1,12 @@
-// The pinned memory through which data is copied between the host and a GPU. It is pooled, and kept
-// until the process ends, because freeing it would wait for the whole GPU.
+// The pinned memory through which data is copied between the host and a device. It is pooled, and
+// kept until the process ends, because freeing it would wait for the whole device.
 #pragma once
 
 #include <array>
 #include <exception>
 #include <list>
 
-#include "device/gpu.hpp"
+#include "device/device_runtime.hpp"
 #include "plugin/capabilities.hpp"
 
 namespace cohort::detail {
@@ -14,29 +14,31 @@ namespace cohort::detail {
 /// Two slots, so that one chunk is copied while the backend works on the other, and the stream that
 /// does the copying.
 struct StagingBuffers {
-  explicit StagingBuffers(const Gpu& on) : gpu(on) {}
+  explicit StagingBuffers(const DeviceRuntime& on) : runtime(on) {}
 
-  [[nodiscard]] static std::byte* slot(const Gpu::Owned& memory, std::size_t chunk) {
+  [[nodiscard]] static std::byte* slot(const DeviceRuntime::Owned& memory, std::size_t chunk) {
     return static_cast<std::byte*>(memory.get()) + (chunk % 2 * staging_chunk_bytes);
   }
-  [[nodiscard]] const Gpu::Owned& event(std::size_t chunk) const { return events[chunk % 2]; }
-
-  void add_device_memory() {
-    if (on_device == nullptr) on_device = gpu.new_memory(2 * staging_chunk_bytes);
+  [[nodiscard]] const DeviceRuntime::Owned& event(std::size_t chunk) const {
+    return events[chunk % 2];
   }
 
-  Gpu gpu;
-  Gpu::Owned stream = gpu.new_stream();
-  std::array<Gpu::Owned, 2> events{gpu.new_event(), gpu.new_event()};
-  Gpu::Owned pinned = gpu.new_pinned_memory(2 * staging_chunk_bytes);
-  Gpu::Owned on_device;
+  void add_device_memory() {
+    if (on_device == nullptr) on_device = runtime.new_memory(2 * staging_chunk_bytes);
+  }
+
+  DeviceRuntime runtime;
+  DeviceRuntime::Owned stream = runtime.new_stream();
+  std::array<DeviceRuntime::Owned, 2> events{runtime.new_event(), runtime.new_event()};
+  DeviceRuntime::Owned pinned = runtime.new_pinned_memory(2 * staging_chunk_bytes);
+  DeviceRuntime::Owned on_device;
   bool was_interrupted = false;  ///< A failed call may have left work on the stream.
 };
 
 /// Borrows buffers from the pool, or makes new ones.
 class StagingLease {
  public:
-  explicit StagingLease(const Gpu& gpu);
+  explicit StagingLease(const DeviceRuntime& runtime);
   StagingLease(const StagingLease&) = delete;
   StagingLease& operator=(const StagingLease&) = delete;
   ~StagingLease();

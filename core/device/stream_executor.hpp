@@ -1,7 +1,7 @@
-// Carries out all calls on a stream-ordered backend, such as NCCL. A call on GPU memory that the
-// backend can run as it is goes onto a stream, and the host does not wait for it. The others go to
-// the staged or the host executor. Signatures are compared through the control plane's store,
-// because a comparison through the backend would make the host wait for the GPU.
+// Carries out all calls on a stream-ordered backend, such as NCCL. A call on device memory that the
+// backend can run as it is goes onto a stream, and the host waits neither for it nor for its
+// comparison with the other ranks' calls. The others go to the staged or the host executor, which
+// run on the host backend beside this one.
 #pragma once
 
 #include <map>
@@ -14,39 +14,55 @@ namespace cohort::detail {
 
 class StreamExecutor final : public Executor {
  public:
-  StreamExecutor(const BackendInstance& instance, Watchdog& watchdog, HostExecutor& host,
-                 StagedExecutor& staged)
-      : instance_(instance),
-        capabilities_(instance.capabilities()),
-        ranks_(instance.topology().size()),
-        host_(host),
-        staged_(staged),
-        backlog_(instance, watchdog) {}
+  /// `host` runs on the companion's instance, and `staged` on `host`.
+  StreamExecutor(const BackendInstance& instance, HostCompanion& companion, Watchdog& watchdog,
+                 LaunchOrder& order, HostExecutor& host, StagedExecutor& staged);
 
   DeviceWork::Ptr accept(Request& request, bool is_blocking) override;
-  [[nodiscard]] bool only_enqueues(const Request& request) const override;
+  [[nodiscard]] bool is_in_launch_order(const Request& request) const override;
   void run(const Request& request, const Execution& execution) override;
   DeviceWork::Ptr copy_locally(Request& send, Request& recv) override;
 
-  /// For when no more calls will come. Waits for those on the GPU, or for the job's failure.
+  /// Whether the request can be part of a batch of the backend's.
+  [[nodiscard]] bool can_batch(const Request& request) const {
+    return capabilities_.takes_batches() && is_direct(request);
+  }
+  /// `accept` for the calls of a batch other than its first.
+  void accept_in_batch(Request& request) const;
+  /// Enqueues one call or a batch. Each call is in progress on the queue of the same index.
+  void enqueue(std::span<const Request* const> calls, std::span<Recorder* const> queues,
+               const Execution& execution);
+
+  /// For when no more calls will come. Waits for those on the device, or for the job's failure.
   void close() noexcept;
 
  private:
   Executor& fallback_for(const Request& request);
-  void enqueue(const Request& request, const Execution& execution);
-  void compare_envelopes(const Request& request) const;
+  [[nodiscard]] bool is_direct(const Request& request) const;
+  [[nodiscard]] bool may_capture(const Request& request) const;
+  void capture(std::span<const Request* const> calls, const Recorder& queue, StreamWork& work,
+               std::int64_t timeout_ns);
+  void transfer_through_device(const Request& request, const Execution& execution,
+                               const TransferEnd& other);
   void* side_stream(const Recorder* queue);
 
   const BackendInstance& instance_;
+  HostCompanion& companion_;
   // Copies, because another thread may close the instance during `accept`.
   Capabilities capabilities_;
-  int ranks_;
+  Topology topology_;
+  DeviceRuntime runtime_;
   HostExecutor& host_;
   StagedExecutor& staged_;
   Backlog backlog_;
 
+  LaunchOrder& order_;
+  LaunchOrder::Member member_{topology_};
+  std::vector<Position> positions_;  ///< Guarded by the mutex of `order_`.
+
   std::mutex mutex_;
-  std::map<const Recorder*, Gpu::Owned> side_streams_;  ///< For each queue's async calls.
+  /// The streams of async calls: one for each queue outside the launch order, and one under null.
+  std::map<const Recorder*, DeviceRuntime::Owned> side_streams_;
 };
 
 }  // namespace cohort::detail

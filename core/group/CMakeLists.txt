@@ -1,3 +1,3 @@
 target_sources(cohort_core PRIVATE
-  access.cpp call_queue.cpp compound_calls.cpp group.cpp job.cpp pending_call.cpp)
+  access.cpp batches.cpp call_queue.cpp compound_calls.cpp group.cpp job.cpp pending_call.cpp)
 target_sources(cohort_internal PRIVATE budget.cpp)

@@ -14,6 +14,10 @@ struct Access {
   }
   /// A null call gives a `Work` with nothing to wait for.
   static Work handle(PendingCall::Ptr call) noexcept { return Work(call.release()); }
+  /// Empties a `Work`. Dropping the result waits only for the host's part of the call.
+  static PendingCall::Ptr take(Work& work) noexcept {
+    return PendingCall::Ptr(std::exchange(work.call_, nullptr));
+  }
 };
 
 }  // namespace cohort::detail

@@ -1,11 +1,17 @@
 #include "group/compound_calls.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
+#include <array>
+#include <cstring>
 #include <numeric>
 
 #include "call/description.hpp"
+#include "device/polling.hpp"
+#include "device/staging_buffers.hpp"
 #include "group/budget.hpp"
+#include "os/text.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -17,6 +23,21 @@ Request all_gather_of(const T& own, std::vector<T>& all, const CallOptions& opti
           .in = {&own, sizeof own, DataType::byte},
           .out = {all.data(), all.size() * sizeof own, DataType::byte},
           .purpose = Purpose::allocate};
+}
+
+// One chunk of zeros crosses to the device, which then doubles it.
+void zero_on_device(const DeviceRuntime& runtime, std::byte* data, std::size_t bytes,
+                    const FailureLatch& failure) {
+  if (bytes == 0) return;
+  StagingLease staging(runtime);
+  void* stream = staging->stream.get();
+  std::size_t done = std::min(bytes, staging_chunk_bytes);
+  std::memset(staging->pinned.get(), 0, done);
+  runtime.copy_to_device(data, staging->pinned.get(), done, stream);
+  for (; done < bytes; done *= 2)
+    runtime.copy_on_device(data + done, data, std::min(done, bytes - done), stream);
+  runtime.record(staging->event(0), stream);
+  poll_until(failure, [&] { return runtime.has_passed(staging->event(0)); });
 }
 
 }  // namespace
@@ -42,7 +63,7 @@ std::shared_ptr<void> allocate(Group& group, std::size_t bytes, const CallOption
       group.run_follow_up(all_gather_of(own_bounds, bounds, options));
       shortage = find_shortage(demands, bounds, topology.nodes, topology.members);
     }
-    if (shortage.empty()) memory = group.instance().allocate(bytes);
+    if (shortage.empty()) memory = group.host_instance().allocate(bytes);
   };
   group.call(all_gather_of(own, demands, options), &obtain);
   if (!shortage.empty()) throw refusal(all_gather_of(own, demands, options), shortage);
@@ -50,6 +71,41 @@ std::shared_ptr<void> allocate(Group& group, std::size_t bytes, const CallOption
   return {memory.get(), [memory, bytes, process](void* /*data*/) {
             if (holder == process) held -= bytes;
           }};
+}
+
+std::shared_ptr<void> allocate_device(Group& group, std::size_t bytes, const CallOptions& options) {
+  using Problem = std::array<char, 256>;
+  const DeviceRuntime runtime = group.job().select_device();
+  const Request request{.operation = Operation::barrier,
+                        .options = options,
+                        .purpose = Purpose::allocate,
+                        .value_type = "device memory"};
+  std::vector<Problem> problems(group.topology().size());
+  std::shared_ptr<void> memory;
+  const Group::FollowUp obtain = [&] {
+    Problem own{};
+    try {
+      auto from_backend = group.instance().allocate_device(bytes);
+      if (from_backend) {
+        memory = std::move(*from_backend);
+      } else if (bytes != 0) {
+        memory = runtime.new_memory(bytes);
+      }
+      zero_on_device(runtime, static_cast<std::byte*>(memory.get()), bytes, group.job().failure);
+    } catch (const std::runtime_error&) {
+      fmt::format("{} bytes: {}", bytes, text_of(std::current_exception()))
+          .copy(own.data(), own.size() - 1);
+    }
+    group.job().failure.check();
+    group.run_follow_up(all_gather_of(own, problems, options));
+  };
+  group.call(Request(request), &obtain);
+  for (std::size_t rank = 0; rank < problems.size(); ++rank) {
+    if (problems[rank][0] == '\0') continue;
+    throw refusal(request, fmt::format("the device of rank {} cannot provide {}",
+                                       group.topology().members[rank], problems[rank].data()));
+  }
+  return memory;
 }
 
 std::vector<std::string> all_gather_bytes(Group& group, const std::string& bytes,

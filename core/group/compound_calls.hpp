@@ -14,6 +14,9 @@ namespace cohort::detail {
 /// same `Error`, and the group stays usable.
 std::shared_ptr<void> allocate(Group& group, std::size_t bytes, const CallOptions& options);
 
+/// The same for Communicator::allocate_device. It selects this rank's device.
+std::shared_ptr<void> allocate_device(Group& group, std::size_t bytes, const CallOptions& options);
+
 /// Returns every rank's bytes, in rank order. `type` is a `Request::value_type`.
 std::vector<std::string> all_gather_bytes(Group& group, const std::string& bytes,
                                           std::string_view type, Purpose purpose,

@@ -6,6 +6,7 @@
 
 #include "call/description.hpp"
 #include "call/validation.hpp"
+#include "group/recorded_call.hpp"
 #include "os/text.hpp"
 #include "os/threads.hpp"
 
@@ -18,51 +19,29 @@ CallWait identity_of(const Topology& topology, CallKind kind, int peer) {
           peer < 0 ? -1 : topology.members[peer]};
 }
 
-// While it lives, the flight recorder shows a call as in progress. A trace gets the call at its
-// end, also if it fails.
-class RecordedCall {
- public:
-  RecordedCall(Request& request, Seconds timeout, Recorder& recorder, Tracer* tracer)
-      : request_(request), recorder_(recorder), tracer_(tracer) {
-    if (tracer != nullptr) start_ = Clock::now();
-    recorder.enter(request.signature, request.options, timeout);
-  }
-  RecordedCall(const RecordedCall&) = delete;
-  RecordedCall& operator=(const RecordedCall&) = delete;
-  ~RecordedCall() {
-    recorder_.finish();
-    if (tracer_ != nullptr) [[unlikely]]
-      tracer_->record_call(request_, recorder_.identity().group, recorder_.entered(), start_);
-  }
-
- private:
-  const Request& request_;
-  Recorder& recorder_;
-  Tracer* tracer_;
-  Clock::time_point start_;
-};
-
 }  // namespace
 
-Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance)
+Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance,
+             const Group* parent)
     : job_(std::move(job)),
       instance_(std::move(instance)),
-      staging_transport_(StagingTransport::make_if_needed(*instance_)),
+      companion_(instance_->capabilities().has(COHORT_STREAM_ORDERED)
+                     ? std::make_shared<HostCompanion>(
+                           *instance_, parent != nullptr ? parent->companion_.get() : nullptr)
+                     : nullptr),
       topology_(instance_->topology()),
-      capabilities_(host_transport().capabilities()),
+      capabilities_(instance_->capabilities()),
+      pack_limits_(host_instance().capabilities().pack_limits()),
       funnel_(instance_->funnel()),
-      host_executor_(host_transport(), job_->settings.checks),
+      host_executor_(host_instance(), job_->settings.checks),
       staged_executor_(*instance_, host_executor_),
       collectives_(identity_of(topology_, CallKind::collective, -1), name_, job_->watchdog,
                    funnel(), async_performer()) {
-  if (staging_transport_ == nullptr) return;
-  stream_executor_.emplace(*instance_, job_->watchdog, host_executor_, staged_executor_);
-  if (topology_.is_world()) job_->device = Device::cuda(capabilities_.device);
-}
-
-const Transport& Group::host_transport() const {
-  return staging_transport_ != nullptr ? static_cast<const Transport&>(*staging_transport_)
-                                       : *instance_;
+  if (companion_ == nullptr) return;
+  stream_executor_.emplace(*instance_, *companion_, job_->watchdog, job_->launch_order,
+                           host_executor_, staged_executor_);
+  if (topology_.is_world())
+    job_->device = DeviceRuntime::device_at(job_->accelerator(), capabilities_.device);
 }
 
 // The way of a call.
@@ -88,12 +67,16 @@ PendingCall::Ptr Group::call_async(Request& request) {
   admit(request);
   Executor& executor = executor_for(request);
   DeviceWork::Ptr device_work = executor.accept(request, false);
-  CallQueue& queue = queue_for(request);
-  if (!request.traits().is_collective || !executor.only_enqueues(request)) {
+  return start(executor, request, queue_for(request), std::move(device_work));
+}
+
+PendingCall::Ptr Group::start(Executor& executor, Request& request, CallQueue& queue,
+                              DeviceWork::Ptr device_work) {
+  if (!executor.is_in_launch_order(request)) {
     return queue.push(request, std::move(device_work), shared_from_this());
   }
-  // Collectives must reach a GPU in the same order on all ranks, also those of different groups.
-  // The queues' background threads would race, so this one is enqueued here.
+  // Calls must reach a device in the same order on all ranks, also those of different groups. The
+  // queues' background threads would race, so this one is enqueued here.
   const CallQueue::Turn turn(queue);
   queue.recorder.set_caller(this_thread_id());
   perform(executor, request, queue.recorder, device_work.get(), nullptr);
@@ -107,8 +90,8 @@ CallQueue::Perform Group::async_performer() {
   };
 }
 
-// Every call except a send_recv with this rank itself passes through here, on the thread that has
-// its queue's turn.
+// Every call passes through here, on the thread that has its queue's turn, except a send_recv with
+// this rank itself and a batch that the backend takes whole.
 void Group::perform(Executor& executor, Request& request, Recorder& recorder,
                     DeviceWork* device_work, const FollowUp* follow_up) {
   job_->failure.check();
@@ -118,6 +101,15 @@ void Group::perform(Executor& executor, Request& request, Recorder& recorder,
     executor.run(request,
                  {to_nanoseconds(timeout).count(), job_->settings.checks, &recorder, device_work});
     if (follow_up != nullptr) (*follow_up)();
+  } catch (const std::exception&) {
+    fail_job(request, recorder);
+  }
+}
+
+// Runs while the exception of a call is being handled.
+void Group::fail_job(const Request& request, Recorder& recorder) {
+  try {
+    throw;
   } catch (const SignatureMismatch&) {
     recorder.keep_mismatch(describe_call(recorder.entered(), request.signature,
                                          request.options.file, request.options.line,
@@ -125,6 +117,8 @@ void Group::perform(Executor& executor, Request& request, Recorder& recorder,
     job_->watchdog.fail_call(recorder, Inquiry::Reason::mismatch, "");
   } catch (const MismatchError& error) {
     job_->watchdog.fail({Failure::Kind::mismatch, error.rank(), text_of(std::current_exception())});
+  } catch (const TimeoutError& error) {
+    job_->watchdog.fail({Failure::Kind::timeout, error.rank(), text_of(std::current_exception())});
   } catch (const std::exception&) {
     // A call also ends here when another rank's failure has aborted the backend. `fail_call` then
     // throws that first cause.
@@ -161,7 +155,7 @@ CallQueue& Group::transfer_queue_for(const Request& request) {
   if (is_closed()) throw_scope_ended();
   const std::pair key(peer, request.operation);
   if (const auto found = transfers_.find(key); found != transfers_.end()) return found->second;
-  if (capabilities_.support(request.operation) == Support::unsupported) {
+  if (companion_ == nullptr && capabilities_.support(request.operation) == Support::unsupported) {
     throw refusal(request,
                   fmt::format("the backend {} has no send and recv", quote(job_->backend.name)));
   }
@@ -174,36 +168,6 @@ CallQueue& Group::transfer_queue_for(const Request& request) {
 
 // Calls of several parts.
 
-void Group::send_recv(const Request& send, const Request& recv) {
-  require_thread_that_may_wait(send);
-  const PendingCall::Ptr both = send_recv_async(send, recv);
-  if (both == nullptr) return;
-  if (stream_executor_) return both->order_stream(send.options.stream);
-  both->wait();
-}
-
-PendingCall::Ptr Group::send_recv_async(Request send, Request recv) {
-  validate(send, topology_.rank, topology_.size());
-  validate(recv, topology_.rank, topology_.size());
-  validate_pair(send, recv, topology_.rank);
-  job_->check();
-  Executor& executor = executor_for(send);
-  if (send.peer() == topology_.rank) {
-    DeviceWork::Ptr copying = executor.copy_locally(send, recv);
-    return copying != nullptr ? collectives_.wrap(std::move(copying), shared_from_this()) : nullptr;
-  }
-  // Whatever can be refused is refused before either half starts.
-  DeviceWork::Ptr send_work = executor.accept(send, false);
-  DeviceWork::Ptr recv_work = executor.accept(recv, false);
-  CallQueue& sends = transfer_queue_for(send);
-  CallQueue& receives = transfer_queue_for(recv);
-  receives.start_background_thread();
-  PendingCall::Ptr sent = sends.push(send, std::move(send_work), shared_from_this());
-  PendingCall::Ptr received = receives.push(recv, std::move(recv_work), shared_from_this());
-  received->include(std::move(sent));
-  return received;
-}
-
 void Group::run_follow_up(Request&& request) {
   validate(request, topology_.rank, topology_.size());
   host_executor_.run(request, {.timeout_ns = to_nanoseconds(recorder().timeout()).count()});
@@ -214,7 +178,7 @@ std::shared_ptr<Group> Group::make_subgroup(const Request& request,
   std::shared_ptr<Group> group;
   const FollowUp create = [&] {
     std::vector<int> ranks = choose();
-    if (std::ranges::count(ranks, topology_.rank) == 0) return;
+    if (std::ranges::count(ranks, topology_.rank) == 0) return instance_->skip_group();
     // The call's number and the first member tell this group from the parent's other subgroups.
     Topology topology =
         topology_.select(fmt::format("{}.{}-{}", topology_.id, recorder().entered(), ranks[0]),
@@ -223,7 +187,7 @@ std::shared_ptr<Group> Group::make_subgroup(const Request& request,
         std::make_unique<BackendInstance>(job_->plugin_services(), instance_->backend(),
                                           std::move(topology), instance_.get(), std::move(ranks));
     instance->agree_on_capabilities();
-    group = std::make_shared<Group>(job_, std::move(instance));
+    group = std::make_shared<Group>(job_, std::move(instance), this);
     job_->add_subgroup(group);
   };
   call(Request(request), &create);
@@ -238,12 +202,17 @@ void Group::close() noexcept {
   const FailureLatch::CaughtInternally caught;
   Close close = finish_calls();
   if (!topology_.is_world()) {
-    return job_->departure.close_group(std::move(close), std::move(instance_),
-                                       capabilities_.has(COHORT_CLOSES_TOGETHER));
+    const bool closes_together = capabilities_.has(COHORT_CLOSES_TOGETHER) ||
+                                 (companion_ != nullptr && companion_->closes_together());
+    using Instances = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
+    return job_->departure.close_group(
+        std::move(close), std::make_shared<Instances>(std::move(instance_), std::move(companion_)),
+        closes_together);
   }
   for (const std::shared_ptr<Group>& group : job_->subgroups()) group->close();
   job_->leave(std::move(close));
   instance_.reset();
+  companion_.reset();
   job_->disconnect();
 }
 

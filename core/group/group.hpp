@@ -10,7 +10,6 @@
 #include <optional>
 #include <vector>
 
-#include "device/staging_transport.hpp"
 #include "device/stream_executor.hpp"
 #include "group/call_queue.hpp"
 #include "group/job.hpp"
@@ -23,8 +22,17 @@ class Group : public std::enable_shared_from_this<Group> {
   /// one call, and no other thread's call can come between the steps.
   using FollowUp = std::function<void()>;
 
-  /// The instance must have agreed on its capabilities.
-  Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance);
+  /// One call of a batch. The caller provides only the request.
+  struct BatchMember {
+    Request request;
+    CallQueue* queue = nullptr;
+    DeviceWork::Ptr device_work{};
+    bool is_in_launch = false;  ///< It is part of the one batch that the backend gets.
+  };
+
+  /// Collective. The instance must have agreed on its capabilities. A subgroup gives its parent.
+  Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance,
+        const Group* parent = nullptr);
   ~Group() { close(); }
 
   /// Runs a collective, a send or a recv.
@@ -32,7 +40,10 @@ class Group : public std::enable_shared_from_this<Group> {
   PendingCall::Ptr call_async(Request& request);
   void send_recv(const Request& send, const Request& recv);
   /// The result is null if the call has had its effect already.
-  PendingCall::Ptr send_recv_async(Request send, Request recv);
+  PendingCall::Ptr send_recv_async(const Request& send, const Request& recv);
+  /// The same two for calls that have the same options, and must advance together.
+  void batch(std::span<BatchMember> members);
+  PendingCall::Ptr batch_async(std::span<BatchMember> members);
 
   /// For a `FollowUp`: runs one more collective on host memory, without comparing signatures.
   void run_follow_up(Request&& request);
@@ -58,10 +69,15 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] bool is_idle() const noexcept { return collectives_.is_empty(); }
   [[nodiscard]] bool is_closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
   [[nodiscard]] const Topology& topology() const { return topology_; }
-  /// What the backend does itself for host buffers.
+  /// What the backend does itself.
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
-  /// Only until the group is closed.
+  /// For host buffers.
+  [[nodiscard]] PackLimits pack_limits() const { return pack_limits_; }
+  /// These two only until the group is closed. The second carries host buffers.
   [[nodiscard]] const BackendInstance& instance() const { return *instance_; }
+  [[nodiscard]] const BackendInstance& host_instance() const {
+    return companion_ != nullptr ? companion_->instance() : *instance_;
+  }
   [[nodiscard]] Job& job() const { return *job_; }
   /// Null unless the backend needs the application's threads. It lives as long as this group.
   [[nodiscard]] Funnel* funnel() const { return funnel_.get(); }
@@ -78,21 +94,30 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] CallQueue::Perform async_performer();
   void perform(Executor& executor, Request& request, Recorder& recorder, DeviceWork* device_work,
                const FollowUp* follow_up);
-  [[nodiscard]] const Transport& host_transport() const;
+  [[noreturn]] void fail_job(const Request& request, Recorder& recorder);
+  PendingCall::Ptr start(Executor& executor, Request& request, CallQueue& queue,
+                         DeviceWork::Ptr device_work);
   Close finish_calls() noexcept;
+
+  // These are in batches.cpp.
+  PendingCall::Ptr start_send_recv(const Request& send, const Request& recv, bool is_blocking);
+  PendingCall::Ptr start_batch(std::span<BatchMember> members, bool is_blocking);
+  PendingCall::Ptr start_together(std::span<BatchMember> members, bool is_blocking);
+  PendingCall::Ptr launch(std::span<BatchMember> members);
+  void finish_blocking(PendingCall::Ptr call, void* stream) const;
 
   std::shared_ptr<Job> job_;
   std::shared_ptr<BackendInstance> instance_;
-  /// Only on a stream-ordered backend: it carries calls on host memory through the GPU.
-  std::unique_ptr<StagingTransport> staging_transport_;
+  std::shared_ptr<HostCompanion> companion_;  ///< Only beside a stream-ordered backend.
   // Copies, which outlive the instance.
   Topology topology_;
   Capabilities capabilities_;
+  PackLimits pack_limits_;
   std::shared_ptr<Funnel> funnel_;
   GroupName name_;
 
   HostExecutor host_executor_;
-  StagedExecutor staged_executor_;  ///< It carries calls on GPU memory through the host.
+  StagedExecutor staged_executor_;  ///< It carries calls on device memory through the host.
   std::optional<StreamExecutor> stream_executor_;  ///< Only on a stream-ordered backend.
 
   CallQueue collectives_;

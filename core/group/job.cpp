@@ -4,6 +4,16 @@
 
 namespace cohort::detail {
 
+DeviceRuntime Job::select_device() {
+  // A stream-ordered backend has chosen already, perhaps in a way of its own.
+  const Device known = device;
+  const DeviceRuntime runtime = DeviceRuntime::select(
+      accelerator(), placement.local_rank,
+      known != Device{} ? known.index : settings.device_of(placement.local_rank));
+  device = runtime.device();
+  return runtime;
+}
+
 void Job::add_subgroup(const std::shared_ptr<Group>& group) {
   const std::lock_guard lock(mutex_);
   std::erase_if(subgroups_, [](const auto& other) { return other.expired(); });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "control/server.hpp"
+#include "device/launch_order.hpp"
 #include "health/departure.hpp"
 #include "health/watchdog.hpp"
 #include "plugin/instance.hpp"
@@ -43,6 +44,12 @@ class Job {
 
   /// What `device()` reports.
   std::atomic<Device> device{};
+  LaunchOrder launch_order;
+
+  /// The backend's own kind of device, or null for CUDA.
+  [[nodiscard]] const cohort_accelerator* accelerator() const { return backend.facts.accelerator; }
+  /// Makes this rank's device current, and has `device` report it.
+  DeviceRuntime select_device();
 
   /// Throws if no call may be made, because the job has failed or there is no real one.
   void check() const {

@@ -53,7 +53,7 @@ class PendingCall {
   void wait_without_throwing() noexcept;
 
   /// Has `hook` called once, with the error or null, when the host part has ended. The result is
-  /// then complete or, on a GPU, can be ordered with a stream without blocking. The hook runs on
+  /// then complete or, on a device, can be ordered with a stream without blocking. The hook runs on
   /// the thread that ends the call, before any waiter returns, or here if the call has ended. It
   /// must not throw or wait for a call.
   void on_finish(Hook hook);

@@ -47,8 +47,8 @@ class Recorder {
   explicit Recorder(CallWait identity, const GroupName* name = nullptr)
       : identity_(std::move(identity)), name_(name) {}
 
-  /// A second recorder for a queue whose calls return before a GPU has run them. It shows the
-  /// oldest call that is still on the GPU, so that the watchdog enforces that call's timeout.
+  /// A second recorder for a queue whose calls return before a device has run them. It shows the
+  /// oldest call that is still on the device, so that the watchdog enforces that call's timeout.
   explicit Recorder(const Recorder* queue)
       : identity_(queue->identity_), name_(queue->name_), primary_(queue) {}
 
@@ -111,6 +111,11 @@ class Recorder {
   /// The number of calls begun. Calls are numbered from 1.
   [[nodiscard]] std::uint64_t entered() const noexcept {
     return entered_.load(std::memory_order_acquire);
+  }
+  /// The number of a recent call, of which its signature holds only the lower bits.
+  [[nodiscard]] std::uint64_t number_of(const cohort_signature& signature) const noexcept {
+    const std::uint64_t last = entered();
+    return last - static_cast<std::uint32_t>(last - signature.sequence);
   }
   /// The number of the call in progress, or 0.
   [[nodiscard]] std::uint64_t in_progress() const noexcept {

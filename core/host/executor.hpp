@@ -45,8 +45,9 @@ class Executor {
   /// for buffers or a stream that cannot be used. Returns null if the call needs no `DeviceWork`.
   virtual DeviceWork::Ptr accept(Request& /*request*/, bool /*is_blocking*/) { return nullptr; }
 
-  /// Whether `run` only puts the call on a stream, and returns without waiting for other ranks.
-  [[nodiscard]] virtual bool only_enqueues(const Request& /*request*/) const { return false; }
+  /// Whether `run` only puts the call on a device, where calls must arrive in the order in which
+  /// the application has made them. It must then run on the caller's thread.
+  [[nodiscard]] virtual bool is_in_launch_order(const Request& /*request*/) const { return false; }
 
   /// Carries out an accepted request, on whichever thread has its queue's turn. Collectives come
   /// one at a time. Transfers of different queues may run beside each other and beside a

@@ -1,5 +1,5 @@
 target_sources(cohort_core PRIVATE
-  capabilities.cpp instance.cpp loader.cpp serial_model.cpp)
+  capabilities.cpp instance.cpp loader.cpp serial_model.cpp store_model.cpp)
 
 target_sources(cohort_internal PRIVATE funnel.cpp)
 

@@ -30,7 +30,7 @@ void Capabilities::normalise(bool only_mandatory) {
   reduce_piece_bytes = std::min(std::max<std::uint64_t>(reduce_piece_bytes, 8), max_bytes);
   eager_bytes = std::min({eager_bytes, eager_limit, max_bytes / 2});
   // A plugin sets `eager_bytes` to what is worth sending along to save one more call.
-  if (eager_bytes >= (64U << 10U) || has(COHORT_STREAM_ORDERED)) flags |= slow_calls;
+  if (eager_bytes >= (64U << 10U)) flags |= slow_calls;
 }
 
 void Capabilities::intersect(const Capabilities& other) {

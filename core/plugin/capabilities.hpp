@@ -10,7 +10,7 @@
 
 namespace cohort::detail {
 
-/// The most bytes that are staged to or from a GPU at once.
+/// The most bytes that are staged to or from a device at once.
 inline constexpr std::size_t staging_chunk_bytes = 4 << 20;
 
 struct Capabilities : cohort_capabilities {
@@ -19,6 +19,9 @@ struct Capabilities : cohort_capabilities {
 
   /// A bit of `flags` that only core sets: a call costs as much as moving 64 KiB or more.
   static constexpr std::uint32_t slow_calls = 1U << 29U;
+
+  /// Another such bit: the backend is stream-ordered, and has `submit_batch`.
+  static constexpr std::uint32_t batches = 1U << 28U;
 
   /// What every backend must be able to do.
   static Capabilities mandatory();
@@ -37,6 +40,7 @@ struct Capabilities : cohort_capabilities {
   [[nodiscard]] bool has(Operation operation) const {
     return has(static_cast<cohort_operation>(operation));
   }
+  [[nodiscard]] bool takes_batches() const { return (flags & batches) != 0; }
   [[nodiscard]] bool reduces(DataType type, Op op) const {
     return (reductions[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) != 0;
   }
@@ -49,7 +53,7 @@ struct Capabilities : cohort_capabilities {
     return (flags & slow_calls) != 0 ? PackLimits::for_slow_calls() : PackLimits{};
   }
 
-  /// Sends and receives go in chunks of this size, so that an end that is staged through a GPU
+  /// Sends and receives go in chunks of this size, so that an end that is staged through a device
   /// matches one that is not.
   [[nodiscard]] std::size_t transfer_chunk_bytes() const {
     return std::bit_floor(std::min<std::size_t>(staging_chunk_bytes, max_bytes));

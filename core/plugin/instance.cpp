@@ -11,6 +11,8 @@
 #include "cohort/dist_model.hpp"
 #include "control/store_client.hpp"
 #include "kernels/kernels.hpp"
+#include "os/alarm.hpp"
+#include "os/forced_exit.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "os/threads.hpp"
@@ -58,7 +60,24 @@ BackendInstance::~BackendInstance() {
                                              quote(backend_.name), rank, error.text),
                                  rank);
   }
+  std::optional<Alarm> alarm;
+  try {
+    if (is_stream_ordered_)
+      alarm.emplace(services_.settings.abort_timeout, [this] { give_up_on_abort(); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no thread to be had.
+  }
   backend_.table.destroy(handle_);
+}
+
+void BackendInstance::give_up_on_abort() const {
+  const std::string stuck = fmt::format(
+      "the backend {} has not stopped on rank {} after {} (abort_timeout), so this process is "
+      "ended",
+      quote(backend_.name), services_.placement.rank,
+      name_duration(services_.settings.abort_timeout));
+  const std::string cause = failure().is_set() ? failure().get().message + "\n  " + stuck : stuck;
+  print_line(cause);
+  force_exit(cause);
 }
 
 void BackendInstance::describe_ranks_to_plugin() {
@@ -68,7 +87,9 @@ void BackendInstance::describe_ranks_to_plugin() {
   plugin_host_.local_rank = topology_.local_rank;
   plugin_host_.local_size = topology_.local_size;
   plugin_host_.crowded = services_.placement.is_oversubscribed ? 1 : 0;
-  plugin_host_.device_rank = services_.placement.local_rank;
+  const std::optional<int> chosen = services_.settings.device_of(services_.placement.local_rank);
+  plugin_host_.device_rank = chosen.value_or(services_.placement.local_rank);
+  plugin_host_.device_is_chosen = chosen ? 1 : 0;
   plugin_host_.nodes = topology_.nodes.data();
   plugin_host_.address = services_.placement.address.c_str();
   plugin_host_.timeout_ns = to_nanoseconds(services_.settings.timeout).count();
@@ -163,6 +184,16 @@ void BackendInstance::agree_on_capabilities() {
   Capabilities own = Capabilities::mandatory();
   if (backend_.table.capabilities != nullptr) backend_.table.capabilities(handle_, &own);
   own.normalise(services_.settings.force_fallbacks);
+  is_stream_ordered_ = own.has(COHORT_STREAM_ORDERED);
+  own.flags &= ~Capabilities::batches;
+  if (is_stream_ordered_ && backend_.table.submit_batch != nullptr)
+    own.flags |= Capabilities::batches;
+  if (is_stream_ordered_ && plugin_host_.device_is_chosen != 0 &&
+      own.device != plugin_host_.device_rank) {
+    throw BackendFailure(fmt::format(
+        "the setting device_ids asks for device {}, but the backend {} has taken device {}",
+        plugin_host_.device_rank, quote(backend_.name), own.device));
+  }
   if (own.max_bytes < sizeof(cohort_signature) * std::max(topology_.size(), 8)) {
     throw BackendFailure(
         fmt::format("the backend {} takes only {} bytes in a call, which is too few for {} ranks",
@@ -237,9 +268,20 @@ std::shared_ptr<void> BackendInstance::allocate(std::size_t bytes) const {
     if (data == MAP_FAILED) throw_errno(fmt::format("cannot allocate {} bytes", bytes));
     return {data, [bytes](void* mapping) { ::munmap(mapping, bytes); }};
   }
+  return allocate_with(backend_.table.allocate, bytes);
+}
+
+std::optional<std::shared_ptr<void>> BackendInstance::allocate_device(std::size_t bytes) const {
+  if (backend_.table.allocate_device == nullptr || services_.settings.force_fallbacks)
+    return std::nullopt;
+  return allocate_with(backend_.table.allocate_device, bytes);
+}
+
+template <class Entry>
+std::shared_ptr<void> BackendInstance::allocate_with(Entry entry, std::size_t bytes) const {
   void* data = nullptr;
   void* allocation = nullptr;
-  invoke(backend_.table.allocate, bytes, &data, &allocation);
+  invoke(entry, bytes, &data, &allocation);
   return {data, [release = backend_.table.release, allocation](void* /*data*/) {
             if (release != nullptr) release(allocation);
           }};

@@ -4,6 +4,8 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -50,12 +52,31 @@ class BackendInstance final : public Transport {
   // For a stream-ordered backend. `request` is the plugin's handle for an enqueued call.
 
   [[nodiscard]] void* enqueue(const cohort_call& call) const;
+  void submit_batch(std::span<const cohort_call* const> calls, void** request) const {
+    invoke(backend_.table.submit_batch, calls.data(), calls.size(), request);
+  }
   [[nodiscard]] bool has_finished(void* request) const;
   /// Makes the stream wait for the request. Throws `Error`.
   void order_stream(void* request, void* stream) const;
   void free_request(void* request) const { backend_.table.request_free(handle_, request); }
   /// Throws `BackendFailure` if the backend has failed in the background.
   void check_background_errors() const;
+
+  [[nodiscard]] bool can_abort() const { return backend_.table.abort != nullptr; }
+  /// For a backend that has not stopped within abort_timeout: prints why, and ends the process.
+  [[noreturn]] void give_up_on_abort() const;
+
+  /// For a rank that is in none of the groups that are being made from this instance.
+  void skip_group() const {
+    if (!lets_members_make_groups()) invoke(backend_.table.skip_group);
+  }
+  /// Whether it can be a group's parent without the other ranks calling `skip_group`.
+  [[nodiscard]] bool lets_members_make_groups() const {
+    return backend_.table.skip_group == nullptr;
+  }
+
+  /// Collective. Returns the backend's own kind of device memory, if it has one.
+  [[nodiscard]] std::optional<std::shared_ptr<void>> allocate_device(std::size_t bytes) const;
 
   /// Collective. Returns zeroed host memory, from the backend if it has its own kind.
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const;
@@ -65,6 +86,7 @@ class BackendInstance final : public Transport {
   [[nodiscard]] int reported_size() const { return backend_.table.get_world_size(handle_); }
 
   [[nodiscard]] const Backend& backend() const { return backend_; }
+  [[nodiscard]] const std::vector<int>& parent_ranks() const { return parent_ranks_; }
   [[nodiscard]] const PluginServices& services() const { return services_; }
   [[nodiscard]] FailureLatch& failure() const { return services_.control.failure(); }
   /// Null unless the backend needs the application's threads. The world and its groups share one.
@@ -82,6 +104,8 @@ class BackendInstance final : public Transport {
   [[noreturn]] void raise(int status, const cohort_text& error) const;
 
   void submit_through_funnel(const cohort_call& call) const;
+  template <class Entry>
+  std::shared_ptr<void> allocate_with(Entry entry, std::size_t bytes) const;
   void describe_ranks_to_plugin();
   void offer_services();
   void require_same_ranks() const;
@@ -94,6 +118,7 @@ class BackendInstance final : public Transport {
   void* handle_ = nullptr;
   std::shared_ptr<Funnel> funnel_;
   bool needs_finalize_ = false;
+  bool is_stream_ordered_ = false;  ///< On this rank, whatever the others have.
   Registration abort_on_failure_;
 };
 

@@ -27,6 +27,7 @@ struct Registry {
   std::mutex mutex;
   std::map<std::string, Backend> by_name{{"serial", {"serial", "", serial_plugin()}}};
   std::map<std::string, Backend> by_path;
+  std::map<const cohort_accelerator*, cohort_accelerator> accelerators;
 };
 
 // Never destroyed: scopes may still end while the process exits.
@@ -69,6 +70,29 @@ Backend adopt_table(const cohort_plugin* plugin, const std::string& path) {
     throw refuse("has the unusable name " + quote(table.name));
   }
   return {table.name, path, table};
+}
+
+// Replaces the plugin's table by a lasting copy of this release's size. Returns what is wrong with
+// it, or nothing.
+std::string adopt_accelerator(const cohort_accelerator*& given) {
+  cohort_accelerator table{};
+  std::memcpy(&table, given, std::min<std::size_t>(given->size, sizeof table));
+  table.size = sizeof table;
+  const std::pair<const char*, bool> mandatory[] = {
+      {"name", table.name != nullptr},     {"count", table.count != nullptr},
+      {"create", table.create != nullptr}, {"destroy", table.destroy != nullptr},
+      {"copy", table.copy != nullptr},     {"record", table.record != nullptr},
+      {"order", table.order != nullptr},   {"test", table.test != nullptr}};
+  for (const auto& [entry, present] : mandatory) {
+    if (!present) return fmt::format("its accelerator lacks the mandatory entry \"{}\"", entry);
+  }
+  if (table.memory < COHORT_MEMORY_CUDA || table.memory > COHORT_MEMORY_LAST_OWN) {
+    return fmt::format("its accelerator's kind of memory is {}, but must be from {} to {}",
+                       table.memory, int{COHORT_MEMORY_FIRST_OWN}, int{COHORT_MEMORY_LAST_OWN});
+  }
+  const std::lock_guard lock(registry().mutex);
+  given = &registry().accelerators.try_emplace(given, table).first->second;
+  return {};
 }
 
 Backend open_file(const fs::path& file) {
@@ -162,8 +186,9 @@ std::string probe(Backend& backend) {
   backend.facts = {};
   backend.facts.size = sizeof backend.facts;
   cohort_text error{};
-  if (backend.table.probe == nullptr || backend.table.probe(&backend.facts, &error) == 0) return {};
-  return error.text[0] != '\0' ? error.text : "its probe failed";
+  if (backend.table.probe != nullptr && backend.table.probe(&backend.facts, &error) != 0)
+    return error.text[0] != '\0' ? error.text : "its probe failed";
+  return backend.facts.accelerator != nullptr ? adopt_accelerator(backend.facts.accelerator) : "";
 }
 
 std::vector<std::string> Backend::setting_names() const {

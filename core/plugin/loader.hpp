@@ -14,8 +14,8 @@ namespace cohort::detail {
 struct Backend {
   std::string name;
   std::string path;
-  cohort_plugin table{};  ///< A copy, cut or zero-filled to this release's size.
-  cohort_facts facts{};
+  cohort_plugin table{};         ///< A copy, cut or zero-filled to this release's size.
+  cohort_facts facts{};          ///< Its accelerator is such a copy too.
   std::vector<Backend> parts{};  ///< Of a composed backend.
 
   [[nodiscard]] bool has(cohort_backend_flag flag) const { return (facts.flags & flag) != 0; }
@@ -42,5 +42,8 @@ std::vector<Backend> loaded_backends();
 
 /// The built-in backend for a world of one.
 cohort_plugin serial_plugin();
+
+/// The built-in backend on the control plane's store. It cannot be chosen by name.
+cohort_plugin store_plugin();
 
 }  // namespace cohort::detail

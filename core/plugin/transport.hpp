@@ -19,7 +19,6 @@ class BackendFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Either a `BackendInstance`, or a `StagingTransport` in front of one that takes only GPU memory.
 class Transport {
  public:
   Transport(const Transport&) = delete;

@@ -6,7 +6,7 @@
 
 #include "call/validation.hpp"
 #include "cohort/dist_model.hpp"
-#include "device/staging_transport.hpp"
+#include "device/host_companion.hpp"
 #include "host/host_executor.hpp"
 #include "os/text.hpp"
 
@@ -35,9 +35,10 @@ class Part {
       : instance_(whole.services(), backend,
                   whole.topology().select(whole.topology().id + '/' + name, std::move(ranks),
                                           whole.services().placement),
-                  parent != nullptr ? &parent->instance_ : nullptr, std::move(parent_ranks)) {
+                  can_be_parent(parent) ? &parent->instance_ : nullptr, std::move(parent_ranks)) {
     instance_.agree_on_capabilities();
-    staging_ = StagingTransport::make_if_needed(instance_);
+    // A stream-ordered backend takes no host memory.
+    if (instance_.capabilities().has(COHORT_STREAM_ORDERED)) companion_.emplace(instance_, nullptr);
     executor_.emplace(transport(), whole.services().settings.checks);
   }
 
@@ -53,12 +54,17 @@ class Part {
 
   [[nodiscard]] const BackendInstance& instance() const { return instance_; }
   [[nodiscard]] const Transport& transport() const {
-    return staging_ != nullptr ? static_cast<const Transport&>(*staging_) : instance_;
+    return companion_ ? companion_->instance() : instance_;
   }
 
  private:
+  // Only a part's members make it, so a backend that needs all ranks of a parent gets none.
+  static bool can_be_parent(const Part* part) {
+    return part != nullptr && part->instance_.lets_members_make_groups();
+  }
+
   BackendInstance instance_;
-  std::unique_ptr<StagingTransport> staging_;
+  std::optional<HostCompanion> companion_;
   std::optional<HostExecutor> executor_;
 };
 
@@ -195,7 +201,8 @@ class Hierarchy final : public DistModel {
 // A backend that limits the ranks on a node needs a device for each, so it is no host backend.
 bool can_compose(const Backend& inner, const Backend& outer) {
   return inner.has(COHORT_ONE_NODE) && !outer.has(COHORT_ONE_NODE) &&
-         !outer.has(COHORT_OWN_WORLD) && outer.facts.local_rank_limit == 0;
+         !outer.has(COHORT_OWN_WORLD) && outer.facts.local_rank_limit == 0 &&
+         outer.facts.accelerator == nullptr;
 }
 
 Backend compose(Backend inner, Backend outer) {

@@ -201,6 +201,7 @@ class Joiner {
         "backend={} checks={} force_fallbacks={} trace={} summary={}",
         choice_.name() == "auto" ? "auto" : choice_.backend().name, on_or_off(settings_.checks),
         on_or_off(settings_.force_fallbacks), on_or_off(traces), on_or_off(settings_.summary));
+    if (settings_.host_backend) hello.shared_settings += " host_backend=" + *settings_.host_backend;
     hello.backends = choice_.candidates(launch_.starts_mpi);
     hello.cpus = allowed_cpus();
     hello.cpu_quota = cpu_quota();

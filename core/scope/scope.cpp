@@ -185,7 +185,8 @@ std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& se
   }
   precede_backends_exit_handlers();
   if (state.world->job().device.load() != Device{}) {
-    // Handlers run in reverse, and the scope must close before the one that CUDA has just added.
+    // Handlers run in reverse, and the scope must close before the one that the device's runtime
+    // has just added.
     static std::once_flag once;
     std::call_once(once, [] { ::on_exit(at_exit, nullptr); });
   }

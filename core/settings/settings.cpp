@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
+#include <utility>
 
 #include "cohort/error.hpp"
 #include "os/address.hpp"
@@ -89,6 +91,30 @@ void set_trace(Settings& settings, const Given& given) {
   settings.trace = on ? "cohort-trace.json" : expand_home(given.text);
 }
 
+// "1", "0,2,4", "[0, 2]", "0 2" or "cuda:1".
+void set_device_ids(Settings& settings, const Given& given) {
+  std::string text = given.text;
+  if (lowercase(text) == "auto") return;
+  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
+  std::ranges::replace(text, ' ', ',');
+  for (const std::string& entry : split(text, ',')) {
+    const std::size_t colon = entry.find(':');
+    const bool names_kind =
+        colon != entry.npos && std::isalpha(static_cast<unsigned char>(entry[0])) != 0;
+    const auto ordinal = parse_integer(names_kind ? entry.substr(colon + 1) : entry);
+    if (!ordinal || *ordinal < 0 || *ordinal > 4095)
+      given.refuse("a device's ordinal, or a list with one for each local rank, such as 0,2");
+    settings.device_ids.push_back(static_cast<int>(*ordinal));
+  }
+}
+
+void set_host_backend(Settings& settings, const Given& given) {
+  if (given.text.empty()) return;
+  const bool is_path = given.text.find('/') != std::string::npos;
+  const std::string name = is_path ? given.text : lowercase(given.text);
+  if (name != "auto") settings.host_backend = name;
+}
+
 void set_log(Settings& settings, const Given& given) {
   const std::string level = lowercase(given.text);
   if (level == "warning" || level == "warn") return;
@@ -115,9 +141,12 @@ constexpr std::array table{
     Entry{"stall_warning", set_time<&Settings::stall_warning>},
     Entry{"grace", set_time<&Settings::grace>},
     Entry{"stop_grace", set_time<&Settings::stop_grace>},
+    Entry{"abort_timeout", set_time<&Settings::abort_timeout>},
     Entry{"checks", set_flag<&Settings::checks>},
     Entry{"force_fallbacks", set_flag<&Settings::force_fallbacks>},
     Entry{"backend", set_text<&Settings::backend>},
+    Entry{"host_backend", set_host_backend},
+    Entry{"device_ids", set_device_ids},
     Entry{"plugin_path", set_text<&Settings::plugin_path>},
     Entry{"interface", set_text<&Settings::interface>},
     Entry{"token", set_text<&Settings::token>},
@@ -142,6 +171,14 @@ std::map<std::string, std::string> as_text(const Options& options) {
 }
 
 }  // namespace
+
+std::optional<int> Settings::device_of(int local_rank) const {
+  if (device_ids.empty()) return std::nullopt;
+  if (device_ids.size() == 1) return device_ids.front();
+  if (std::cmp_less(local_rank, device_ids.size())) return device_ids[local_rank];
+  throw Error(fmt::format("the setting device_ids lists {} devices, so local rank {} has none",
+                          device_ids.size(), local_rank));
+}
 
 Settings resolve_settings(const Options& options, const Environment& environment) {
   Settings settings;

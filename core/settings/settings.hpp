@@ -28,9 +28,12 @@ struct Settings {
   Seconds stall_warning{60};
   Seconds grace{2};
   Seconds stop_grace{30};
+  Seconds abort_timeout{30};
   bool checks = true;
   bool force_fallbacks = false;
   std::optional<std::string> backend;
+  std::optional<std::string> host_backend;
+  std::vector<int> device_ids;  ///< One for all ranks, or one for each local rank.
   std::optional<std::string> plugin_path;
   std::optional<std::string> interface;
   std::optional<std::string> token;
@@ -40,6 +43,9 @@ struct Settings {
 
   /// What was set, by name, as text. It includes the options that only a backend can know.
   std::map<std::string, std::string> given;
+
+  /// The device that the user has chosen for a local rank. Throws `Error` if the list is too short.
+  [[nodiscard]] std::optional<int> device_of(int local_rank) const;
 };
 
 /// An option wins over its variable. Throws an `Error` that names a bad or contradictory value.

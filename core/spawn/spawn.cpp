@@ -14,7 +14,7 @@
 
 #include "cohort/codec.hpp"
 #include "control/supervisor_link.hpp"
-#include "device/gpu.hpp"
+#include "device/cuda.hpp"
 #include "os/signals.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "device/gpu.hpp"
 #include "group/access.hpp"
 #include "kernels/kernels.hpp"
 #include "training/gradient_math.hpp"
@@ -11,26 +10,28 @@
 namespace cohort::detail {
 namespace {
 
-// Copies between host and device memory, and waits for the copy.
-void copy_now(const Gpu& gpu, void* to, const void* from, std::size_t bytes, void* stream) {
-  gpu.copy(to, from, bytes, stream);
-  gpu.synchronize(gpu.new_event(), stream);
+DeviceRuntime runtime_of(const Communicator& comm, Device device) {
+  return {Access::group(comm).job().accelerator(), device};
 }
 
-// Core scales only floating-point numbers, so integers on a GPU make a trip to the host.
-void divide_integers(Buffer sums, int divisor, void* stream) {
+// Core scales only floating-point numbers, so integers on a device make a trip to the host.
+void divide_integers(const Communicator& comm, Buffer sums, int divisor, void* stream) {
   if (sums.count() == 0) return;
   if (sums.device() == Device{}) return kernels().divide(sums, divisor);
-  const Gpu gpu(sums.device().index);
-  const Gpu::Owned pinned = gpu.new_pinned_memory(sums.size_bytes());
-  copy_now(gpu, pinned.get(), sums.data(), sums.size_bytes(), stream);
+  const DeviceRuntime runtime = runtime_of(comm, sums.device());
+  const DeviceRuntime::Owned pinned = runtime.new_pinned_memory(sums.size_bytes());
+  const DeviceRuntime::Owned event = runtime.new_event();
+  runtime.copy_to_host(pinned.get(), sums.data(), sums.size_bytes(), stream);
+  runtime.synchronize(event, stream);
   kernels().divide({pinned.get(), sums.count(), sums.type()}, divisor);
-  copy_now(gpu, sums.data(), pinned.get(), sums.size_bytes(), stream);
+  runtime.copy_to_device(sums.data(), pinned.get(), sums.size_bytes(), stream);
+  runtime.synchronize(event, stream);
 }
 
-void reduce(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
-  const Submission& first = *batch.front();
-  const TensorSignature& signature = first.signature;
+// Returns the call if it is still running on a device.
+PendingCall::Ptr reduce(const Communicator& comm, const std::vector<const Submission*>& batch,
+                        int divisor, const CallOptions& options) {
+  const TensorSignature& signature = batch.front()->signature;
   Reduction op(signature.op, signature.prescale, signature.postscale);
   const bool divides_here = signature.op == Op::avg && divisor != comm.get_world_size() &&
                             signature.type != DataType::boolean;
@@ -38,49 +39,94 @@ void reduce(const Communicator& comm, const std::vector<const Submission*>& batc
     op.op = Op::sum;
     if (is_floating(signature.type)) op.postscale /= divisor;
   }
+  const bool divides_integers = divides_here && !is_floating(signature.type);
 
   std::vector<Buffer> buffers;
   buffers.reserve(batch.size());
-  for (const Submission* member : batch) {
-    buffers.push_back(member->out);
-    // The call is ordered after one stream only.
-    if (signature.on_device && member->options.stream != first.options.stream) {
-      const Gpu gpu(member->out.device().index);
-      gpu.synchronize(gpu.new_event(), member->options.stream);
-    }
-  }
+  for (const Submission* member : batch) buffers.push_back(member->out);
   if (signature.on_device) {
-    comm.all_reduce_list_async(buffers, op, first.options).wait();
+    Work work = comm.all_reduce_list_async(buffers, op, options);
+    if (!divides_integers) return Access::take(work);
+    work.wait();
   } else if (buffers.size() == 1) {
-    comm.all_reduce(first.out, op, first.options);
+    comm.all_reduce(buffers.front(), op, options);
   } else {
-    comm.all_reduce_list(buffers, op, first.options);
+    comm.all_reduce_list(buffers, op, options);
   }
-  if (divides_here && !is_floating(signature.type)) {
-    for (const Buffer& buffer : buffers) divide_integers(buffer, divisor, first.options.stream);
+  if (divides_integers) {
+    for (const Buffer& buffer : buffers) divide_integers(comm, buffer, divisor, options.stream);
   }
+  return nullptr;
 }
+
+PendingCall::Ptr move_data(const Communicator& comm, const Submission& task,
+                           const CallOptions& options) {
+  const TensorSignature& signature = task.signature;
+  if (signature.operation == Operation::all_gather_v) {
+    const std::vector<std::size_t> counts = comm.all_gather_value(task.in.count(), options);
+    const Buffer out = task.resize(std::reduce(counts.begin(), counts.end()));
+    comm.all_gather_v(task.in, out, counts, options);
+    return nullptr;
+  }
+  Group& group = Access::group(comm);
+  Request request{signature.operation, options, task.in, task.out, {}, signature.root};
+  if (signature.on_device) return group.call_async(request);
+  group.call(Request(request));
+  return nullptr;
+}
+
+class ShareOfCall final : public DeviceWork {
+ public:
+  explicit ShareOfCall(std::shared_ptr<PendingCall> call) : call_(std::move(call)) {}
+
+  void wait() override { call_->device_work->wait(); }
+  bool done() override { return call_->done(); }
+  void order_stream(void* stream) override { call_->device_work->order_stream(stream); }
+
+ private:
+  void release() noexcept override { delete this; }
+
+  std::shared_ptr<PendingCall> call_;
+};
 
 }  // namespace
 
-void run_batch(const Communicator& comm, const std::vector<const Submission*>& batch, int divisor) {
-  const Submission& task = *batch.front();
-  const TensorSignature& signature = task.signature;
-  if (signature.operation == Operation::all_reduce) return reduce(comm, batch, divisor);
-  if (signature.operation == Operation::all_gather_v) {
-    const std::vector<std::size_t> counts = comm.all_gather_value(task.in.count(), task.options);
-    const Buffer out = task.resize(std::reduce(counts.begin(), counts.end()));
-    return comm.all_gather_v(task.in, out, counts, task.options);
-  }
-  Group& group = Access::group(comm);
-  Request request{signature.operation, task.options, task.in, task.out, {}, signature.root};
-  // A blocking call on device memory may only enqueue, which is too early to report it done.
-  if (signature.on_device) return group.call_async(request)->wait();
-  group.call(Request(request));
+DeviceWork::Ptr share_of(std::shared_ptr<PendingCall> call) {
+  return DeviceWork::Ptr(new ShareOfCall(std::move(call)));
 }
 
-void run_batch_without_data(const Communicator& comm, const std::vector<TensorSignature>& batch,
-                            int divisor, const CallOptions& options) {
+void* BatchRunner::stream_on(const DeviceRuntime& runtime) {
+  if (runtime_ != runtime) {
+    stream_ = runtime.new_stream();
+    runtime_ = runtime;
+  }
+  return stream_.get();
+}
+
+std::shared_ptr<PendingCall> BatchRunner::run(const Communicator& comm,
+                                              const std::vector<const Submission*>& batch,
+                                              int divisor) {
+  const Submission& first = *batch.front();
+  CallOptions options = first.options;
+  if (first.signature.on_device) {
+    const DeviceRuntime runtime =
+        runtime_of(comm, first.out.device() != Device{} ? first.out.device() : first.in.device());
+    options.stream = stream_on(runtime);
+    for (const Submission* member : batch) {
+      if (member->is_ready != nullptr) runtime.order(*member->is_ready, options.stream);
+    }
+  }
+  PendingCall::Ptr call = first.signature.operation == Operation::all_reduce
+                              ? reduce(comm, batch, divisor, options)
+                              : move_data(comm, first, options);
+  // This waits for the call only if it passes through the host.
+  if (call != nullptr) call->order_stream(options.stream);
+  return call;
+}
+
+void BatchRunner::run_without_data(const Communicator& comm,
+                                   const std::vector<TensorSignature>& batch, int divisor,
+                                   const CallOptions& options) {
   const TensorSignature& signature = batch.front();
   std::vector<std::byte> memory;
   const auto resize = [&](std::size_t count) {
@@ -100,15 +146,16 @@ void run_batch_without_data(const Communicator& comm, const std::vector<TensorSi
       op = Op::min;
     fill_with_identity(all, op);
   }
-  Gpu::Owned on_device;
+  DeviceRuntime::Owned on_device;
+  DeviceRuntime::Owned pinned;
   if (signature.on_device) {
     const Device device = comm.device();
     if (device == Device{}) throw Error("a rank that joins needs select_device() for GPU tensors");
-    const Gpu gpu(device.index);
-    on_device = gpu.new_memory(std::max<std::size_t>(memory.size(), 1));
-    const Gpu::Owned pinned = gpu.new_pinned_memory(std::max<std::size_t>(memory.size(), 1));
+    const DeviceRuntime runtime = runtime_of(comm, device);
+    on_device = runtime.new_memory(memory.size());
+    pinned = runtime.new_pinned_memory(memory.size());
     std::ranges::copy(memory, static_cast<std::byte*>(pinned.get()));
-    copy_now(gpu, on_device.get(), pinned.get(), memory.size(), options.stream);
+    runtime.copy_to_device(on_device.get(), pinned.get(), memory.size(), stream_on(runtime));
     all = Buffer(on_device.get(), total, signature.type, device);
   }
 
@@ -122,7 +169,7 @@ void run_batch_without_data(const Communicator& comm, const std::vector<TensorSi
     members.push_back(&neutral.back());
     first += member.count;
   }
-  run_batch(comm, members, divisor);
+  if (const auto call = run(comm, members, divisor)) call->wait();
 }
 
 }  // namespace cohort::detail

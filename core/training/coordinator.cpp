@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "call/validation.hpp"
+#include "group/access.hpp"
 #include "os/text.hpp"
 #include "training/scheduler.hpp"
 
@@ -20,6 +21,19 @@ constexpr std::size_t longest_name = 4096;
   throw Error(fmt::format("tensor {}: {}", detail::quote(name), reason));
 }
 
+std::shared_ptr<const detail::DeviceRuntime::Owned> mark_stream(const Communicator& comm,
+                                                                const detail::Request& request) {
+  if (!request.is_on_device()) return nullptr;
+  const detail::DeviceRuntime runtime(detail::Access::group(comm).job().accelerator(),
+                                      request.in.device());
+  if (runtime.describe(request.options.stream).capture != 0) {
+    throw Error("the stream is capturing a graph, which a Coordinator's calls cannot join");
+  }
+  auto event = std::make_shared<detail::DeviceRuntime::Owned>(runtime.new_event());
+  runtime.record(*event, request.options.stream);
+  return event;
+}
+
 // Validates the call as it is submitted. Once the ranks have agreed on it, it is too late to
 // refuse.
 Submission checked(const Communicator& comm, std::string_view name, const detail::Request& given) {
@@ -29,8 +43,10 @@ Submission checked(const Communicator& comm, std::string_view name, const detail
   const int rank = comm.get_rank();
   const int size = comm.get_world_size();
   detail::Request request = given;
+  std::shared_ptr<const detail::DeviceRuntime::Owned> is_ready;
   try {
     detail::validate(request, rank, size);
+    is_ready = mark_stream(comm, request);
   } catch (const Error&) {
     refuse(name, detail::text_of(std::current_exception()));
   }
@@ -44,7 +60,12 @@ Submission checked(const Communicator& comm, std::string_view name, const detail
                                           .count = request.block,
                                           .prescale = op.prescale,
                                           .postscale = op.postscale};
-  return {{std::string(name), signature}, given.in, given.out, nullptr, given.options};
+  return {{std::string(name), signature},
+          given.in,
+          given.out,
+          nullptr,
+          given.options,
+          std::move(is_ready)};
 }
 
 }  // namespace

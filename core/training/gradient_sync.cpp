@@ -10,6 +10,7 @@
 #include "call/packing.hpp"
 #include "cohort/coordinator.hpp"
 #include "cohort/detail/replicas.hpp"
+#include "device/stream_join.hpp"
 #include "group/access.hpp"
 #include "os/text.hpp"
 #include "training/bucket_labels.hpp"
@@ -39,6 +40,8 @@ struct Bucket {
   std::size_t ready_count = 0;
   bool started = false;
   Work work;
+  // On a device: the streams on which its gradients were written in this step.
+  std::optional<detail::StreamJoin> writers;
 };
 
 // Gradients arrive in about the reverse of the parameters' order. Types cannot share a bucket.
@@ -166,16 +169,17 @@ class GradientSync::State {
   void ready(std::size_t index, const CallOptions& call) {
     const std::lock_guard lock(mutex_);
     Gradient& target = at(index);
-    if (std::exchange(target.ready_in_pass, true)) {
+    if (target.ready_in_pass) {
       throw Error(
           fmt::format("GradientSync: parameter {} is ready twice in one pass; end each "
                       "backward pass with finish()",
                       detail::quote(target.name)));
     }
-    target.ready_in_step = true;
+    Bucket& bucket = *target.bucket;
+    if (bucket.writers) bucket.writers->add(call.stream);
+    target.ready_in_pass = target.ready_in_step = true;
     if (pass_ + 1 < options_.passes_per_step || options_.combine == Combine::adasum) return;
 
-    Bucket& bucket = *target.bucket;
     if (++bucket.ready_count != bucket.members.size()) return;
     if (coordinator_) return start(bucket, call);
     // The last bucket is left to finish(), whose thread would otherwise only wait for it.
@@ -266,6 +270,9 @@ class GradientSync::State {
         throw Error("GradientSync: compression and Adasum need gradients in host memory");
       }
       bucket.sent = compresses ? take(bucket, sent_type(bucket)) : bucket.data;
+      if (bucket.data.device() == Device{}) continue;
+      bucket.writers.emplace(detail::DeviceRuntime(
+          detail::Access::group(group_).job().accelerator(), bucket.data.device()));
     }
   }
 
@@ -291,7 +298,10 @@ class GradientSync::State {
     return averages ? Op::avg : Op::sum;
   }
 
-  void start(Bucket& bucket, const CallOptions& call) {
+  void start(Bucket& bucket, CallOptions call) {
+    // The last step's call is ordered with the application's stream, so the host need not wait.
+    detail::Access::take(bucket.work);
+    if (bucket.writers) call.stream = bucket.writers->behind_all(call.stream);
     const Reduction op = prepare_to_send(bucket);
     bucket.work = coordinator_ ? coordinator_->all_reduce(bucket.name, bucket.sent, op, call)
                                : group_.all_reduce_async(bucket.sent, op, call);

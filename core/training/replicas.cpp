@@ -6,6 +6,8 @@
 #include <map>
 
 #include "call/packing.hpp"
+#include "call/validation.hpp"
+#include "cohort/call_batch.hpp"
 #include "cohort/detail/replicas.hpp"
 #include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
@@ -23,6 +25,22 @@ bool same_everywhere(const Communicator& comm, std::uint64_t value, const CallOp
   std::array extremes{value, ~value};
   comm.all_reduce(extremes, Op::max, options);
   return extremes[0] == ~extremes[1];
+}
+
+// Collective. Tied weights may be listed twice or overlap, and a batch cannot hold both. The ranks
+// must batch alike, so they all make single calls if any has such buffers.
+void broadcast_in_batches(std::span<const Buffer> buffers, int root, const Communicator& comm,
+                          const CallOptions& options) {
+  if (buffers.empty()) return;
+  const bool overlaps = comm.all_reduce_value(detail::any_overlap(buffers), Op::max, options);
+  const std::size_t most = overlaps ? 1 : COHORT_BATCH_LIMIT;
+  while (!buffers.empty()) {
+    const std::size_t count = std::min(most, buffers.size());
+    CallBatch batch(comm);
+    for (const Buffer& buffer : buffers.first(count)) batch.broadcast(buffer, root);
+    batch.run(options);
+    buffers = buffers.subspan(count);
+  }
 }
 
 }  // namespace
@@ -96,10 +114,18 @@ void detail::broadcast_described(const std::vector<Buffer>& buffers,
                                  const CallOptions& options) {
   require_agreement(comm, caller, descriptions, options);
 
+  // Device buffers are not copied into packs. Where the backend takes batches, they share those.
+  const Group& group = Access::group(comm);
+  std::vector<Buffer> batched;
+  const auto broadcast = [&](const Buffer& pack) {
+    if (pack.device() == Device{} || !group.capabilities().takes_batches())
+      return comm.broadcast(pack, root, options);
+    batched.push_back(pack);
+  };
   Scratch scratch;
-  for_each_pack(buffers, Access::group(comm).capabilities().pack_limits(), scratch,
-                comm.get_rank() == root ? PackCopies::in : PackCopies::out,
-                [&](const Buffer& pack) { comm.broadcast(pack, root, options); });
+  for_each_pack(buffers, group.pack_limits(), scratch,
+                comm.get_rank() == root ? PackCopies::in : PackCopies::out, broadcast);
+  broadcast_in_batches(batched, root, comm, options);
 }
 
 void check_replicas(const std::vector<ConstBuffer>& buffers, const Communicator& comm,

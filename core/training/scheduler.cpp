@@ -381,18 +381,19 @@ void Scheduler::run(const std::vector<std::uint32_t>& slots, const CallOptions& 
     signatures.reserve(slots.size());
     for (const std::uint32_t slot : slots)
       signatures.push_back(tensors_.negotiator().at(slot).signature);
-    return run_batch_without_data(*group_, signatures, divisor, options);
+    return runner_.run_without_data(*group_, signatures, divisor, options);
   }
 
   std::vector<const Submission*> batch;
   batch.reserve(slots.size());
   for (const std::uint32_t slot : slots) batch.push_back(&tensors_.at(slot));
   if (job_.tracer != nullptr) batch_start_ = Clock::now();
-  run_batch(*group_, batch, divisor);
+  const std::shared_ptr<PendingCall> enqueued = runner_.run(*group_, batch, divisor);
 
   Lock lock(mutex_);
   for (const std::uint32_t slot : slots) {
     Task& task = static_cast<Task&>(tensors_.at(slot));
+    if (enqueued != nullptr) task.pending.device_work = share_of(enqueued);
     pending_.erase(task.name);
     task.pending.finish(nullptr, lock);
   }

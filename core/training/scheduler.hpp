@@ -101,6 +101,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // Only the driving thread touches these.
   PendingTensors tensors_;
+  BatchRunner runner_;
   std::vector<Task*> arrived_;
   Clock::time_point batch_start_;  // For the trace.
 

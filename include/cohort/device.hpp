@@ -10,7 +10,7 @@ namespace cohort {
 
 /// Not collective. Starts the device's runtime, makes this rank's device current on the calling
 /// thread, and returns it. Its kind is the backend's own, or else CUDA. Its ordinal comes from the
-/// setting `device`, or else is the local rank modulo the number of visible devices. `device()`
+/// setting `device_ids`, or else is the local rank modulo the number of visible devices. `device()`
 /// reports it until the scope ends. A stream-ordered backend, such as `nccl`, selects it without
 /// this call. Throws `Error` if there is no driver or no such device.
 COHORT_API Device select_device();

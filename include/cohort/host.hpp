@@ -79,14 +79,15 @@ class Host {
   [[nodiscard]] int local_rank() const noexcept { return host_->local_rank; }
   /// The number of the communicator's ranks on this node.
   [[nodiscard]] int local_size() const noexcept { return host_->local_size; }
-  /// The launcher's local rank of this process, or the ordinal in the setting `device`.
+  /// The launcher's local rank of this process, or the ordinal in the setting `device_ids`.
   [[nodiscard]] int device_rank() const noexcept { return host_->device_rank; }
   /// The ordinal of this process's device, if it has `count` of them. Throws `std::runtime_error`
   /// if the user has chosen one that is not there.
   [[nodiscard]] int device_among(int count) const {
     if (host_->device_is_chosen == 0 || device_rank() < count) return device_rank() % count;
-    throw std::runtime_error("the setting device asks for device " + std::to_string(device_rank()) +
-                             ", but this process sees only " + std::to_string(count));
+    throw std::runtime_error("the setting device_ids asks for device " +
+                             std::to_string(device_rank()) + ", but this process sees only " +
+                             std::to_string(count));
   }
   /// The index of a rank's node.
   [[nodiscard]] int node_of(int rank) const noexcept { return host_->nodes[rank]; }

@@ -26,6 +26,9 @@ extern "C" {
 #define COHORT_STORE_KEY_LIMIT 512
 #define COHORT_STORE_VALUE_LIMIT 4194304
 
+/* The most calls in a batch. */
+#define COHORT_BATCH_LIMIT 2048
+
 enum cohort_plugin_status {
   COHORT_PLUGIN_OK = 0,
   COHORT_PLUGIN_FAILED = 1,   /* The text argument holds the reason. */

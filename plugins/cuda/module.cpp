@@ -1,83 +1,68 @@
-// Offers CUDA's memory, streams and events through a C table. Core loads this module at run time,
-// so libcohort does not link CUDA.
-#include "core/device/module.h"
+// CUDA as an accelerator. Core loads this module at run time, so libcohort does not link CUDA.
+#include <string>
 
 #include "backends/cuda/runtime.hpp"
-#include "cohort/dist_model.hpp"
+#include "cohort/accelerator.hpp"
 
 namespace cohort::cuda {
 namespace {
 
-template <class Fn>
-int on_device(int device, cohort_text* error, const Fn& fn) noexcept {
-  return detail::guarded(error, [&] {
+// Each method leaves its GPU current on the calling thread.
+class Cuda final : public Accelerator {
+ public:
+  Cuda() noexcept : Accelerator("cuda", COHORT_MEMORY_CUDA, dlpack_cuda) {}
+
+  int count() override { return count_devices(); }
+  void select(int device) override { check(cudaSetDevice(device), "cudaSetDevice"); }
+
+  void* create(int device, cohort_resource resource, std::size_t bytes) override {
+    const RelaxedCapture relaxed;
     use_device(device);
-    fn();
-  });
-}
-
-int select(int local_rank, int* device, cohort_text* error) {
-  return detail::guarded(error, [&] { *device = select_device(local_rank); });
-}
-
-int create(int device, int resource, std::size_t bytes, void** handle, cohort_text* error) {
-  return on_device(device, error, [&] {
-    if (resource == COHORT_CUDA_DEVICE_MEMORY) {
-      check(cudaMalloc(handle, bytes), "cudaMalloc");
-    } else if (resource == COHORT_CUDA_PINNED_MEMORY) {
-      check(cudaHostAlloc(handle, bytes, cudaHostAllocPortable), "cudaHostAlloc");
-    } else if (resource == COHORT_CUDA_STREAM) {
-      // At the highest priority, communication does not queue behind the kernels that it overlaps.
-      int highest = 0;
-      cudaStream_t stream = nullptr;
-      check(cudaDeviceGetStreamPriorityRange(nullptr, &highest),
-            "cudaDeviceGetStreamPriorityRange");
-      check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
-            "cudaStreamCreateWithPriority");
-      *handle = stream;
+    if (resource == COHORT_RESOURCE_STREAM) return create_stream();
+    if (resource == COHORT_RESOURCE_EVENT) return create_event();
+    void* memory = nullptr;
+    if (resource == COHORT_RESOURCE_DEVICE_MEMORY) {
+      check(cudaMalloc(&memory, bytes), "cudaMalloc");
     } else {
-      *handle = create_event();
+      check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable), "cudaHostAlloc");
     }
-  });
-}
+    return memory;
+  }
 
-void destroy(int resource, void* handle) {
-  if (resource == COHORT_CUDA_DEVICE_MEMORY) cudaFree(handle);
-  if (resource == COHORT_CUDA_PINNED_MEMORY) cudaFreeHost(handle);
-  if (resource == COHORT_CUDA_STREAM) cudaStreamDestroy(static_cast<cudaStream_t>(handle));
-  if (resource == COHORT_CUDA_EVENT) cudaEventDestroy(static_cast<cudaEvent_t>(handle));
-}
+  void destroy(int device, cohort_resource resource, void* handle) noexcept override {
+    const RelaxedCapture relaxed;
+    // On a new thread, freeing would otherwise create a context on GPU 0.
+    if (resource <= COHORT_RESOURCE_PINNED_MEMORY) cudaSetDevice(device);
+    if (resource == COHORT_RESOURCE_DEVICE_MEMORY) cudaFree(handle);
+    if (resource == COHORT_RESOURCE_PINNED_MEMORY) cudaFreeHost(handle);
+    if (resource == COHORT_RESOURCE_STREAM) cudaStreamDestroy(as_stream(handle));
+    if (resource == COHORT_RESOURCE_EVENT) cudaEventDestroy(as_event(handle));
+  }
 
-int copy(int device, void* to, const void* from, std::size_t bytes, void* stream,
-         cohort_text* error) {
-  return on_device(device, error, [&] {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+  void copy(int device, void* to, const void* from, std::size_t bytes,
+            cohort_direction /*direction*/, void* stream) override {
+    use_device(device);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_stream(stream)),
           "cudaMemcpyAsync");
-  });
-}
+  }
 
-int record(int device, void* event, void* stream, cohort_text* error) {
-  return on_device(device, error, [&] {
-    check(cudaEventRecord(static_cast<cudaEvent_t>(event), static_cast<cudaStream_t>(stream)),
-          "cudaEventRecord");
-  });
-}
+  void record(int device, void* event, void* stream) override {
+    use_device(device);
+    check(cudaEventRecord(as_event(event), as_stream(stream)), "cudaEventRecord");
+  }
 
-int order(int device, void* event, void* stream, cohort_text* error) {
-  return on_device(device, error, [&] {
-    order_after(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(event));
-  });
-}
+  void order(int device, void* event, void* stream) override {
+    use_device(device);
+    order_after(as_stream(stream), as_event(event));
+  }
 
-int test(int device, void* event, cohort_text* error) {
-  bool complete = true;
-  const int status =
-      on_device(device, error, [&] { complete = is_complete(static_cast<cudaEvent_t>(event)); });
-  return complete ? status : COHORT_PLUGIN_PENDING;
-}
+  bool test(int device, void* event) override {
+    use_device(device);
+    return is_complete(as_event(event));
+  }
 
-int check_memory(int device, const void* data, cohort_text* error) {
-  return on_device(device, error, [&] {
+  // Core has just described the call's stream, which has made the GPU current.
+  void check_memory(int device, const void* data) override {
     cudaPointerAttributes found{};
     check(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
     const bool is_elsewhere = found.type == cudaMemoryTypeDevice && found.device != device;
@@ -85,34 +70,44 @@ int check_memory(int device, const void* data, cohort_text* error) {
     throw std::runtime_error(
         "a buffer is said to be on GPU " + std::to_string(device) + ", but is " +
         (is_elsewhere ? "on GPU " + std::to_string(found.device) : std::string("host memory")));
-  });
-}
+  }
 
-int check_stream(int device, void* stream, cohort_text* error) {
-  return on_device(device, error, [&] {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture),
-          "cudaStreamIsCapturing");
-    if (capture == cudaStreamCaptureStatusNone) return;
-    throw std::runtime_error(
-        "the stream is capturing a CUDA graph, which cohort's calls cannot join");
-  });
-}
+  void describe_stream(int device, void* stream, cohort_stream_facts& facts) override {
+    use_device(device);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(as_stream(stream), &status), "cudaStreamIsCapturing");
+    facts.is_per_thread = stream == cudaStreamPerThread ? 1 : 0;
+    if (status == cudaStreamCaptureStatusNone) return;
+    if (status == cudaStreamCaptureStatusInvalidated) {
+      throw std::runtime_error("the stream's capture of a CUDA graph has failed earlier; end it");
+    }
+    unsigned long long id = 0;
+    check(cudaStreamGetCaptureInfo(as_stream(stream), &status, &id), "cudaStreamGetCaptureInfo");
+    facts.capture = id + 1;  // CUDA does not promise that an id is not 0.
+  }
+
+ private:
+  static constexpr int dlpack_cuda = 2;
+
+  static cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
+  static cudaEvent_t as_event(void* handle) { return static_cast<cudaEvent_t>(handle); }
+
+  // At the highest priority, communication does not queue behind the kernels that it overlaps.
+  static cudaStream_t create_stream() {
+    int highest = 0;
+    cudaStream_t stream = nullptr;
+    check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "cudaDeviceGetStreamPriorityRange");
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+          "cudaStreamCreateWithPriority");
+    return stream;
+  }
+};
 
 }  // namespace
 }  // namespace cohort::cuda
 
-const cohort_cuda* cohort_cuda_entry() {
-  using namespace cohort::cuda;
-  static constexpr cohort_cuda table{.release = COHORT_CUDA_RELEASE,
-                                     .select = cohort::cuda::select,
-                                     .create = create,
-                                     .destroy = destroy,
-                                     .copy = copy,
-                                     .record = record,
-                                     .order = order,
-                                     .test = test,
-                                     .check_memory = check_memory,
-                                     .check_stream = check_stream};
-  return &table;
+// The object is never destroyed, since a scope may still end while the process exits.
+extern "C" COHORT_API const cohort_accelerator* cohort_cuda_accelerator() {
+  static const auto* const cuda = new cohort::cuda::Cuda;
+  return &cuda->table();
 }
