@@ -16,9 +16,11 @@ function(add_standin name soversion source)
 endfunction()
 
 add_standin(cudart ${CUDAToolkit_VERSION_MAJOR} runtime.cpp)
-target_sources(standin_cudart PRIVATE machine.cpp)
+target_sources(standin_cudart PRIVATE capture.cpp graphs.cpp machine.cpp memory.cpp scheduler.cpp)
 target_link_options(standin_cudart PRIVATE LINKER:--default-symver)
-add_standin(nccl 2 nccl.cpp standin_cudart)
+add_standin(nccl 2 nccl/calls.cpp standin_cudart)
+target_sources(standin_nccl PRIVATE nccl/buffers.cpp nccl/comm.cpp nccl/config.cpp nccl/connect.cpp
+  nccl/kernels.cpp nccl/lifetime.cpp)
 add_standin(cuda 1 driver.cpp standin_cudart)
 add_standin(nvidia-ml 1 driver.cpp standin_cudart)
 

@@ -17,7 +17,10 @@ int nvmlInit_v2() { return 0; }
 int nvmlShutdown() { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = standin::number_from("STANDIN_GPUS", 8);
+  // NVML ignores CUDA_VISIBLE_DEVICES, but a control group hides GPUs from it too.
+  *count = standin::number_from("STANDIN_CONFINED", 0) != 0
+               ? standin::visible_gpus().size()
+               : standin::number_from("STANDIN_GPUS", 8);
   return 0;
 }
 }

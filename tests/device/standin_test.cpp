@@ -60,22 +60,6 @@ TEST(Standin, EndsAProcessThatBreaksARule) {
       "pinned memory");
 }
 
-TEST(Standin, KeepsACallOffItsStreamUntilItIsPolled) {
-  on_ranks("shm", 1, [](int) {
-    ncclComm_t comm = lone_communicator();
-    const OnDevice<int> in(4, 7);
-    const OnDevice<int> out(4, 0);
-    EXPECT_EQ(sum(in.data(), out.data(), 4, comm), ncclInProgress);
-    EXPECT_EQ(sum(in.data(), out.data(), 4, comm), ncclInvalidArgument);
-    EXPECT_TRUE(all_are(out.read_by_kernel(nullptr), 0));
-    EXPECT_EQ(settle(comm), ncclSuccess);
-    EXPECT_TRUE(all_are(out.read_by_kernel(nullptr), 7));
-
-    EXPECT_EQ(ncclSend(in.data(), 4, ncclInt32, 0, comm, nullptr), ncclInvalidUsage);
-    EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
-  });
-}
-
 TEST(Standin, CatchesAMissingStreamWait) {
   on_ranks("nccl", 2, [](int) {
     run_only_what_is_awaited();

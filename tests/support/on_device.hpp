@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda_standin/standin.hpp"
@@ -78,8 +79,37 @@ class Gate {
   std::shared_ptr<std::atomic<bool>> is_open_ = std::make_shared<std::atomic<bool>>(false);
 };
 
-/// Work now runs only if something waits for it, so a missing wait cannot pass by luck.
-inline void run_only_what_is_awaited() { standin::set_delay(std::chrono::hours(1)); }
+/// Work now runs only if something waits for it, so a missing wait cannot pass by luck. NCCL
+/// kernels that are launched close together, and that nothing orders, compete for the GPU.
+inline void run_only_what_is_awaited() {
+  standin::set_delay(std::chrono::hours(1));
+  standin::set_wait_for_rival(std::chrono::milliseconds(5));
+}
+
+/// Captures what `work` puts on a stream, and replays it. NCCL cannot end a communicator while a
+/// graph with its calls lives.
+class CapturedGraph {
+ public:
+  template <class Work>
+  CapturedGraph(cudaStream_t stream, const Work& work) : stream_(stream) {
+    EXPECT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+    work();
+    cudaGraph_t graph = nullptr;
+    EXPECT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    if (graph == nullptr) throw std::runtime_error("the capture has failed");
+    EXPECT_EQ(cudaGraphInstantiateWithFlags(&executable_, graph, 0), cudaSuccess);
+    EXPECT_EQ(cudaGraphDestroy(graph), cudaSuccess);
+  }
+  CapturedGraph(const CapturedGraph&) = delete;
+  CapturedGraph& operator=(const CapturedGraph&) = delete;
+  ~CapturedGraph() { EXPECT_EQ(cudaGraphExecDestroy(executable_), cudaSuccess); }
+
+  void replay() const { EXPECT_EQ(cudaGraphLaunch(executable_, stream_), cudaSuccess); }
+
+ private:
+  cudaStream_t stream_;
+  cudaGraphExec_t executable_ = nullptr;
+};
 
 template <class T>
 bool all_are(const std::vector<T>& values, std::type_identity_t<T> expected) {

@@ -2,14 +2,13 @@
 // floating-point numbers multiplies first, and min and max drop a NaN.
 #pragma once
 
-#include <nccl.h>
-
 #include <cmath>
 #include <cstring>
 #include <optional>
 #include <vector>
 
 #include "cohort/half.hpp"
+#include "cuda_standin/nccl/comm.hpp"
 
 namespace standin {
 

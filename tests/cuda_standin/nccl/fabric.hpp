@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <cstring>
 #include <vector>
 
@@ -34,14 +35,34 @@ class Ring {
   std::array<std::byte, 1 << 19> data_;
 };
 
+/// Where another process finds a fabric.
+struct Address {
+  pid_t pid;
+  int fd;
+};
+
 struct Fabric {
   static constexpr int max_ranks = 8;
 
-  struct Member {
-    std::array<char, 96> gpu;
-    std::atomic<pid_t> pid;  // Set once `gpu` is.
-    std::atomic<bool> closing;
+  /// What a rank has passed to ncclCommSplit, and the fabric that it offers to the child.
+  struct Split {
+    int color;
+    int key;
+    Address address;
   };
+
+  struct Member {
+    std::array<char, 64> host;
+    int gpu;                  // Its physical number.
+    std::uint64_t reachable;  // A bit for each GPU whose memory this rank can map.
+    std::atomic<pid_t> pid;   // Set once the fields above are.
+    std::atomic<bool> closing;
+    std::array<Split, 2> splits;  // The last two, since no rank gets further ahead than that.
+    std::atomic<unsigned> split_count;
+    std::array<std::atomic<unsigned>, max_ranks> links;  // By peer, the `Link`s it has asked for.
+  };
+
+  enum Link : unsigned { sends = 1, receives = 2, collectives = 4 };
 
   std::array<Member, max_ranks> members;
   std::array<std::array<Ring, max_ranks>, max_ranks> rings;  // By sender, then receiver.
