@@ -1,21 +1,22 @@
 #include "check/check.hpp"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 
 #include "check/device_memory.hpp"
+#include "check/faults.hpp"
+#include "check/shared.hpp"
 #include "check/suite.hpp"
 #include "cohort/cohort.hpp"
 #include "os/environment.hpp"
-#include "os/system.hpp"
 #include "os/text.hpp"
 
 namespace cohort::cli {
 namespace {
 
+using check::Note;
 using check::Pass;
 using check::Row;
 
@@ -29,39 +30,20 @@ struct CheckRequest {
   bool device = false;
 };
 
-// Text that the first writer sets. It reads as empty until it is whole.
-class Note {
- public:
-  void set(std::string_view text) {
-    if (!taken_.exchange(true)) size_ = text.copy(text_.data(), text_.size());
-  }
-  [[nodiscard]] std::string get() const { return {text_.data(), size_}; }
-
- private:
-  std::atomic<bool> taken_;
-  std::atomic<std::size_t> size_;
-  std::array<char, 1000> text_{};
-};
-
 struct RowResult {
   std::atomic<int> ranks_inside;
   Note verdict;
   Note failure;
 };
 
-// Forked ranks share this with their parent, so results depend neither on the backend under test
-// nor on the ranks' survival.
+// What the ranks have found. Spawned ones share it with their parent.
 struct Board {
   Note title;
+  Note remark;
+  std::atomic<int> ranks;
+  std::atomic<int> ranks_on_node;
   std::array<RowResult, 64> results;
 };
-
-std::shared_ptr<Board> make_board() {
-  void* pages =
-      ::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) detail::throw_errno("mmap");
-  return {new (pages) Board(), [](Board* board) { ::munmap(board, sizeof(Board)); }};
-}
 
 std::vector<Row> choose_rows(const CheckRequest& request) {
   if (request.only.empty()) return check::suite(request.huge);
@@ -76,7 +58,7 @@ std::vector<Row> choose_rows(const CheckRequest& request) {
   }
   std::erase_if(rows, [&](const Row& row) {
     return std::count(request.only.begin(), request.only.end(), row.name) == 0 &&
-           !(request.huge && row.name == names.back());
+           !(request.huge && row.name == "huge_counts");
   });
   return rows;
 }
@@ -98,9 +80,16 @@ void run_rows(const std::vector<Row>& rows, Pass pass, bool on_device, Board& bo
   const int ranks = comm.get_world_size();
   const auto memory = on_device ? check::make_device_memory() : std::make_unique<check::Memory>();
   board.title.set(fmt::format("{} with {} rank{}", comm.backend(), ranks, ranks == 1 ? "" : "s"));
+  board.ranks = ranks;
+  board.ranks_on_node = comm.get_nproc_per_node();
+  if (!on_device && comm.device() != Device{}) {
+    board.remark.set(fmt::format(
+        "Host buffers go over a host backend beside {0}. Pass --device to check {0} itself.\n",
+        comm.backend()));
+  }
   std::vector<std::string> failures(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    if (pass == Pass::direct && !rows[i].has_direct_pass) continue;
+    if (rows[i].fault || (pass == Pass::direct && !rows[i].has_direct_pass)) continue;
     RowResult& result = board.results.at(i);
     const auto fail = [&](const std::string& text) {
       result.failure.set(text);
@@ -118,6 +107,27 @@ void run_rows(const std::vector<Row>& rows, Pass pass, bool on_device, Board& bo
   for (const auto& theirs : comm.all_gather_value(failures)) {
     for (std::size_t i = 0; i < std::min(theirs.size(), rows.size()); ++i) {
       if (!theirs[i].empty()) board.results.at(i).failure.set(theirs[i]);
+    }
+  }
+}
+
+void run_fault_rows(const CheckRequest& request, const std::vector<Row>& rows, bool spawns,
+                    Board& board) {
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const std::optional<check::Fault> fault = rows[i].fault;
+    if (!fault) continue;
+    RowResult& result = board.results.at(i);
+    if (board.ranks == 1) {
+      result.verdict.set("skipped: it needs two ranks");
+    } else if (request.fallbacks) {
+      result.verdict.set("skipped: it runs only without --fallbacks");
+    } else if (!spawns || board.ranks_on_node != board.ranks) {
+      result.verdict.set(
+          "skipped: it needs a job of its own; use -n on one node, with no launcher");
+    } else {
+      const auto [has_failed, text] = check::check_fault(
+          *fault, request.backend, options_for(request, Pass::full), request.device);
+      (has_failed ? result.failure : result.verdict).set(text);
     }
   }
 }
@@ -142,7 +152,7 @@ void print_table(const std::vector<Row>& rows, const Board& board, const std::st
   const std::vector<std::string> failed = failed_rows(rows, board);
   std::string outcome = failed.empty() ? "passed" : "failed " + detail::join(failed, ", ");
   if (!error.empty()) outcome = (failed.empty() ? "failed" : outcome) + "; the job ended: " + error;
-  fmt::print("{}\n{}: {}\n", text, board.title.get(), outcome);
+  fmt::print("{}\n{}{}: {}\n", text, board.remark.get(), board.title.get(), outcome);
 }
 
 // The error goes to the last row that a rank is still in; a slow rank may linger in the one before.
@@ -156,20 +166,23 @@ bool blame_open_row(Board& board, const std::string& error) {
 
 int run_check(const CheckRequest& request) {
   const std::vector<Row> rows = choose_rows(request);
-  const std::shared_ptr<Board> board = make_board();
+  const std::shared_ptr<Board> board = check::share_with_forks<Board>();
   bool prints = true;
+  bool spawns = false;
   std::string error;
   try {
     for (const Pass pass : {Pass::direct, Pass::full}) {
       const auto is_direct = [](const Row& row) { return row.has_direct_pass; };
       if (pass == Pass::direct && std::none_of(rows.begin(), rows.end(), is_direct)) continue;
       Parallel parallel(request.backend, options_for(request, pass));
-      prints = !is_initialized() || is_main_process();
+      spawns = !is_initialized();
+      prints = spawns || is_main_process();
       parallel.run([&](int /*local_rank*/) { run_rows(rows, pass, request.device, *board); });
       finalize();  // In a joined job, the scope's own end would only print an error.
       // The later rows build on the operations, and would only bury the cause.
       if (!failed_rows(rows, *board).empty()) break;
     }
+    if (failed_rows(rows, *board).empty()) run_fault_rows(request, rows, spawns, *board);
   } catch (const std::exception&) {
     if (board->title.get().empty()) throw;
     error = detail::text_of(std::current_exception());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "cohort/device.hpp"
 #include "cohort/world.hpp"
@@ -23,8 +24,12 @@ class DeviceMemory final : public Memory {
   std::unique_ptr<Block> block(std::size_t size) override {
     return std::make_unique<DeviceBlock>(*this, unused_twins(size), size);
   }
+  std::unique_ptr<Block> allocated_block(const Communicator& comm, std::size_t size) override {
+    DeviceAllocation allocation = comm.allocate_device<std::byte>(size);
+    return std::make_unique<DeviceBlock>(*this, unused_twins(size), std::move(allocation));
+  }
   [[nodiscard]] void* stream() const override { return stream_.get(); }
-  [[nodiscard]] bool is_reduced_by_gpu() const override { return backend_has_gpu_; }
+  [[nodiscard]] bool is_reduced_on_device() const override { return is_stream_ordered_; }
 
  private:
   class DeviceBlock final : public Block {
@@ -33,6 +38,13 @@ class DeviceMemory final : public Memory {
         : Block({twins, static_cast<std::byte*>(twins->pinned.get())}, size),
           memory_(memory),
           data_(static_cast<std::byte*>(twins->on_device.get())) {}
+    // The allocation takes the place of the twin on the device.
+    DeviceBlock(DeviceMemory& memory, const std::shared_ptr<Twins>& twins,
+                DeviceAllocation allocation)
+        : DeviceBlock(memory, twins, allocation.size_bytes()) {
+      data_ = static_cast<std::byte*>(allocation.data());
+      allocation_ = std::move(allocation);
+    }
 
     [[nodiscard]] std::byte* data() const override { return data_; }
     [[nodiscard]] Device device() const override { return memory_.runtime_.device(); }
@@ -48,6 +60,7 @@ class DeviceMemory final : public Memory {
    private:
     DeviceMemory& memory_;
     std::byte* data_;
+    DeviceAllocation allocation_;
   };
 
   // Nothing is freed between the cases, because that would wait for the calls in flight.
@@ -62,7 +75,7 @@ class DeviceMemory final : public Memory {
         Twins{capacity, runtime_.new_pinned_memory(capacity), runtime_.new_memory(capacity)}));
   }
 
-  bool backend_has_gpu_ = device().kind != Device::Kind::cpu;
+  bool is_stream_ordered_ = device().kind != Device::Kind::cpu;
   DeviceRuntime runtime_{backend_accelerator(), select_device()};
   DeviceRuntime::Owned stream_ = runtime_.new_stream();
   DeviceRuntime::Owned event_ = runtime_.new_event();

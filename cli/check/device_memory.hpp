@@ -1,3 +1,4 @@
+// Buffers of the conformance suite on a GPU or other device.
 #pragma once
 
 #include <memory>
@@ -6,7 +7,7 @@
 
 namespace cohort::check {
 
-/// Selects this rank's GPU, and makes blocks there.
+/// Selects this rank's device, and makes blocks there.
 [[nodiscard]] std::unique_ptr<Memory> make_device_memory();
 
 }  // namespace cohort::check

@@ -14,6 +14,11 @@ std::unique_ptr<Block> Memory::block(std::size_t size) {
   return std::make_unique<Block>(host_bytes(size), size);
 }
 
+std::unique_ptr<Block> Memory::allocated_block(const Communicator& comm, std::size_t size) {
+  const auto owner = std::make_shared<Allocation<std::byte>>(comm.allocate<std::byte>(size));
+  return std::make_unique<Block>(std::shared_ptr<std::byte>(owner, owner->data()), size);
+}
+
 std::shared_ptr<std::byte> Memory::host_bytes(std::size_t size) {
   // Pages that are never touched cost nothing, so few, generous size classes do.
   const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(size, 1U << 16U));

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "cohort/types.hpp"
+#include "cohort/communicator.hpp"
 
 namespace cohort::check {
 
@@ -43,10 +43,13 @@ class Memory {
 
   /// The contents are arbitrary.
   [[nodiscard]] virtual std::unique_ptr<Block> block(std::size_t size);
+  /// Collective. A block that the communicator has allocated and nothing has written to.
+  [[nodiscard]] virtual std::unique_ptr<Block> allocated_block(const Communicator& comm,
+                                                               std::size_t size);
   /// The stream on which blocks are uploaded, used and downloaded.
   [[nodiscard]] virtual void* stream() const { return nullptr; }
-  /// Whether a GPU library does the arithmetic on these blocks.
-  [[nodiscard]] virtual bool is_reduced_by_gpu() const { return false; }
+  /// Whether a device library, such as NCCL, does the arithmetic on these blocks.
+  [[nodiscard]] virtual bool is_reduced_on_device() const { return false; }
 
  protected:
   /// Host memory, reused where possible: fresh pages cost more than most operations do.

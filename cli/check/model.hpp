@@ -22,7 +22,7 @@ enum class Values : std::uint8_t {
 /// Whether the output shares the input's memory, where the operation allows that.
 enum class Form : std::uint8_t { separate, in_place, in_place_on_odd_ranks };
 
-/// Which buffers come from `Communicator::allocate`.
+/// Which buffers come from `Communicator::allocate`, or on a device from `allocate_device`.
 enum class Allocated : std::uint8_t { none, all, on_even_ranks, inputs };
 
 /// One call, the same on all ranks.

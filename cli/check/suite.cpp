@@ -8,8 +8,10 @@
 #include <future>
 #include <limits>
 #include <numeric>
+#include <span>
 #include <thread>
 
+#include "check/batches.hpp"
 #include "check/trial.hpp"
 #include "os/deadline.hpp"
 #include "os/text.hpp"
@@ -165,12 +167,9 @@ void check_type(Context& context, DataType type) {
   }
 }
 
-void check_special_values(Context& context) {
-  const Op last = context.memory.is_reduced_by_gpu() ? Op::product : Op::max;
-  if (last != Op::max)
-    context.verdict = "passed, without min and max, which follow the GPU library";
+void run_special_values(Context& context, Op first, Op last) {
   for (const DataType type : floating_types) {
-    for (const Op op : from_to(Op::sum, last)) {
+    for (const Op op : from_to(first, last)) {
       const Operation other = reductions.at(1 + (context.seed % 3));
       run(context, {.type = type, .count = 23, .reduction = op, .values = Values::special});
       run(context, {.operation = op == Op::min || op == Op::avg ? Operation::all_reduce : other,
@@ -179,6 +178,20 @@ void check_special_values(Context& context) {
                     .reduction = op,
                     .values = Values::special});
     }
+  }
+}
+
+// Some device libraries, such as NCCL, drop a NaN in min and max, and take -0.0 for 0.0. That is
+// allowed on a device, and the verdict says whether this one does so.
+void check_special_values(Context& context) {
+  if (!context.memory.is_reduced_on_device()) return run_special_values(context, Op::sum, Op::max);
+  run_special_values(context, Op::sum, Op::product);
+  bool deviates = false;
+  Context lenient = context;
+  lenient.fail = [&](const std::string& /*text*/) { deviates = true; };
+  run_special_values(lenient, Op::min, Op::max);
+  if (context.comm.all_reduce_value(deviates ? 1 : 0) != 0) {
+    context.verdict = "passed, without min and max, which follow the device's library";
   }
 }
 
@@ -221,16 +234,7 @@ void check_lists(Context& context) {
   run(context, {.count = 300001, .list = 5});
 }
 
-void check_allocate(Context& outer) {
-  // That is host memory, and cannot share a call with a device's.
-  Memory on_host;
-  Context context{outer.comm, on_host, outer.pass, outer.fail};
-  const std::size_t count = 1001 * static_cast<std::size_t>(context.comm.get_rank() + 1);
-  const auto fresh = context.comm.allocate<std::int64_t>(count);
-  expect(context, fresh.size() == count && reinterpret_cast<std::uintptr_t>(fresh.data()) % 64 == 0,
-         "allocate gave the wrong size or alignment");
-  expect(context, std::all_of(fresh.begin(), fresh.end(), [](auto x) { return x == 0; }),
-         "allocate gave memory that is not zeroed");
+void run_on_allocated(Context& context) {
   for (const Allocated where : from_to(Allocated::all, Allocated::inputs)) {
     run(context, {.count = 5, .allocated = where});
     run(context,
@@ -242,6 +246,42 @@ void check_allocate(Context& outer) {
     const Allocated where = context.seed % 3 == 0 ? Allocated::on_even_ranks : Allocated::all;
     run(context, {.operation = operation, .count = 20001, .allocated = where});
   }
+}
+
+void check_allocate(Context& outer) {
+  // That is host memory, and cannot share a call with a device's.
+  Memory on_host;
+  Context context{outer.comm, on_host, outer.pass, outer.fail};
+  const std::size_t count = 1001 * static_cast<std::size_t>(context.comm.get_rank() + 1);
+  const auto fresh = context.comm.allocate<std::int64_t>(count);
+  expect(context, fresh.size() == count && reinterpret_cast<std::uintptr_t>(fresh.data()) % 64 == 0,
+         "allocate gave the wrong size or alignment");
+  expect(context, std::all_of(fresh.begin(), fresh.end(), [](auto x) { return x == 0; }),
+         "allocate gave memory that is not zeroed");
+  run_on_allocated(context);
+}
+
+void check_allocate_device(Context& context) {
+  if (context.memory.stream() == nullptr) {
+    context.verdict = "skipped: it needs --device";
+    return;
+  }
+  // The second round may get the memory that the first has written to and freed.
+  for (int round = 0; round < 2; ++round) {
+    const std::size_t size = 8008 * static_cast<std::size_t>(context.comm.get_rank() + 1);
+    const std::unique_ptr<Block> fresh = context.memory.allocated_block(context.comm, size);
+    expect(context, reinterpret_cast<std::uintptr_t>(fresh->data()) % 64 == 0,
+           "allocate_device gave the wrong alignment");
+    const std::span bytes(fresh->host(), size);
+    std::ranges::fill(bytes, std::byte{1});
+    fresh->download();
+    expect(context, std::ranges::all_of(bytes, [](std::byte x) { return x == std::byte{0}; }),
+           "allocate_device gave memory that is not zeroed");
+    std::ranges::fill(bytes, std::byte{1});
+    fresh->upload();
+    fresh->download();
+  }
+  run_on_allocated(context);
 }
 
 void check_in_flight(Context& context) {
@@ -343,13 +383,9 @@ void check_groups(Context& context) {
   check_group(context, "the node's group", comm.node_group(), comm.ranks_on_node());
 }
 
-// Two groups at once, each from a thread of its own.
+// Two groups at once, each from a thread of its own. The buffers are on the host even under
+// --device, since the calls on a device need one order on all ranks.
 void check_threads(Context& context) {
-  // A GPU library needs one order of calls on all ranks.
-  if (context.comm.device() != Device{}) {
-    context.verdict = "skipped";
-    return;
-  }
   const auto work = [seed = context.seed](const Communicator& group) {
     Memory memory;
     std::string failure;
@@ -399,12 +435,16 @@ std::vector<Row> suite(bool huge) {
                            {"identical_bits", check_identical_bits},
                            {"scaling", check_scaling},
                            {"lists", check_lists},
+                           {"batch", check_batches},
                            {"allocate", check_allocate},
+                           {"allocate_device", check_allocate_device},
                            {"in_flight", check_in_flight},
                            {"values", check_values},
                            {"groups", check_groups},
                            {"threads", check_threads}});
   if (huge) rows.push_back({"huge_counts", check_huge_counts});
+  rows.push_back({.name = "abort", .run = {}, .fault = Fault::absence});
+  rows.push_back({.name = "dead_rank", .run = {}, .fault = Fault::death});
   return rows;
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "check/faults.hpp"
 #include "check/memory.hpp"
 #include "check/model.hpp"
 #include "cohort/communicator.hpp"
@@ -33,6 +35,7 @@ struct Row {
   std::string name;
   std::function<void(Context&)> run;
   bool has_direct_pass = false;
+  std::optional<Fault> fault{};  ///< Set in place of `run`, for a row that needs a job of its own.
 };
 
 /// The rows, in order. `huge` adds the one for counts above 2^31.

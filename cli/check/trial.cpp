@@ -42,16 +42,17 @@ struct Trial::Plan {
   int source = -1;
 };
 
-Trial::Trial(const Communicator& comm, Memory& memory, const Case& call)
+Trial::Trial(const Communicator& comm, Memory& memory, const Case& call, CallBatch* batch)
     : comm_(comm),
       memory_(&memory),
       case_(call),
+      is_batched_(batch != nullptr),
       rank_(comm.get_rank()),
       ranks_(comm.get_world_size()) {
   if (case_.list != 0) {
     start_list();
   } else {
-    start();
+    start(batch);
   }
 }
 
@@ -161,9 +162,8 @@ std::unique_ptr<Block> Trial::new_block(std::size_t size, bool is_input) {
     return memory_->block(size);
   }
   const bool used = case_.allocated != Allocated::on_even_ranks || rank_ % 2 == 0;
-  auto owner = std::make_shared<Allocation<std::byte>>(comm_.allocate<std::byte>(used ? size : 0));
-  if (!used) return memory_->block(size);
-  return std::make_unique<Block>(std::shared_ptr<std::byte>(owner, owner->data()), size);
+  std::unique_ptr<Block> block = memory_->allocated_block(comm_, used ? size : 0);
+  return used ? std::move(block) : memory_->block(size);
 }
 
 Buffer Trial::add_region(std::string name, Contents before, Contents after, bool is_input) {
@@ -204,7 +204,7 @@ void Trial::start_list() {
 }
 
 // Every rank makes two regions, since making one may be collective.
-void Trial::start() {
+void Trial::start(CallBatch* batch) {
   const Plan plan = this->plan();
   const Contents input{{rank_, 0, plan.input_count}};
   const std::size_t output_count = length_of(plan.output);
@@ -234,11 +234,25 @@ void Trial::start() {
     out = in.slice(plan.output_at, output_count);
     add_region("a bystander", {}, {}, false);
   }
-  if (case_.async) {
+  if (batch != nullptr) {
+    add_to(*batch, in, out, plan);
+  } else if (case_.async) {
     work_ = call_async(in, out, plan);
   } else {
     call_blocking(in, out, plan);
   }
+}
+
+void Trial::add_to(CallBatch& batch, Buffer in, Buffer out, const Plan& plan) const {
+  if (case_.operation == Operation::all_reduce) batch.all_reduce(in, case_.reduction);
+  if (case_.operation == Operation::broadcast) batch.broadcast(out, case_.root);
+  if (case_.operation == Operation::all_gather) batch.all_gather(in, out);
+  if (case_.operation == Operation::reduce_scatter) batch.reduce_scatter(in, out, case_.reduction);
+  // All ranks list the same half of a send_recv first, and which half that is varies.
+  const bool receives_first = case_.seed % 2 == 0;
+  if (plan.source >= 0 && receives_first) batch.recv(out, plan.source);
+  if (plan.destination >= 0) batch.send(in, plan.destination);
+  if (plan.source >= 0 && !receives_first) batch.recv(out, plan.source);
 }
 
 void Trial::call_blocking(Buffer in, Buffer out, const Plan& plan) {
@@ -344,9 +358,9 @@ std::string Trial::finish() {
       if (const auto wrong = sequence(stretch).compare(elements, stretch.count)) {
         const auto index = static_cast<std::ptrdiff_t>(at + wrong->index - margin());
         const bool outside = &stretch == &region.after.front() || &stretch == &region.after.back();
-        return fmt::format("{}: on rank {}, element {} of {}{} is {}, not {}", describe(case_),
-                           rank_, index, region.name, outside ? ", beyond its bounds," : "",
-                           wrong->actual, wrong->expected);
+        return fmt::format("{}{}: on rank {}, element {} of {}{} is {}, not {}", describe(case_),
+                           is_batched_ ? ", in a batch" : "", rank_, index, region.name,
+                           outside ? ", beyond its bounds," : "", wrong->actual, wrong->expected);
       }
       at += stretch.count;
     }

@@ -7,14 +7,16 @@
 
 #include "check/memory.hpp"
 #include "check/model.hpp"
+#include "cohort/call_batch.hpp"
 #include "cohort/communicator.hpp"
 
 namespace cohort::check {
 
 class Trial {
  public:
-  /// Collective. Makes the call; an async one stays in flight.
-  Trial(const Communicator& comm, Memory& memory, const Case& call);
+  /// Collective. Makes the call; an async one stays in flight. With a `batch`, it only adds the
+  /// call to that, which must have run before `finish`. all_reduce and broadcast are then in place.
+  Trial(const Communicator& comm, Memory& memory, const Case& call, CallBatch* batch = nullptr);
 
   /// Waits, and returns what is wrong on this rank, or nothing. Besides the output it checks that
   /// the input and the memory around both are unchanged.
@@ -48,13 +50,15 @@ class Trial {
   [[nodiscard]] std::unique_ptr<Block> new_block(std::size_t size, bool is_input);
   Buffer add_region(std::string name, Contents before, Contents after, bool is_input);
   void start_list();
-  void start();
+  void start(CallBatch* batch);
+  void add_to(CallBatch& batch, Buffer in, Buffer out, const Plan& plan) const;
   void call_blocking(Buffer in, Buffer out, const Plan& plan);
   Work call_async(Buffer in, Buffer out, const Plan& plan);
 
   Communicator comm_;
   Memory* memory_;
   Case case_;
+  bool is_batched_;
   int rank_;
   int ranks_;
   std::vector<Region> regions_;

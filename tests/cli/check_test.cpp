@@ -18,6 +18,19 @@ TEST(Check, JoinsMpirunsJobAndPrintsOneTable) {
   EXPECT_EQ(occurrences(ended.output, "all_to_all_v"), 1);
 }
 
+TEST(Check, SaysWhyARowCannotRun) {
+  const Words rows{"--only", "abort", "dead_rank", "allocate_device"};
+  const Ended alone = run_check("shm", 1, rows);
+  expect_passed(alone, "shm", 1);
+  EXPECT_EQ(occurrences(alone.output, "skipped: it needs two ranks"), 2);
+  EXPECT_THAT(alone.output, ContainsRegex("allocate_device +skipped: it needs --device"));
+
+  const Ended launched = run_command({program("cohort"), "run", "-n", "2", "--", program("cohort"),
+                                      "check", "shm", "--only", "abort", "dead_rank"});
+  expect_passed(launched, "shm", 2);
+  EXPECT_EQ(occurrences(launched.output, "skipped: it needs a job of its own"), 2);
+}
+
 TEST(Check, RefusesAnUnknownRow) {
   const Ended ended = run_check("shm", 2, {"--only", "brodcast"});
   EXPECT_EQ(ended.status, 1);

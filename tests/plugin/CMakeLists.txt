@@ -3,7 +3,8 @@ set(folder ${PROJECT_BINARY_DIR}/test-plugins)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(template ${PROJECT_SOURCE_DIR}/plugins/template/template.cpp)
 
-cohort_add_test(plugin_test boundary_test.cpp faulty_plugins_test.cpp forced_exit_test.cpp loading_test.cpp)
+cohort_add_test(plugin_test
+  abort_rows_test.cpp boundary_test.cpp faulty_plugins_test.cpp forced_exit_test.cpp loading_test.cpp)
 # A backend in it hides virtual functions on purpose, which g++ reports out of a pragma's reach.
 target_compile_options(plugin_test PRIVATE -Wno-overloaded-virtual)
 
@@ -13,6 +14,7 @@ add_dependencies(plugin_test cohort_cli cohort_template cohort_template_c)
 
 foreach(name last_element large_only overruns no_wait out_of_order hangs crashes gives_up
              bad_end bad_local_rank one_at_a_time
+             good_abort no_abort idle_abort old_idle_abort stuck_abort crashing_abort
              shorter longer too_short no_submit other_abi cannot_run needs_library frozen greets)
   cohort_add_backend(${name} variant.c)
   target_compile_definitions(cohort_${name} PRIVATE NAME="${name}")
@@ -39,6 +41,7 @@ add_dependencies(plugin_test loading_job second_vendor)
 
 # frozen/ holds the plugin header of release 1.0. Never edit it.
 target_include_directories(cohort_frozen BEFORE PRIVATE frozen)
+target_include_directories(cohort_old_idle_abort BEFORE PRIVATE frozen)
 foreach(age frozen current)
   add_library(${age}_layout OBJECT layout.c)
   target_compile_definitions(${age}_layout PRIVATE LAYOUT=${age}_layout)

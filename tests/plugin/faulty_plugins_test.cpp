@@ -18,6 +18,10 @@ TEST(FaultyPlugin, WithAWrongLastElementFailsAllReduce) {
   expect_failure("last_element", "all_reduce", "9 float32.*on rank 2, element 8 of the output");
 }
 
+TEST(FaultyPlugin, WithAWrongLastElementFailsBatch) {
+  expect_failure("last_element", "batch", "in a batch: on rank 2, element", {"--only", "batch"});
+}
+
 TEST(FaultyPlugin, ThatIsWrongOnlyForLargeBuffersFailsAllReduce) {
   expect_failure("large_only", "all_reduce", "on rank 2, element [0-9]{5}",
                  {"--only", "all_reduce"});

@@ -24,6 +24,18 @@ static void swap_first_two_blocks(const cohort_call* call) {
   }
 }
 
+/* The plugins named ..._abort behave like a library whose calls only `abort` can end. */
+static atomic_int is_aborted;
+
+static int needs_abort(void) { return strstr(NAME, "_abort") != NULL; }
+
+static void faulty_abort(void* instance) {
+  (void)instance;
+  if (is("good_abort")) is_aborted = 1;
+  if (is("crashing_abort")) raise(SIGKILL);
+  while (is("stuck_abort")) pause();
+}
+
 static int faulty_submit(void* instance, const cohort_call* call, void** request,
                          cohort_text* error) {
   const int is_last = get_rank(instance) == get_world_size(instance) - 1;
@@ -39,6 +51,7 @@ static int faulty_submit(void* instance, const cohort_call* call, void** request
   if (is("one_at_a_time") && running++ != 0) return fail(error, "the scratch memory is in use");
   const int status = submit(instance, call, request, error);
   --running;
+  while (needs_abort() && status != COHORT_PLUGIN_OK && !is_aborted) usleep(1000);
   if (reduces && is_last) {
     float* output = call->output.data;
     if (is("last_element") && call->output.count > 1) output[call->output.count - 1] += 1;
@@ -93,6 +106,7 @@ COHORT_API const cohort_plugin* cohort_plugin_entry(void) {
   if (is("too_short")) table.known.size = offsetof(cohort_plugin, submit);
   if (is("no_submit")) table.known.submit = NULL;
   if (is("other_abi")) table.known.abi = 99;
+  if (needs_abort() && !is("no_abort")) table.known.abort = faulty_abort;
   if (is("bad_end")) table.known.finalize = failing_finalize;
   if (is("bad_local_rank")) table.known.get_local_rank = always_zero;
   if (is("cannot_run")) table.known.probe = refusing_probe;

@@ -84,9 +84,10 @@ class Interpreter {
     }
     const Group& group = groups_[index];
     Case call = random_case(dice, group.members.size());
-    // `allocate` gives host memory, and a GPU library has its own way with NaN in min and max.
+    // Freeing device memory would wait for the calls in flight. And a device library may, as NCCL
+    // does, have its own way with NaN in min and max.
     if (memory_.stream() != nullptr) call.allocated = check::Allocated::none;
-    if (memory_.is_reduced_by_gpu() && call.reduction.op >= Op::min)
+    if (memory_.is_reduced_on_device() && call.reduction.op >= Op::min)
       call.values = check::Values::exact;
     if (!group.comm || group.comm->support(call.operation) == Support::unsupported) return;
     in_flight_.emplace_back(*group.comm, memory_, call);

@@ -204,7 +204,11 @@ cohort_plugin make_plugin(const char* name) noexcept {
   };
   table.destroy = [](void* instance) { delete static_cast<DistModel*>(instance); };
   table.capabilities = detail::fill_capabilities<Model>;
-  table.abort = [](void* instance) { model_of(instance).abort(); };
+  // A private override counts too, although it cannot be named here.
+  if constexpr (!requires {
+                  requires std::same_as<decltype(&Model::abort), decltype(&DistModel::abort)>;
+                })
+    table.abort = [](void* instance) { model_of(instance).abort(); };
   detail::add_static_hooks<Model>(table);
   if constexpr (COHORT_OVERRIDES(allocate, std::shared_ptr<void>(std::size_t)))
     table.allocate = detail::allocate_with<&DistModel::allocate>;
