@@ -1,22 +1,24 @@
 // The backend for NVIDIA GPUs.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <mutex>
-#include <utility>
+#include <span>
 #include <vector>
 
-#include "backends/nccl/comm.hpp"
+#include "backends/nccl/family.hpp"
 #include "cohort/dist_model.hpp"
 
 namespace cohort::nccl {
 
-/// Enqueues each operation on the caller's stream. It uses only functions that NCCL 2.18 has.
+/// Enqueues each operation on the caller's stream. Core submits one call at a time.
 class NcclModel final : public DistModel {
  public:
   explicit NcclModel(const Host& host);
   ~NcclModel() override;
+
+  /// The plugin's table. It also looks for a graph capture whenever core asks for no request.
+  static cohort_plugin make_table() noexcept;
 
   /// Looks for a recent NCCL, a driver and a GPU without starting CUDA, so a fork may follow.
   static BackendFacts probe();
@@ -27,22 +29,27 @@ class NcclModel final : public DistModel {
   [[nodiscard]] int get_local_rank() const override { return host_.local_rank(); }
   [[nodiscard]] int get_world_size() const override { return host_.world_size(); }
 
-  void barrier(const Call& call) override;
-  void all_reduce(const Call& call) override;
-  void all_gather(const Call& call) override;
-  void broadcast(const Call& call) override;
-  void reduce(const Call& call) override;
-  void reduce_scatter(const Call& call) override;
-  void all_gather_v(const Call& call) override;
-  void reduce_scatter_v(const Call& call) override;
-  void gather(const Call& call) override { gather_v(call); }
-  void gather_v(const Call& call) override;
-  void scatter(const Call& call) override { scatter_v(call); }
-  void scatter_v(const Call& call) override;
-  void all_to_all(const Call& call) override { all_to_all_v(call); }
-  void all_to_all_v(const Call& call) override;
-  void send(const Call& call) override;
-  void recv(const Call& call) override;
+  /// Throws. Core runs barriers on the host backend.
+  void barrier(const Call& call) override { enqueue(call); }
+  void all_reduce(const Call& call) override { enqueue(call); }
+  void all_gather(const Call& call) override { enqueue(call); }
+  void broadcast(const Call& call) override { enqueue(call); }
+  void reduce(const Call& call) override { enqueue(call); }
+  void reduce_scatter(const Call& call) override { enqueue(call); }
+  void all_gather_v(const Call& call) override { enqueue(call); }
+  void reduce_scatter_v(const Call& call) override { enqueue(call); }
+  void gather(const Call& call) override { enqueue(call); }
+  void gather_v(const Call& call) override { enqueue(call); }
+  void scatter(const Call& call) override { enqueue(call); }
+  void scatter_v(const Call& call) override { enqueue(call); }
+  void all_to_all(const Call& call) override { enqueue(call); }
+  void all_to_all_v(const Call& call) override { enqueue(call); }
+  void send(const Call& call) override { enqueue(call); }
+  void recv(const Call& call) override { enqueue(call); }
+  void submit_batch(std::span<const Call> calls) override;
+
+  std::shared_ptr<void> allocate_device(std::size_t bytes) override;
+  void skip_group() override;
 
   void poll() override;
   void* request_for(const Call& call) override;
@@ -54,26 +61,28 @@ class NcclModel final : public DistModel {
   void abort() noexcept override;
 
  private:
-  template <class Calls>
-  void enqueue_reduction(const Call& call, const Calls& calls);
-  Comm& channel_between(int source, int destination);
-  std::vector<Comm*> all_comms();
+  struct DestroyStream {
+    void operator()(cudaStream_t stream) const noexcept;
+  };
+
+  void connect_world();
+  void join_group(const NcclModel& parent);
+  void enqueue(const Call& call) { submit_batch({&call, 1}); }
+  void enqueue_on(cudaStream_t stream, std::span<const Call> calls);
+  void enqueue_on_per_thread_stream(std::span<const Call> calls);
+  cudaEvent_t record_event(cudaStream_t stream);
+  void count_capture(void* stream) const;
+  void warn_of_graphs() const;
 
   Host host_;
-  int device_;
   bool is_world_;
-  // The device memory that a barrier reduces, shared by the world and its groups. Freeing it waits
-  // for the GPU, so it must outlive the communicators and their kernels.
-  std::shared_ptr<void> barrier_byte_;
-  // Shared in the same way. Each thread that is destroying a communicator holds a reference, so the
-  // world can wait for all of them by watching the use count.
-  std::shared_ptr<void> pending_closes_;
-  Comm comm_;
+  bool groups_share_ = false;
+  bool is_finalized_ = false;
+  Membership membership_;
+  std::unique_ptr<CUstream_st, DestroyStream> substitute_stream_;  // For cudaStreamPerThread.
 
-  std::mutex mutex_;                              // Guards the members below.
-  std::map<std::pair<int, int>, Comm> channels_;  // For send and recv, by source and destination.
+  std::mutex events_mutex_;
   std::vector<cudaEvent_t> spare_events_;
-  bool aborted_ = false;
 };
 
 }  // namespace cohort::nccl

@@ -3,17 +3,16 @@
 
 #include "backends/cuda/gpu_count.hpp"
 #include "backends/cuda/runtime.hpp"
+#include "backends/nccl/library.hpp"
 #include "backends/nccl/nccl_model.hpp"
+#include "backends/nccl/settings.hpp"
 
 namespace cohort::nccl {
 namespace {
 
 std::string library_version() {
-  int code = 0;
-  static_cast<void>(ncclGetVersion(&code));
-  const int scale = code < NCCL_VERSION(2, 9, 0) ? 1000 : 10000;
-  std::string name = "NCCL " + std::to_string(code / scale) + '.' +
-                     std::to_string(code % scale / 100) + '.' + std::to_string(code % 100);
+  const int code = loaded_version();
+  std::string name = name_of_version(code);
   if (code < NCCL_VERSION(2, 18, 0)) {
     throw std::runtime_error("this process has loaded " + name + ", but 2.18 or later is needed");
   }
@@ -31,7 +30,7 @@ void require_driver() {
 }  // namespace
 
 BackendFacts NcclModel::probe() {
-  BackendFacts facts{.version = library_version()};
+  BackendFacts facts{.version = library_version(), .settings = Settings::names};
   require_driver();
   const int gpus = cuda::visible_gpus();
   if (gpus == 0) throw cuda::no_device();

@@ -10,7 +10,9 @@ if(NOT COHORT_HAS_NCCL)
 endif()
 
 # libnccl is linked by its soname, so a copy that the process has already loaded is the one used.
-set(backend ${PROJECT_SOURCE_DIR}/backends/nccl)
-cohort_add_backend(nccl plugin.cpp ${backend}/comm.cpp ${backend}/nccl_model.cpp ${backend}/probe.cpp)
+set(backend family.cpp memory.cpp nccl_model.cpp operations.cpp placement.cpp probe.cpp settings.cpp
+  teardown.cpp)
+list(TRANSFORM backend PREPEND ${PROJECT_SOURCE_DIR}/backends/nccl/)
+cohort_add_backend(nccl plugin.cpp ${backend})
 target_link_libraries(cohort_nccl PRIVATE NCCL::nccl ${CMAKE_DL_LIBS})
 set_target_properties(cohort_nccl PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,0 +1,12 @@
+// Checks which GPUs the ranks of a node have taken, and which of them each rank can see.
+#pragma once
+
+#include "cohort/host.hpp"
+
+namespace cohort::nccl {
+
+/// Collective on the world. Throws if two ranks are on one GPU. Warns, once for each node, if a
+/// rank cannot see the GPU of another rank on its node.
+void check_placement(const Host& host, int device);
+
+}  // namespace cohort::nccl
