@@ -21,7 +21,13 @@ std::optional<Poll> Inquiries::open(Open asked, Deadline now) {
   // one deadline, since they usually have one cause.
   const bool is_polling = !open_.empty();
   asked.due = is_polling && open_.back().rank >= 0 ? open_.back().due : now + poll_timeout;
-  open_.push_back(std::move(asked));
+  // Calls that differ are a cause of backends' errors, so they are judged ahead of those.
+  const auto comes_later = [&](const Open& other) {
+    return asked.inquiry.reason == Inquiry::Reason::mismatch &&
+           other.inquiry.reason == Inquiry::Reason::transport;
+  };
+  const auto place = std::ranges::find_if(open_, comes_later);
+  open_.insert(place, std::move(asked));
   if (is_polling) return std::nullopt;
   for (RankView& rank : ranks_) rank.unresponsive = rank.connection.has_value();
   awaited_answers_ = std::ranges::count(ranks_, true, &RankView::unresponsive);

@@ -182,7 +182,9 @@ void Backlog::show_to_watchdog(const Call& call) {
 }
 
 void Backlog::fail(const Call& call, Inquiry::Reason reason, const std::string& text) {
-  if (std::exchange(failed_, true) || watchdog_.failure().is_failing()) return;
+  // The backend may notice that calls differ before the comparison does, which explains it better.
+  const bool is_news = !std::exchange(failed_, true) || reason == Inquiry::Reason::mismatch;
+  if (!is_news || watchdog_.failure().is_failing()) return;
   show_to_watchdog(call);
   watchdog_.report_call(call.queue->oldest, reason, text);
 }

@@ -140,6 +140,15 @@ TEST_F(HubTest, ADeathOutranksTheTransportErrorThatCameFirst) {
   EXPECT_EQ(failures[0].rank, 2);
 }
 
+TEST_F(HubTest, AMismatchOutranksTheTransportErrorThatCameFirst) {
+  join_all();
+  tell(0, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "message truncated"});
+  for (const int rank : {1, 2, 0}) tell(rank, Inquiry{Inquiry::Reason::mismatch, 0, in_call(1)});
+  hub.tick(now + 1s);
+  ASSERT_EQ(failures.size(), 1U);
+  EXPECT_EQ(failures[0].kind, Failure::Kind::mismatch);
+}
+
 TEST_F(HubTest, ATransportErrorWithNoOtherCauseStands) {
   join_all();
   tell(1, Inquiry{Inquiry::Reason::transport, 0, in_call(1), "bad cable"});
