@@ -21,3 +21,6 @@ dependencies:
   - gmock
   - rapidcheck
   - dlpack
+  - opencl-headers
+  - ocl-icd
+  - pocl-cpu

@@ -26,6 +26,7 @@ cohort_install_beside_core(core cohort_shm cohort_launch_stub)
 cohort_install_beside_core(gloo cohort_gloo)
 cohort_install_beside_core(mpi cohort_mpi cohort_horovod)
 cohort_install_beside_core(nccl cohort_nccl cohort_cuda_module)
+cohort_install_beside_core(opencl cohort_opencl)
 list(REMOVE_DUPLICATES components)
 
 set_target_properties(cohort_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

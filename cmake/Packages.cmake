@@ -22,7 +22,9 @@ set(CPACK_DEBIAN_MPI_PACKAGE_RECOMMENDS openmpi-bin)
 set(CPACK_DEBIAN_NCCL_DESCRIPTION "The nccl backend and GPU memory. Needs CUDA and NCCL.")
 # CUDA and NCCL often come from outside the package manager, under names that vary.
 set(CPACK_DEBIAN_NCCL_PACKAGE_SHLIBDEPS OFF)
-foreach(component DEV GLOO MPI NCCL)
+set(CPACK_DEBIAN_OPENCL_DESCRIPTION "The opencl backend.")
+set(CPACK_DEBIAN_OPENCL_PACKAGE_RECOMMENDS "pocl-opencl-icd | opencl-icd")
+foreach(component DEV GLOO MPI NCCL OPENCL)
   set(CPACK_COMPONENT_${component}_DEPENDS core)
 endforeach()
 

@@ -8,7 +8,7 @@ debian_packages() {
     zlib1g-dev libopenblas-dev dataset-fashion-mnist
   [[ $1 != demo ]] || return 0
   echo libcli11-dev libgloo-dev libopenmpi-dev openmpi-bin openssh-client libgtest-dev libgmock-dev \
-    librapidcheck-dev libdlpack-dev iproute2 python3
+    librapidcheck-dev libdlpack-dev ocl-icd-opencl-dev pocl-opencl-icd iproute2 python3
   [[ $1 != test ]] || return 0
   echo slurmctld slurmd slurm-client munge mpich libmpich-dev clang-19 clang-format-19 \
     libclang-rt-19-dev shellcheck git file dpkg-dev g++-aarch64-linux-gnu qemu-user
