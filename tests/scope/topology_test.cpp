@@ -55,6 +55,15 @@ TEST(Topology, TheBestBackendForUnequalNodesConforms) {
               HasSubstr("shm+gloo with 6 ranks: passed"));
 }
 
+TEST(Topology, ShmCombinesWithAPluginThatHasOnlyTheSevenMethods) {
+  const Words check{program("cohort"), "check",      "shm+template", "--only",
+                    "barrier",         "all_reduce", "all_gather",   "broadcast",
+                    "all_to_all_v",    "send",       "groups"};
+  EXPECT_THAT(
+      on_unequal_nodes(check, {0, 1, 0, 1}).at(0).output,
+      AllOf(ContainsRegex("send +unsupported"), HasSubstr("shm+template with 4 ranks: passed")));
+}
+
 // Two ranks of each node carry a slice. The nodes reduce inside in different ways, for their sizes.
 TEST(Topology, TheBestBackendConformsWithSeveralSlices) {
   SKIP_UNLESS(has_backend("gloo"), "Gloo");
