@@ -12,7 +12,7 @@ void StreamJoin::add(void* stream) {
   Source& source = sources_[index];
   runtime_.record(source.event, stream);
   source.stream = stream;
-  source.thread = std::this_thread::get_id();
+  source.thread = this_thread_id();
   if (index == used_) ++used_;
 }
 

@@ -1,10 +1,10 @@
 // Lets one call wait for work that was put on several streams, by several threads.
 #pragma once
 
-#include <thread>
 #include <vector>
 
 #include "device/device_runtime.hpp"
+#include "os/threads.hpp"
 
 namespace cohort::detail {
 
@@ -25,11 +25,11 @@ class StreamJoin {
   /// A handle may mean another stream on each thread, so the thread is part of a stream's name.
   struct Source {
     void* stream;
-    std::thread::id thread;
+    pid_t thread;  ///< Unlike a `std::thread::id`, it is not reused as soon as the thread ends.
     DeviceRuntime::Owned event;
 
     [[nodiscard]] bool is(void* handle) const {
-      return stream == handle && thread == std::this_thread::get_id();
+      return stream == handle && thread == this_thread_id();
     }
   };
 

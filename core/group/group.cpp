@@ -155,7 +155,7 @@ CallQueue& Group::transfer_queue_for(const Request& request) {
   if (is_closed()) throw_scope_ended();
   const std::pair key(peer, request.operation);
   if (const auto found = transfers_.find(key); found != transfers_.end()) return found->second;
-  if (companion_ == nullptr && capabilities_.support(request.operation) == Support::unsupported) {
+  if (capabilities_.support(request.operation) == Support::unsupported) {
     throw refusal(request,
                   fmt::format("the backend {} has no send and recv", quote(job_->backend.name)));
   }

@@ -48,8 +48,9 @@ void Capabilities::intersect(const Capabilities& other) {
 Support Capabilities::support(Operation operation) const {
   if (traits_of(operation).is_collective)
     return has(operation) ? Support::native : Support::derived;
-  if (!has(Operation::send) || !has(Operation::recv)) return Support::unsupported;
-  return operation == Operation::send_recv ? Support::derived : Support::native;
+  if (!has(Operation::send) || !has(Operation::recv))
+    return has(COHORT_STREAM_ORDERED) ? Support::derived : Support::unsupported;
+  return operation == Operation::send_recv && !takes_batches() ? Support::derived : Support::native;
 }
 
 Support Capabilities::support(DataType type, Op op) const {

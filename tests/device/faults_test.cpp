@@ -1,75 +1,14 @@
 // Faults under calls that are only enqueued, on the stand-in.
 #include <nccl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <csignal>
-#include <thread>
 
-#include "support/command.hpp"
-#include "support/on_device.hpp"
+#include "device/joined_ranks.hpp"
 
 namespace cohort::test {
 namespace {
 
 using namespace std::chrono_literals;
-
-// Returns each process's status as a shell gives it. The one at `last` is killed if it has stopped.
-std::vector<int> run_forked(int count, const std::function<void(int)>& body, int last) {
-  std::fflush(nullptr);
-  std::vector<pid_t> pids;
-  for (int rank = 0; rank < count; ++rank) {
-    if (pids.emplace_back(::fork()) != 0) continue;
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::alarm(60);
-    const bool had_failed = testing::Test::HasFailure();
-    EXPECT_NO_THROW(body(rank));
-    std::fflush(nullptr);
-    ::_exit(testing::Test::HasFailure() && !had_failed ? 1 : 0);
-  }
-  std::vector<int> statuses(count);
-  for (int turn = 1; turn <= count; ++turn) {
-    const int rank = (last + turn) % count;
-    int status = 0;
-    while (::waitpid(pids[rank], &status, WUNTRACED) > 0 && WIFSTOPPED(status))
-      ::kill(pids[rank], SIGKILL);
-    statuses[rank] = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
-  }
-  return statuses;
-}
-
-// Runs `body` on ranks that join by themselves, so that no supervisor ends the survivors. Each of
-// those must get an `E` about `culprit`, and then pass `afterwards`.
-template <class E>
-void expect_failure(
-    int culprit, const testing::Matcher<std::string>& message, const std::function<void(int)>& body,
-    const std::function<void()>& afterwards = [] {}) {
-  const int port = free_port();
-  const auto join = [&](int rank) {
-    for (const auto& [name, value] :
-         rank_variables(rank, 3, port, {{"LOCAL_RANK", std::to_string(rank)}})) {
-      ::setenv(name.c_str(), value.c_str(), 1);
-    }
-    try {
-      initialize("nccl");
-      body(rank);
-      finalize();
-      ADD_FAILURE() << "rank " << rank << " got no error";
-    } catch (const E& error) {
-      EXPECT_THAT(error.what(), message);
-      EXPECT_TRUE(culprit < 0 || error.rank() == culprit) << error.rank() << error.what();
-    }
-    finalize();
-    EXPECT_EQ(standin::counters().communicators, 0);
-    afterwards();
-  };
-  const std::vector<int> statuses = run_forked(3, join, culprit);
-  for (int rank = 0; rank < 3; ++rank) {
-    const bool was_killed = rank == culprit && statuses[rank] == 128 + SIGKILL;
-    EXPECT_TRUE(statuses[rank] == 0 || was_killed) << "rank " << rank << ": " << statuses[rank];
-  }
-}
 
 // Two calls that work, and then the one that `fault` replaces on rank 2.
 std::function<void(int)> steps_with(const std::function<void(Buffer)>& fault) {
@@ -181,13 +120,92 @@ TEST(NcclFaults, ErrorsOfNcclAndCudaEndTheJob) {
   expect_cause("cudaEventQuery", cudaErrorIllegalAddress, "illegal memory access");
 }
 
-TEST(NcclFaults, GroupsCalledInConflictingOrdersTimeOut) {
-  expect_failure<TimeoutError>(-1, HasSubstr("timed out"), [](int rank) {
-    const std::array<Communicator, 2> groups{world(), *new_group({0, 1, 2})};
-    const OnDevice<float> data(10, 0);
-    groups.at(rank % 2).all_reduce(data, Op::sum, {.timeout = 300ms});
-    groups.at(1 - (rank % 2)).all_reduce_async(data, Op::sum, {.timeout = 300ms}).wait();
+// The two groups share connections, so the calls would be paired wrongly, and look alike.
+TEST(NcclFaults, GroupsCalledInConflictingOrdersFailAtOnce) {
+  expect_failure<TimeoutError>(1,
+                               AllOf(HasSubstr("deadlock: "), HasSubstr("different orders"),
+                                     HasSubstr("rank 1: at faults_test.cpp:")),
+                               [](int rank) {
+                                 const std::array<Communicator, 2> groups{world(),
+                                                                          *new_group({0, 1, 2})};
+                                 const OnDevice<float> data(10, 0);
+                                 for (const Communicator& group : groups) group.all_reduce(data);
+                                 groups.at(rank % 2).all_reduce(data);
+                                 groups.at(1 - (rank % 2)).all_reduce_async(data).wait();
+                                 ADD_FAILURE() << "wait() returned";
+                               });
+}
+
+TEST(NcclFaults, TransfersThatWaitForEachOtherAreNamed) {
+  const auto warmed_up = [](int rank) {
+    const OnDevice<int> data(20, 1);
+    if (rank < 2) send_recv(data.slice(0, 10), 1 - rank, data.slice(10, 10), 1 - rank);
+    all_reduce(data);
+    return data;
+  };
+  const auto advice = AllOf(HasSubstr("deadlock: "), HasSubstr("send_recv or in a CallBatch"));
+  expect_failure<TimeoutError>(-1, advice, [&](int rank) {
+    const OnDevice<int> data = warmed_up(rank);
+    if (rank == 2) return barrier();
+    Work receiving = recv_async(data.slice(0, 10), 1 - rank);
+    send(data.slice(10, 10), 1 - rank);
+    receiving.wait();
   });
+  expect_failure<TimeoutError>(-1, advice, [&](int rank) {
+    const OnDevice<int> data = warmed_up(rank);
+    if (rank == 0) send(data, 1);
+    all_reduce(data);
+    if (rank == 1) recv(data, 0);
+    barrier();
+  });
+}
+
+TEST(NcclFaults, CollectivesThatAreBatchedDifferentlyAreShown) {
+  expect_failure<MismatchError>(2, HasSubstr("in a batch of 2 collectives"), [](int rank) {
+    const OnDevice<int> data(20, 1);
+    if (rank == 2) {
+      all_reduce(data.slice(0, 10));
+      all_reduce(data.slice(10, 10));
+    } else {
+      CallBatch().all_reduce(data.slice(0, 10)).all_reduce(data.slice(10, 10)).run();
+    }
+    barrier();
+  });
+}
+
+// In one case the application waits for its GPU, and in the other the scope's end waits for NCCL.
+TEST(NcclFaults, AnAbortThatHangsEndsTheProcessWithTheCause) {
+  for (const int hang :
+       {standin::hang_without_ending_kernels, standin::hang_after_ending_kernels}) {
+    const int port = free_port();
+    const TempDir folder;
+    const std::string log = folder.path() / "rank-1";
+    const auto body = [&](int rank) {
+      become_rank(rank, port);
+      ASSERT_NE(std::freopen(rank == 1 ? log.c_str() : "/dev/null", "w", stderr), nullptr);
+      initialize("nccl", {.settings = {{"abort_timeout", "300ms"}}});
+      const OnDevice<float> data(1000, 0);
+      all_reduce_async(data).wait();
+      const Communicator other = *new_group({0, 1, 2});
+      standin::inject("ncclCommAbort", hang);
+      if (rank != 2) all_reduce(data);
+      // Rank 2 dies only once the others have enqueued their calls.
+      std::array<int, 1> word{};
+      try {
+        if (rank != 2) other.send(word, 2);
+      } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): the death may come first.
+      }
+      for (int peer = 0; rank == 2 && peer < 2; ++peer) other.recv(word, peer);
+      if (rank == 2) std::raise(SIGKILL);
+      cudaStreamSynchronize(nullptr);
+      finalize();
+      std::_Exit(7);
+    };
+    EXPECT_THAT(run_forked(3, body, 2), ElementsAre(1, 1, 128 + SIGKILL));
+    EXPECT_THAT(read_file(log),
+                AllOf(HasSubstr("rank 2 died"),
+                      HasSubstr("has not stopped on rank 1 after 0.3 s (abort_timeout)")));
+  }
 }
 
 TEST(NcclFaults, AScopeLeftOpenAtExitEndsBeforeCudaDoes) {

@@ -110,16 +110,15 @@ TEST_P(DeviceBuffers, MoveInPiecesOfBoundedSize) {
     all_reduce(on_host);
     EXPECT_TRUE(is_right(data.read_by_kernel(nullptr)));
     EXPECT_TRUE(is_right(on_host));
+    if (backend() == "nccl") return;
     EXPECT_GE(standin::counters().copies, 8);
     EXPECT_GE(standin::counters().copies_in_flight, 2);
   });
 }
 
-// On nccl it is host buffers that are staged, and on shm device buffers.
-TEST_P(DeviceBuffers, GiveTheRightResultsAcrossSeveralChunks) {
-  on_ranks(GetParam(), 3, [](int) {
-    const auto memory =
-        backend() == "nccl" ? std::make_unique<check::Memory>() : check::make_device_memory();
+TEST(StagedBuffers, GiveTheRightResultsAcrossSeveralChunks) {
+  on_ranks("shm", 3, [](int) {
+    const auto memory = check::make_device_memory();
     const auto expect_right = [&](const check::Case& call) {
       EXPECT_EQ(check::Trial(world(), *memory, call).finish(), "");
     };
@@ -156,8 +155,8 @@ TEST_P(DeviceBuffers, AgreeWithTheModelInRandomPrograms) {
   }
 }
 
-TEST_P(DeviceBuffers, DoNotHoldUpOtherCallsWhileAReceiveIsPending) {
-  on_ranks(GetParam(), 2, [](int rank) {
+TEST(StagedBuffers, DoNotHoldUpOtherCallsWhileAReceiveIsPending) {
+  on_ranks("shm", 2, [](int rank) {
     select_device();
     const OnDevice<int> mine(1000, rank + 1);
     const OnDevice<int> sum(1000);
@@ -209,11 +208,33 @@ TEST_P(DeviceBuffers, AreRefusedWhenMislabelledAndTheScopeStaysUsable) {
       EXPECT_THAT(error_of([&] { all_reduce(elsewhere); }), HasSubstr("this rank's is GPU 0"));
     }
     select_device();
-    cudaStream_t stream = new_stream();
-    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
-    EXPECT_THAT(error_of([&] { all_reduce(data, Op::sum, {.stream = stream}); }),
-                HasSubstr("CUDA graph"));
+    const Device unknown{static_cast<Device::Kind>(77), 0};
+    EXPECT_THAT(error_of([&] { all_reduce(Buffer(data.data(), 4, DataType::int32, unknown)); }),
+                HasSubstr("this backend takes host and cuda memory"));
     all_reduce_async(data).wait();
+  });
+}
+
+TEST_P(DeviceBuffers, ComeZeroedFromAllocateDevice) {
+  on_ranks(GetParam(), 2, [](int rank) {
+    const std::shared_ptr<void> stream = make_stream();
+    const auto peek = [](const Buffer& buffer) {
+      const auto* first =
+          reinterpret_cast<const int*>(standin::view(buffer.data(), buffer.size_bytes()));
+      return std::vector(first, first + buffer.count());
+    };
+    const DeviceAllocation large = allocate_device<int>(rank == 0 ? 0 : 3'000'001);
+    EXPECT_EQ(large.device(), Device::cuda(rank));
+    EXPECT_TRUE(rank == 0 || all_are(peek(large), 0));
+
+    EXPECT_THAT(error_of([&] {
+                  static_cast<void>(allocate_device<int>(rank == 0 ? 4 : std::size_t{1} << 40U));
+                }),
+                HasSubstr("the device of rank 1 cannot provide 4398046511104 bytes"));
+    const DeviceAllocation data = allocate_device<int>(5);
+    const OnDevice<int> own(5, rank + 1);
+    all_reduce_async(own, data, Op::sum, {.stream = stream.get()}).wait();
+    EXPECT_TRUE(all_are(peek(data), 3));
   });
 }
 
@@ -306,6 +327,26 @@ TEST(Selection, TakesTheLocalRankModuloTheVisibleGpus) {
     EXPECT_EQ(new_group({1, 0})->device(), Device::cuda(rank));
   });
   ::unsetenv("CUDA_VISIBLE_DEVICES");
+}
+
+TEST(Selection, FollowsTheSettingDeviceIds) {
+  for (const std::string backend : {"nccl", "shm"}) {
+    const auto expect_chosen = [](int rank) {
+      EXPECT_EQ(select_device(), Device::cuda(rank == 0 ? 5 : 2));
+      const OnDevice<int> data(4, rank + 1);
+      all_reduce_async(data).wait();
+      EXPECT_EQ(data.device(), device());
+      EXPECT_TRUE(all_are(data.peek(), 3));
+    };
+    on_ranks(backend, 2, expect_chosen, {.settings = {{"device_ids", "5,2"}}});
+    const auto failure_with = [&](int ranks, const std::string& ids) {
+      return failure_of(backend, ranks, [](int) { select_device(); },
+                        {.settings = {{"device_ids", ids}}});
+    };
+    EXPECT_THAT(failure_with(2, "1,9"),
+                HasSubstr("asks for device 9, but this process sees only 8"));
+    EXPECT_THAT(failure_with(3, "0,1"), HasSubstr("lists 2 devices, so local rank 2 has none"));
+  }
 }
 
 TEST(Selection, ListingAndAutoDoNotStartCudaInTheParent) {

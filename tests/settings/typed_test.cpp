@@ -37,6 +37,19 @@ TEST(Typed, ASwitchIsNotATracesFileName) {
             detail::current_environment()["HOME"] + "/a");
 }
 
+TEST(Typed, DeviceIdsAreReadAsPeopleListThem) {
+  const auto read = [](const char* text) {
+    return detail::resolve_settings({}, {{"COHORT_DEVICE_IDS", text}}).device_ids;
+  };
+  for (const char* text : {"3,1", " 3, 1\r", "\"3 1\"", "[3, 1]", "cuda:3,cuda:1", "03,1,"}) {
+    EXPECT_THAT(read(text), ElementsAre(3, 1)) << text;
+  }
+  EXPECT_THAT(read("Auto"), IsEmpty());
+  for (const char* text : {"-1", "0-3", "0:3", "cuda", "1.5", "GPU-8f2a", "3;1"}) {
+    EXPECT_THAT(error_of([&] { read(text); }), HasSubstr("COHORT_DEVICE_IDS is")) << text;
+  }
+}
+
 TEST(Typed, ABackendIsFoundInAnyCase) {
   expect_job(
       run_command(shell("launch_probe Auto nproc_per_node=2"), {{"COHORT_BACKEND", "SHM \r"}}),

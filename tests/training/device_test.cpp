@@ -1,5 +1,6 @@
 // The training layer on device buffers, against the stand-in for CUDA and NCCL.
 #include <deque>
+#include <thread>
 
 #include "support/on_device.hpp"
 
@@ -63,6 +64,91 @@ TEST_P(TrainingOnDevice, GradientSyncIsOrderedOnTheStream) {
     EXPECT_THAT(error_of([&] { return GradientSync({{"w", 1}}, options); }),
                 HasSubstr("host memory"));
   });
+}
+
+// Gradients of 16 elements each, in buckets that the test can reach.
+struct DeviceGradients {
+  DeviceGradients(std::size_t count, GradientSyncOptions options) {
+    options.allocator = [&](const Communicator&, std::size_t elements, DataType) -> Buffer {
+      return buckets.emplace_back(elements, 0.0F);
+    };
+    sync.emplace(std::vector<Parameter>(count, {"w", 16}), options);
+  }
+
+  void write_by_kernel(std::size_t index, float value, cudaStream_t stream) const {
+    standin::launch(stream, [gradient = sync->buffer(index), value] {
+      std::fill_n(reinterpret_cast<float*>(standin::view(gradient.data(), gradient.size_bytes())),
+                  16, value);
+      return true;
+    });
+  }
+
+  std::deque<OnDevice<float>> buckets;
+  std::optional<GradientSync> sync;
+};
+
+TEST_P(TrainingOnDevice, ABucketWaitsForEveryStreamThatWroteIt) {
+  on_ranks(GetParam(), 2, [](int rank) {
+    select_device();
+    run_only_what_is_awaited();
+    DeviceGradients gradients(4, {});
+    cudaStream_t last = new_stream();
+    const std::array streams{new_stream(), new_stream(), cudaStreamPerThread, cudaStreamPerThread};
+    for (int step = 0; step < 2; ++step) {
+      for (std::size_t i = 0; i < streams.size(); ++i) {
+        std::thread([&] {
+          select_device();
+          gradients.write_by_kernel(i, step + (2.0F * rank), streams.at(i));
+          gradients.sync->ready(i, {.stream = streams.at(i)});
+        }).join();
+      }
+      gradients.sync->finish({.stream = last});
+      EXPECT_TRUE(all_are(gradients.buckets.at(0).read_by_kernel(last), step + 1));
+    }
+  });
+}
+
+// Nobody waits for the call, so the Coordinator's own thread runs it.
+TEST_P(TrainingOnDevice, CoordinatorFollowsTheSubmittersPerThreadStream) {
+  on_ranks(GetParam(), 2, [](int rank) {
+    select_device();
+    run_only_what_is_awaited();
+    const OnDevice<float> data(100, 0);
+    Coordinator coordinator;
+    data.fill_by_kernel(rank + 1.0F, cudaStreamPerThread);
+    Work work = coordinator.all_reduce("a", data, Op::sum, {.stream = cudaStreamPerThread});
+    while (!work.done()) std::this_thread::yield();
+    EXPECT_TRUE(all_are(data.peek(), 3));
+  });
+}
+
+TEST(TrainingOnNccl, NoStepWaitsForTheGpu) {
+  const auto body = [](int rank) {
+    cudaStream_t stream = new_stream();
+    const CallOptions call{.stream = stream, .timeout = std::chrono::seconds(10)};
+    DeviceGradients gradients(3, {.find_unused = true, .bucket_bytes = 0});
+    Coordinator coordinator;
+    const OnDevice<int> named(4, rank + 1);
+    std::vector<Work> works;
+    Gate gate(stream);
+    for (int step = 0; step < 3; ++step) {
+      for (const std::size_t index : {2, 1, 0}) {
+        gradients.write_by_kernel(index, step + (2.0F * rank), stream);
+        gradients.sync->ready(index, call);
+      }
+      gradients.sync->finish(call);
+      EXPECT_EQ(all_reduce_value(step, Op::sum, call), 2 * step);
+      works.push_back(coordinator.all_reduce("named", named, Op::sum, call));
+      works.back().order_stream(stream);
+    }
+    for (const auto& bucket : gradients.buckets) EXPECT_TRUE(all_are(bucket.peek(), 0));
+    EXPECT_FALSE(works.back().done());
+    gate.open();
+    for (const auto& bucket : gradients.buckets)
+      EXPECT_TRUE(all_are(bucket.read_by_kernel(stream), 3));
+    EXPECT_TRUE(all_are(named.peek(), 12));
+  };
+  on_ranks("nccl", 2, body);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, TrainingOnDevice, testing::Values("nccl", "shm"), backend_name);
