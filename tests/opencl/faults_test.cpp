@@ -44,7 +44,8 @@ void on_unsupervised_ranks(int culprit, const std::function<void(int)>& body) {
 }
 
 // Each rank that is left must get an `E`, about `culprit` unless that is -1. Its queue must then
-// come to its end, and it must pass `afterwards`.
+// come to its end, and it must pass `afterwards`. `body` must make a collective before its fault,
+// or else a slow rank would get the error from `initialize`.
 template <class E>
 void expect_failure(int culprit, const testing::Matcher<std::string>& message, const RankBody& body,
                     const RankBody& afterwards = {}, const Options& options = {}) {
@@ -116,6 +117,7 @@ TEST(OpenclFaults, ALongerMessageThanExpectedWritesNothing) {
       -1, AllOf(HasSubstr("5 int32 to send"), HasSubstr("4 int32 to recv")),
       [&](int rank, const CommandQueue& queue) {
         data = svm_of(8, rank);
+        barrier();
         if (rank == 0) send(data.slice(0, 5), 1, {.stream = queue.get()});
         if (rank == 1) recv_async(data.slice(0, 4), 0, {.stream = queue.get()}).wait();
         barrier();
@@ -145,6 +147,7 @@ TEST(OpenclFaults, GroupsThatAreCalledInConflictingOrdersFailAtOnce) {
 
 TEST(OpenclFaults, RanksThatEachReceiveBeforeTheySendFailAtOnce) {
   expect_failure<TimeoutError>(-1, HasSubstr("deadlock:"), [](int rank, const CommandQueue& queue) {
+    barrier();
     if (rank == 2) return barrier();
     Work receiving = recv_async(svm_of(4, 0), 1 - rank, {.stream = queue.get()});
     send(svm_of(4, 0), 1 - rank, {.stream = queue.get()});
@@ -189,6 +192,7 @@ TEST(OpenclFaults, WorkThatFailsAheadOfACallEndsTheJob) {
       2, AllOf(HasSubstr("failed on rank 2"), HasSubstr("earlier work on a command queue failed")),
       [](int rank, const CommandQueue& queue) {
         const Buffer data = svm_of(1000, 0);
+        barrier();
         QueueGate gate(queue);
         all_reduce(data, Op::sum, {.stream = queue.get()});
         gate.open(rank == 2 ? CL_OUT_OF_RESOURCES : CL_COMPLETE);
