@@ -40,8 +40,12 @@ DeviceRuntime DeviceRuntime::select(const cohort_accelerator* own, int local_ran
                     *chosen, count));
   }
   runtime.index_ = chosen.value_or(local_rank % count);
-  if (runtime.table_->select != nullptr) runtime.invoke(runtime.table_->select, runtime.index_);
+  runtime.make_current();
   return runtime;
+}
+
+void DeviceRuntime::make_current() const {
+  if (table_->select != nullptr) invoke(table_->select, index_);
 }
 
 DeviceRuntime::Owned DeviceRuntime::create(cohort_resource resource, std::size_t bytes) const {

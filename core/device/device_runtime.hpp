@@ -44,6 +44,8 @@ class DeviceRuntime {
   [[nodiscard]] Device device() const { return device_at(table_, index_); }
   friend bool operator==(const DeviceRuntime&, const DeviceRuntime&) = default;
 
+  void make_current() const;
+
   [[nodiscard]] Owned new_memory(std::size_t bytes) const;
   [[nodiscard]] Owned new_pinned_memory(std::size_t bytes) const;
   [[nodiscard]] Owned new_stream() const;

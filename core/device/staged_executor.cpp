@@ -46,6 +46,7 @@ DeviceWork::Ptr StagedExecutor::begin_work(const Request& request, std::uint64_t
 
 DeviceWork::Ptr StagedExecutor::accept(Request& request, bool /*is_blocking*/) {
   check_buffers(request, false);
+  DeviceRuntime(accelerator_, request.in.device()).make_current();
   return begin_work(request, 0);
 }
 

@@ -1,5 +1,8 @@
 // CUDA as an accelerator. Core loads this module at run time, so libcohort does not link CUDA.
+#include <array>
+#include <cstdint>
 #include <string>
+#include <utility>
 
 #include "backends/cuda/runtime.hpp"
 #include "cohort/accelerator.hpp"
@@ -7,7 +10,6 @@
 namespace cohort::cuda {
 namespace {
 
-// Each method leaves its GPU current on the calling thread.
 class Cuda final : public Accelerator {
  public:
   Cuda() noexcept : Accelerator("cuda", COHORT_MEMORY_CUDA, dlpack_cuda) {}
@@ -47,12 +49,12 @@ class Cuda final : public Accelerator {
   }
 
   void record(int device, void* event, void* stream) override {
-    use_device(device);
+    use_device_for(stream, device);
     check(cudaEventRecord(as_event(event), as_stream(stream)), "cudaEventRecord");
   }
 
   void order(int device, void* event, void* stream) override {
-    use_device(device);
+    use_device_for(stream, device);
     order_after(as_stream(stream), as_event(event));
   }
 
@@ -61,11 +63,17 @@ class Cuda final : public Accelerator {
     return is_complete(as_event(event));
   }
 
-  // Core has just described the call's stream, which has made the GPU current.
+  // Core has just described the call's stream, so this thread has a GPU.
   void check_memory(int device, const void* data) override {
+    // A loop passes the same buffers in every step, and the query costs as much as the rest of a
+    // call.
+    thread_local std::array<std::pair<const void*, int>, 251> accepted{};
+    auto& remembered = accepted[reinterpret_cast<std::uintptr_t>(data) % accepted.size()];
+    if (remembered == std::pair(data, device)) return;
     cudaPointerAttributes found{};
     check(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
     const bool is_elsewhere = found.type == cudaMemoryTypeDevice && found.device != device;
+    if (found.type == cudaMemoryTypeDevice && !is_elsewhere) remembered = {data, device};
     if (found.type != cudaMemoryTypeUnregistered && !is_elsewhere) return;
     throw std::runtime_error(
         "a buffer is said to be on GPU " + std::to_string(device) + ", but is " +
@@ -73,7 +81,7 @@ class Cuda final : public Accelerator {
   }
 
   void describe_stream(int device, void* stream, cohort_stream_facts& facts) override {
-    use_device(device);
+    use_device_for(stream, device);
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(as_stream(stream), &status), "cudaStreamIsCapturing");
     facts.is_per_thread = stream == cudaStreamPerThread ? 1 : 0;
@@ -91,6 +99,16 @@ class Cuda final : public Accelerator {
 
   static cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
   static cudaEvent_t as_event(void* handle) { return static_cast<cudaEvent_t>(handle); }
+
+  // Only the default streams depend on the current GPU. But a thread's first call must name its GPU
+  // in any case, or CUDA would create a context on GPU 0.
+  static void use_device_for(void* stream, int device) {
+    thread_local bool has_device = false;
+    const bool is_default =
+        stream == nullptr || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
+    if (is_default || !has_device) use_device(device);
+    has_device = true;
+  }
 
   // At the highest priority, communication does not queue behind the kernels that it overlaps.
   static cudaStream_t create_stream() {
