@@ -11,7 +11,7 @@
 namespace cohort::opencl {
 
 inline std::string describe(cl_int code) {
-  const std::string number = "OpenCL error " + std::to_string(code);
+  std::string number = "OpenCL error " + std::to_string(code);
   switch (code) {
     case CL_MEM_OBJECT_ALLOCATION_FAILURE:
     case CL_OUT_OF_RESOURCES:

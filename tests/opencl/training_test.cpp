@@ -95,6 +95,7 @@ TEST(OpenclTraining, TheCoordinatorFollowsEachTensorsQueueAndJoins) {
       second.fill(b, 10.0F * rank);
       first.fill(sent, batch + rank);
       std::vector<Work> works;
+      works.reserve(3);
       for (int turn = 0; turn < 2; ++turn) {
         works.push_back(turn == rank
                             ? coordinator.all_reduce("a", a, Op::avg, {.stream = first.get()})
