@@ -35,11 +35,13 @@ bool splits_share(const ncclConfig_t& config) {
   return (end == variable ? config.splitShare : value) == 1;
 }
 
-void destroy_finalized(ncclComm_t handle, int device) noexcept {
+// `handle` has been taken out of `comm`.
+void destroy_finalized(ncclComm_t handle, Comm& comm, int device) noexcept {
   const cuda::RelaxedCapture relaxed;
   static_cast<void>(cudaSetDevice(device));
   // After a failure it is unknown what has been freed, so there is nothing more to try.
   static_cast<void>(ncclCommDestroy(handle));
+  comm.registered.clear();
 }
 
 }  // namespace
@@ -214,7 +216,9 @@ void Family::close(const Host& host, Comm& comm) {
     throw;
   }
   // This waits until the node's other ranks have ended the family too, which may be much later.
-  start_teardown(graphs_, [root, device = device_] { destroy_finalized(root, device); });
+  start_teardown(graphs_, [root, comm = comms_.front(), device = device_] {
+    destroy_finalized(root, *comm, device);
+  });
 }
 
 void Family::end_after_graphs() noexcept {
@@ -223,7 +227,7 @@ void Family::end_after_graphs() noexcept {
     auto lock = lock_for_call();
     ncclComm_t root = end_all(nullptr);
     lock.unlock();
-    destroy_finalized(root, device_);
+    destroy_finalized(root, *comms_.front(), device_);
   } catch (const std::exception&) {
     abort();
   }
@@ -246,7 +250,7 @@ void Family::destroy_unused_relatives(const Host* host) {
       continue;
     }
     finalize(host, comm);
-    destroy_finalized(std::exchange(comm.handle, nullptr), device_);
+    destroy_finalized(std::exchange(comm.handle, nullptr), comm, device_);
     at = comms_.erase(at);
   }
 }
@@ -254,6 +258,7 @@ void Family::destroy_unused_relatives(const Host* host) {
 ncclComm_t Family::end_all(const Host* host) {
   destroy_unused_relatives(host);
   finalize(host, *comms_.front());
+  has_ended_ = true;
   return std::exchange(comms_.front()->handle, nullptr);
 }
 
@@ -273,13 +278,13 @@ void Family::abort() noexcept {
 // anything that it uses is freed, and a split stores its child's handle only then.
 void Family::abort_all() noexcept {
   // Once the lock has been free, no other thread touches a handle again.
-  mutex_.lock();
-  mutex_.unlock();
+  if (const std::lock_guard lock(mutex_); has_ended_) return;
   const cuda::RelaxedCapture relaxed;
   static_cast<void>(cudaSetDevice(device_));
   const auto abort_one = [](Comm& comm) {
     if (comm.handle != nullptr)
       static_cast<void>(ncclCommAbort(std::exchange(comm.handle, nullptr)));
+    comm.registered.clear();
   };
   if (in_progress_ != nullptr) abort_one(*in_progress_);
   for (auto at = comms_.rbegin(); at != comms_.rend(); ++at) abort_one(**at);

@@ -24,6 +24,9 @@ struct Comm {
   ncclComm_t handle = nullptr;
   std::shared_ptr<LiveGraphs> graphs;
   std::atomic<int> users = 1;
+  /// The memory that is registered with it, which must not be freed before it has ended. The lock
+  /// guards this while there is a handle.
+  std::vector<std::shared_ptr<void>> registered;
 };
 
 /// One instance's use of a communicator, until `Family::close` or `Family::drop`.
@@ -122,6 +125,7 @@ class Family : public std::enable_shared_from_this<Family> {
   std::mutex mutex_;                          // Guards the members below, and all NCCL calls.
   std::vector<std::shared_ptr<Comm>> comms_;  // The root is the first.
   Comm* in_progress_ = nullptr;               // The one whose call was abandoned.
+  bool has_ended_ = false;                    // Whether `end_all` has succeeded.
 };
 
 }  // namespace cohort::nccl

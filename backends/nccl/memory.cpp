@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 
 #include <optional>
-#include <utility>
+#include <vector>
 
 #include "backends/cuda/runtime.hpp"
 
@@ -45,61 +45,59 @@ void wait_for_gpu() noexcept {
   }
 }
 
-class RegisteredMemory {
- public:
-  explicit RegisteredMemory(Membership membership) : membership_(std::move(membership)) {}
-  RegisteredMemory(const RegisteredMemory&) = delete;
-  RegisteredMemory& operator=(const RegisteredMemory&) = delete;
+// Runs `release` on any thread, with the GPU current and without breaking a graph capture.
+template <class Release>
+void release_on(int device, const Release& release) noexcept {
+  const cuda::RelaxedCapture relaxed;
+  // This fails while the process exits, when the memory goes with the context.
+  if (cudaSetDevice(device) == cudaSuccess) static_cast<void>(release());
+}
 
-  ~RegisteredMemory() {
-    if (data_ == nullptr) return;
-    const cuda::RelaxedCapture relaxed;
-    // This fails while the process exits, when the memory has gone with the context.
-    if (cudaSetDevice(membership_.family->device()) != cudaSuccess) return;
-    if (!nccl_) {
-      static_cast<void>(cudaFree(data_));
-      return;
-    }
-    wait_for_gpu();
-    // A communicator that has ended has dropped its registrations itself.
-    if (registration_ != nullptr) {
-      membership_.family->if_open(*membership_.comm, [&](ncclComm_t comm) {
-        static_cast<void>(nccl_->remove(comm, registration_));
-      });
-    }
-    static_cast<void>(nccl_->free(data_));
-  }
+std::shared_ptr<void> allocate_plain(int device, std::size_t bytes) {
+  void* data = nullptr;
+  cuda::check(cudaMalloc(&data, bytes), "cudaMalloc");
+  return {data, [device](void* block) { release_on(device, [&] { return cudaFree(block); }); }};
+}
 
-  void* allocate(std::size_t bytes) {
-    const cuda::RelaxedCapture relaxed;
-    cuda::use_device(membership_.family->device());
-    void* data = nullptr;
-    if (!nccl_) {
-      cuda::check(cudaMalloc(&data, bytes), "cudaMalloc");
-      return data_ = data;
-    }
-    check(nccl_->allocate(&data, bytes), "ncclMemAlloc");
-    data_ = data;
-    // The registration stays null if NCCL has no use for one.
-    membership_.family->if_open(*membership_.comm, [&](ncclComm_t comm) {
-      check(nccl_->add(comm, data_, bytes, &registration_), "ncclCommRegister");
-    });
-    return data_;
-  }
-
- private:
-  Membership membership_;
-  std::optional<MemoryFunctions> nccl_ = find_memory_functions();
-  void* data_ = nullptr;
-  void* registration_ = nullptr;
-};
+std::shared_ptr<void> allocate_with_nccl(const MemoryFunctions& nccl, int device,
+                                         std::size_t bytes) {
+  void* data = nullptr;
+  check(nccl.allocate(&data, bytes), "ncclMemAlloc");
+  return {data, [device, free = nccl.free](void* block) {
+            release_on(device, [&] { return free(block); });
+          }};
+}
 
 }  // namespace
 
+// The application and the communicator both own registered memory. If the application lets go while
+// the communicator is being destroyed or aborted, the memory is freed once that is done.
 std::shared_ptr<void> allocate_registered(const Membership& membership, std::size_t bytes) {
   if (bytes == 0) return nullptr;
-  const auto memory = std::make_shared<RegisteredMemory>(membership);
-  return {memory, memory->allocate(bytes)};
+  const int device = membership.family->device();
+  const cuda::RelaxedCapture relaxed;
+  cuda::use_device(device);
+  const std::optional<MemoryFunctions> nccl = find_memory_functions();
+  if (!nccl) return allocate_plain(device, bytes);
+
+  std::shared_ptr<void> memory = allocate_with_nccl(*nccl, device, bytes);
+  void* registration = nullptr;  // It stays null if NCCL has no use for one.
+  membership.family->if_open(*membership.comm, [&](ncclComm_t comm) {
+    check(nccl->add(comm, memory.get(), bytes, &registration), "ncclCommRegister");
+    if (registration != nullptr) membership.comm->registered.push_back(memory);
+  });
+  void* const data = memory.get();
+  return {data, [membership, memory, registration, remove = nccl->remove](void* /*data*/) mutable {
+            release_on(membership.family->device(), [&] {
+              wait_for_gpu();
+              if (registration == nullptr) return;
+              membership.family->if_open(*membership.comm, [&](ncclComm_t comm) {
+                if (remove(comm, registration) == ncclSuccess)
+                  std::erase(membership.comm->registered, memory);
+              });
+            });
+            memory.reset();
+          }};
 }
 
 }  // namespace cohort::nccl

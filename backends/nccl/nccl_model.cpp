@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <stdexcept>
+#include <string>
 
 #include "backends/cuda/runtime.hpp"
 #include "backends/nccl/memory.hpp"
@@ -13,6 +14,20 @@
 #include "backends/nccl/teardown.hpp"
 
 namespace cohort::nccl {
+namespace {
+
+void warn_of_graphs(const Host& host, Unfinished left) {
+  if (left == Unfinished::nothing) return;
+  const std::string cause =
+      left == Unfinished::held_by_own_graphs
+          ? "a CUDA graph with calls of this scope is still alive"
+          : "NCCL is slow to end, perhaps because another rank keeps a CUDA graph alive";
+  host.log(COHORT_LOG_WARNING, cause +
+                                   "; NCCL keeps its memory until that graph is destroyed, so "
+                                   "destroy graphs before the scope ends");
+}
+
+}  // namespace
 
 NcclModel::NcclModel(const Host& host) : host_(host), is_world_(host.parent() == nullptr) {
   if (is_world_) {
@@ -46,15 +61,8 @@ void NcclModel::skip_group() { membership_.family->skip_split(host_, *membership
 NcclModel::~NcclModel() {
   if (!is_finalized_) membership_.family->drop(*membership_.comm);
   // Core ends the process if an abort hangs here.
-  if (is_world_ &&
-      wait_for_teardowns(std::chrono::nanoseconds::max(), [] {}) != Unfinished::nothing) {
-    warn_of_graphs();
-  }
+  if (is_world_) warn_of_graphs(host_, wait_for_teardowns(std::chrono::nanoseconds::max(), [] {}));
   for (cudaEvent_t event : spare_events_) static_cast<void>(cudaEventDestroy(event));
-}
-
-void NcclModel::DestroyStream::operator()(cudaStream_t stream) const noexcept {
-  static_cast<void>(cudaStreamDestroy(stream));
 }
 
 cohort_plugin NcclModel::make_table() noexcept {
@@ -94,13 +102,9 @@ void NcclModel::count_capture(void* stream) const {
   membership_.comm->graphs->add_capture_of(static_cast<cudaStream_t>(stream));
 }
 
+// NCCL may launch from a thread of its own, so core never passes cudaStreamPerThread here.
 void NcclModel::submit_batch(std::span<const Call> calls) {
   auto* const stream = static_cast<cudaStream_t>(calls.front().stream());
-  if (stream == cudaStreamPerThread) return enqueue_on_per_thread_stream(calls);
-  enqueue_on(stream, calls);
-}
-
-void NcclModel::enqueue_on(cudaStream_t stream, std::span<const Call> calls) {
   const bool as_group = calls.size() > 1 || !is_one_nccl_call(calls.front());
   membership_.family->enqueue(host_, *membership_.comm, as_group, [&](ncclComm_t comm) {
     const Target target{comm, stream, get_rank(), get_world_size()};
@@ -110,47 +114,23 @@ void NcclModel::enqueue_on(cudaStream_t stream, std::span<const Call> calls) {
   });
 }
 
-// NCCL launches a non-blocking call from a thread of its own, where cudaStreamPerThread would mean
-// another stream. So the calls go to a stream that is ordered with the caller's in both directions.
-void NcclModel::enqueue_on_per_thread_stream(std::span<const Call> calls) {
-  cuda::use_device(membership_.family->device());
-  if (!substitute_stream_) {
-    cudaStream_t stream = nullptr;
-    cuda::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-    substitute_stream_.reset(stream);
-  }
-  const auto order = [&](cudaStream_t earlier, cudaStream_t later) {
-    cudaEvent_t event = record_event(earlier);
-    const cudaError_t result = cudaStreamWaitEvent(later, event, 0);
-    request_free(event);
-    cuda::check(result, "cudaStreamWaitEvent");
-  };
-  order(cudaStreamPerThread, substitute_stream_.get());
-  enqueue_on(substitute_stream_.get(), calls);
-  order(substitute_stream_.get(), cudaStreamPerThread);
-}
-
 std::shared_ptr<void> NcclModel::allocate_device(std::size_t bytes) {
   return allocate_registered(membership_, bytes);
 }
 
 void NcclModel::poll() { membership_.family->poll(*membership_.comm); }
 
-cudaEvent_t NcclModel::record_event(cudaStream_t stream) {
+void* NcclModel::request_for(const Call& call) {
   cudaEvent_t event = nullptr;
   if (const std::lock_guard lock(events_mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
   if (event == nullptr) event = cuda::create_event();
-  const cudaError_t recorded = cudaEventRecord(event, stream);
+  const cudaError_t recorded = cudaEventRecord(event, static_cast<cudaStream_t>(call.stream()));
   if (recorded != cudaSuccess) request_free(event);
   cuda::check(recorded, "cudaEventRecord");
   return event;
-}
-
-void* NcclModel::request_for(const Call& call) {
-  return record_event(static_cast<cudaStream_t>(call.stream()));
 }
 
 bool NcclModel::request_test(void* request) {
@@ -175,15 +155,7 @@ void NcclModel::finalize() {
   // The world is finalized last and on all ranks together, so it can wait for every teardown.
   const Unfinished left = wait_for_teardowns(host_.timeout(), [&] { host_.check_job(); });
   if (left == Unfinished::timed_out) throw std::runtime_error("ncclCommDestroy timed out");
-  if (left != Unfinished::nothing) warn_of_graphs();
-}
-
-void NcclModel::warn_of_graphs() const {
-  host_.log(
-      COHORT_LOG_WARNING,
-      "a CUDA graph with calls of this scope is still alive, on this rank or on another of its "
-      "node, so NCCL keeps its memory until that graph is destroyed; destroy graphs before "
-      "the scope ends, and do not launch them afterwards");
+  warn_of_graphs(host_, left);
 }
 
 void NcclModel::abort() noexcept { membership_.family->abort(); }

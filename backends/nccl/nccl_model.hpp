@@ -61,25 +61,16 @@ class NcclModel final : public DistModel {
   void abort() noexcept override;
 
  private:
-  struct DestroyStream {
-    void operator()(cudaStream_t stream) const noexcept;
-  };
-
   void connect_world();
   void join_group(const NcclModel& parent);
   void enqueue(const Call& call) { submit_batch({&call, 1}); }
-  void enqueue_on(cudaStream_t stream, std::span<const Call> calls);
-  void enqueue_on_per_thread_stream(std::span<const Call> calls);
-  cudaEvent_t record_event(cudaStream_t stream);
   void count_capture(void* stream) const;
-  void warn_of_graphs() const;
 
   Host host_;
   bool is_world_;
   bool groups_share_ = false;
   bool is_finalized_ = false;
   Membership membership_;
-  std::unique_ptr<CUstream_st, DestroyStream> substitute_stream_;  // For cudaStreamPerThread.
 
   std::mutex events_mutex_;
   std::vector<cudaEvent_t> spare_events_;

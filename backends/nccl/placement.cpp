@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/gpu_count.hpp"
 #include "backends/cuda/runtime.hpp"
 #include "backends/nccl/library.hpp"
 
@@ -22,6 +23,7 @@ struct RankGpus {
   int rank = 0;
   std::string node;  // NCCL takes ranks that differ in NCCL_HOSTID to be on different nodes.
   std::string own;
+  bool is_confined = false;
   std::vector<std::string> visible;
 };
 
@@ -31,12 +33,20 @@ std::string pci_address(int device) {
   return bus.data();
 }
 
+// Whether the visible GPUs may be all that this process can reach. NCCL still reaches a GPU that
+// only CUDA_VISIBLE_DEVICES hides, but not one that a control group hides, from NVML too.
+bool is_confined_to(int visible) {
+  const int installed = cuda::installed_gpus();
+  return installed <= visible || installed == cuda::unknown_count;
+}
+
 std::vector<RankGpus> exchange_on_node(const Host& host, int device) {
   const int node = host.node_of(host.rank());
   const char* host_id = std::getenv("NCCL_HOSTID");
   std::string lines = (host_id != nullptr ? host_id : std::to_string(node)) + '\n';
-  lines += pci_address(device);
-  for (int i = 0, count = cuda::count_devices(); i < count; ++i) lines += '\n' + pci_address(i);
+  const int count = cuda::count_devices();
+  lines += pci_address(device) + (is_confined_to(count) ? "\nconfined" : "\nfree");
+  for (int i = 0; i < count; ++i) lines += '\n' + pci_address(i);
   host.store_set("gpu/" + std::to_string(host.rank()), lines);
 
   std::vector<RankGpus> ranks;
@@ -45,7 +55,9 @@ std::vector<RankGpus> exchange_on_node(const Host& host, int device) {
     std::istringstream theirs(host.store_get("gpu/" + std::to_string(rank)));
     RankGpus& gpus = ranks.emplace_back();
     gpus.rank = rank;
-    std::getline(std::getline(theirs, gpus.node), gpus.own);
+    std::string reach;
+    for (std::string* line : {&gpus.node, &gpus.own, &reach}) std::getline(theirs, *line);
+    gpus.is_confined = reach == "confined";
     for (std::string line; std::getline(theirs, line);) gpus.visible.push_back(line);
   }
   return ranks;
@@ -73,6 +85,7 @@ void refuse_shared_gpu(const std::vector<RankGpus>& ranks) {
 
 void warn_of_hidden_gpu(const Host& host, const std::vector<RankGpus>& ranks) {
   for (const RankGpus& one : ranks) {
+    if (!one.is_confined) continue;
     for (const RankGpus& other : ranks) {
       if (one.node != other.node || std::ranges::count(one.visible, other.own) != 0) continue;
       return host.log(
@@ -80,8 +93,8 @@ void warn_of_hidden_gpu(const Host& host, const std::vector<RankGpus>& ranks) {
           "rank " + std::to_string(one.rank) + " cannot see the GPU of rank " +
               std::to_string(other.rank) +
               " on its node, so NCCL may miss NVLink or fail with \"invalid device ordinal\"; let "
-              "each rank see all of the job's GPUs on its node: use srun --gpus-per-node instead "
-              "of --gpus-per-task, no --virtual-local-rank, and one CUDA_VISIBLE_DEVICES for all");
+              "each rank see all of the job's GPUs on its node, as with srun --gpus-per-node in "
+              "place of --gpus-per-task");
     }
   }
 }

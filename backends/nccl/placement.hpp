@@ -6,7 +6,7 @@
 namespace cohort::nccl {
 
 /// Collective on the world. Throws if two ranks are on one GPU. Warns, once for each node, if a
-/// rank cannot see the GPU of another rank on its node.
+/// rank cannot reach the GPU of another rank on its node.
 void check_placement(const Host& host, int device);
 
 }  // namespace cohort::nccl
