@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <string_view>
 
 namespace standin {
 namespace {
@@ -46,7 +47,10 @@ std::vector<int> visible_gpus() {
   const int installed = number_from("STANDIN_GPUS", 8);
   std::vector<int> visible;
   if (const char* list = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    for (char* end = nullptr; std::isdigit(*list) != 0; list = *end == ',' ? end + 1 : end) {
+    for (char* end = nullptr;; list = *end == ',' ? end + 1 : end) {
+      // The UUID of GPU 3 is "GPU-3".
+      if (std::string_view(list).starts_with("GPU-")) list += 4;
+      if (std::isdigit(*list) == 0) break;
       const auto gpu = static_cast<int>(std::strtol(list, &end, 10));
       if (gpu >= installed) break;
       visible.push_back(gpu);

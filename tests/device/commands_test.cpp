@@ -1,4 +1,5 @@
 // The commands and programs that use GPUs: on the stand-in, and against the real libraries.
+#include <cstdlib>
 #include <filesystem>
 
 #include "support/command.hpp"
@@ -79,12 +80,37 @@ TEST(Machine, TwoRanksOnOneGpuAreNamed) {
   EXPECT_EQ(one_barrier("shm", 3, {{"STANDIN_GPUS", "2"}}).status, 0);
 }
 
-TEST(Machine, RanksMayEachSeeOnlyTheirOwnGpu) {
-  const Ended ended =
-      on_standin({program("cohort"), "run", "-n", "2", "--", "sh", "-c",
-                  "CUDA_VISIBLE_DEVICES=$LOCAL_RANK exec \"$@\"", "rank", program("cohort"),
-                  "check", "nccl", "--device", "--only", "all_reduce"});
-  EXPECT_EQ(ended.status, 0) << ended.output;
+TEST(Machine, SeveralRanksOnOneGpuNeedTheNcclThatAllowsThem) {
+  const auto on_one_gpu = [](const std::string& version) {
+    return one_barrier(
+        "nccl", 2,
+        {{"STANDIN_GPUS", "1"}, {"STANDIN_NCCL", version}, {"NCCL_MULTI_RANK_GPU_ENABLE", "1"}});
+  };
+  EXPECT_THAT(on_one_gpu("22907").output,
+              AllOf(HasSubstr("rank 0 and rank 1 are on the same GPU"),
+                    HasSubstr("needs NCCL 2.30, but this process has loaded NCCL 2.29.7")));
+  const Ended allowed = on_one_gpu("23003");
+  EXPECT_EQ(allowed.status, 0) << allowed.output;
+}
+
+TEST(Machine, RanksThatCannotReachEachOthersGpusAreWarned) {
+  const auto with_own_gpus = [](const std::string& is_confined) {
+    return on_standin({program("cohort"), "run", "-n", "2", "--virtual-local-rank", "--",
+                       program("cohort"), "bench", "nccl", "--memory", "device", "--operations",
+                       "all_reduce", "-b", "1K", "-e", "1K", "--iterations", "1"},
+                      {{"CUDA_VISIBLE_DEVICES", "GPU-0,GPU-1"},
+                       {"STANDIN_CONFINED", is_confined},
+                       {"STANDIN_NCCL", "22809"}});
+  };
+  const Ended confined = with_own_gpus("1");
+  EXPECT_EQ(confined.status, 1);
+  EXPECT_EQ(occurrences(confined.output, "rank 0 cannot see the GPU of rank 1"), 1);
+  EXPECT_THAT(confined.output, AllOf(HasSubstr("--gpus-per-node"), HasSubstr("Cuda failure 101")));
+
+  // NCCL still reaches a GPU that only CUDA_VISIBLE_DEVICES hides.
+  const Ended hidden = with_own_gpus("0");
+  EXPECT_EQ(hidden.status, 0) << hidden.output;
+  EXPECT_THAT(hidden.output, Not(HasSubstr("cannot see")));
 }
 
 TEST(Machine, TheModuleAndItsRuntimeAreFoundAfterAChangeOfDirectory) {
@@ -96,6 +122,7 @@ TEST(Machine, TheModuleAndItsRuntimeAreFoundAfterAChangeOfDirectory) {
 
 // This program has the stand-in loaded, and the plugin's own search path leads to the real library.
 TEST(Machine, ALibncclThatIsAlreadyLoadedIsUsed) {
+  ::setenv("STANDIN_NCCL", "21801", 1);
   for (const BackendInfo& info : describe_backends()) {
     EXPECT_NE(info.name, "cuda");
     if (info.name == "nccl") {
@@ -103,6 +130,7 @@ TEST(Machine, ALibncclThatIsAlreadyLoadedIsUsed) {
     }
   }
   EXPECT_THAT(available_backends(), testing::Contains("nccl"));
+  ::unsetenv("STANDIN_NCCL");
 }
 
 TEST(Machine, TheComparisonWithDirectNcclRuns) {
