@@ -53,7 +53,8 @@ std::string describe_arguments(const cohort_signature& signature) {
   if (!has_users_buffers || operation == Operation::barrier) return join(notes, ", ");
 
   std::string text(name_of(static_cast<DataType>(signature.type)));
-  if ((signature.flags & on_device_flag) != 0) text += " on a GPU";
+  if ((signature.flags & on_device_flag) != 0)
+    text += (signature.flags & own_accelerator_flag) != 0 ? " on a device" : " on a GPU";
   if (operation != Operation::all_to_all_v) text = fmt::format("{} {}", signature.count, text);
   return notes.empty() ? text : fmt::format("{} ({})", text, join(notes, ", "));
 }

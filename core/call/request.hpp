@@ -20,6 +20,7 @@ enum class Purpose : std::uint8_t { plain, list, new_group, split, allocate, res
 inline constexpr std::uint8_t purpose_mask = 0x0F;
 inline constexpr std::uint8_t on_device_flag = 0x10;
 inline constexpr std::uint8_t captured_flag = 0x20;
+inline constexpr std::uint8_t own_accelerator_flag = 0x40;  ///< The device is not CUDA's.
 
 /// It borrows everything that it points to.
 struct Request {

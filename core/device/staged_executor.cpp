@@ -28,6 +28,7 @@ cohort_stream_facts StagedExecutor::check_buffers(Request& request, bool may_cap
                                 : "the backend does not support capture"));
   }
   request.signature.flags |= on_device_flag | (stream.capture != 0 ? captured_flag : 0U);
+  if (accelerator_ != nullptr) request.signature.flags |= own_accelerator_flag;
   if (!checks_) return stream;
   const auto check = [&](ConstBuffer buffer) {
     if (buffer.count() != 0) runtime.check_memory(buffer.data());

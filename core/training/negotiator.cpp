@@ -23,7 +23,7 @@ std::string describe(const TensorSignature& signature) {
   if (signature.prescale != 1 || signature.postscale != 1) {
     text += fmt::format(" scaled by {} and {}", signature.prescale, signature.postscale);
   }
-  return text + (signature.on_device ? " on a GPU" : "");
+  return text + (signature.on_device ? " on a device" : "");
 }
 
 // The ranks that passed each signature under one name. More than one entry is a mismatch.

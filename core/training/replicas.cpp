@@ -103,7 +103,7 @@ void broadcast_parameters(const std::vector<Buffer>& buffers, int root, const Co
     }
     items.push_back(fmt::format("buffer {} of {} {}{}", items.size(), buffer.count(),
                                 name_of(buffer.type()),
-                                buffer.device() == Device{} ? "" : " on a GPU"));
+                                buffer.device() == Device{} ? "" : " on a device"));
   }
   detail::broadcast_described(buffers, items, "broadcast_parameters", root, comm, options);
 }

@@ -183,7 +183,8 @@ TEST(NcclFaults, AnAbortThatHangsEndsTheProcessWithTheCause) {
     const auto body = [&](int rank) {
       become_rank(rank, port);
       ASSERT_NE(std::freopen(rank == 1 ? log.c_str() : "/dev/null", "w", stderr), nullptr);
-      initialize("nccl", {.settings = {{"abort_timeout", "300ms"}}});
+      ::setenv("COHORT_ABORT_TIMEOUT", "300ms", 1);
+      initialize("nccl");
       const OnDevice<float> data(1000, 0);
       all_reduce_async(data).wait();
       const Communicator other = *new_group({0, 1, 2});

@@ -131,11 +131,11 @@ TEST(HostCalls, TheControlPlaneSeesNoTrafficPerCall) {
       const auto ticks = (std::chrono::steady_clock::now() - start) / 50ms;
       return std::pair<long, long>(tcp_segments_sent() - before, ticks + 2);
     };
-    return spawn(
-        "nccl", count,
-        {.nproc_per_node = 2, .timeout = 60s, .settings = {{"host_backend", host_backend}}})[1];
+    Options options{.nproc_per_node = 2, .timeout = 60s};
+    if (!host_backend.empty()) options.settings["host_backend"] = host_backend;
+    return spawn("nccl", count, options)[1];
   };
-  const auto [segments, allowed] = segments_with("auto");
+  const auto [segments, allowed] = segments_with("");
   EXPECT_LE(segments, allowed);
   EXPECT_GE(segments_with("store").first, 300);
 }
