@@ -150,7 +150,8 @@ void BatchRunner::run_without_data(const Communicator& comm,
   DeviceRuntime::Owned pinned;
   if (signature.on_device) {
     const Device device = comm.device();
-    if (device == Device{}) throw Error("a rank that joins needs select_device() for tensors on a device");
+    if (device == Device{})
+      throw Error("a rank that joins needs select_device() for tensors on a device");
     const DeviceRuntime runtime = runtime_of(comm, device);
     on_device = runtime.new_memory(memory.size());
     pinned = runtime.new_pinned_memory(memory.size());

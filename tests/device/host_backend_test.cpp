@@ -6,8 +6,7 @@
 
 #include <thread>
 
-#include "support/command.hpp"
-#include "support/on_device.hpp"
+#include "device/joined_ranks.hpp"
 
 namespace cohort::test {
 namespace {
@@ -138,6 +137,31 @@ TEST(HostCalls, TheControlPlaneSeesNoTrafficPerCall) {
   const auto [segments, allowed] = segments_with("");
   EXPECT_LE(segments, allowed);
   EXPECT_GE(segments_with("store").first, 300);
+}
+
+TEST(HostCalls, GoOverGlooOnlyAcrossNodes) {
+  SKIP_UNLESS(has_backend("gloo"), "Gloo");
+  const auto has_mapped = [](const char* name) {
+    return read_file("/proc/self/maps").find(name) != std::string::npos;
+  };
+  const int port = free_port();
+  const auto body = [&](int rank) {
+    become_rank(rank, port);
+    ::setenv("GROUP_RANK", rank == 2 ? "1" : "0", 1);
+    const Parallel parallel("nccl");
+    ASSERT_EQ(get_nnodes(), 2);
+    EXPECT_TRUE(has_mapped("libcohort_gloo"));
+    EXPECT_FALSE(has_mapped("memfd:cohort"));
+    const OnDevice<int> data(20, rank);
+    all_reduce(data.slice(0, 10));
+    send_recv(data.slice(0, 1), (rank + 1) % 3, data.slice(10, 1), (rank + 2) % 3);
+    EXPECT_EQ(data.read_by_kernel(nullptr)[10], 3);
+    const Communicator node = world().node_group();
+    EXPECT_EQ(node.all_reduce_value(1), rank == 2 ? 1 : 2);
+    EXPECT_EQ(has_mapped("memfd:cohort"), rank != 2);
+    EXPECT_EQ(world().cross_node_group().all_reduce_value(1), rank == 1 ? 1 : 2);
+  };
+  EXPECT_THAT(run_forked(3, body, 0), Each(0));
 }
 
 TEST(HostCalls, TheStoreServesWhereOneRankLacksTheHostBackends) {
