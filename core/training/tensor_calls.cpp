@@ -7,6 +7,9 @@
 #include <atomic>
 
 #include "call/description.hpp"
+#include "call/packing.hpp"
+#include "cohort/device.hpp"
+#include "device/device_runtime.hpp"
 #include "group/access.hpp"
 
 namespace cohort::detail {
@@ -21,6 +24,23 @@ void call_on_tensors(const TensorCall& call, const Communicator& comm, const Cal
                             .in_counts = call.in_counts,
                             .out_counts = call.out_counts,
                             .value_type = call.description});
+}
+
+void broadcast_packed(const std::vector<Buffer>& buffers, std::string_view description, int root,
+                      const Communicator& comm, const CallOptions& options) {
+  Scratch scratch;
+  for_each_pack(
+      buffers, Access::group(comm).pack_limits(), scratch,
+      comm.get_rank() == root ? PackCopies::in : PackCopies::out, [&](const Buffer& pack) {
+        call_on_tensors({Operation::broadcast, pack, pack, description, {}, root}, comm, options);
+      });
+}
+
+void order_streams(Device device, void* earlier, void* later) {
+  const DeviceRuntime runtime(backend_accelerator(), device);
+  const DeviceRuntime::Owned event = runtime.new_event();
+  runtime.record(event, earlier);
+  runtime.order(event, later);
 }
 
 void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,

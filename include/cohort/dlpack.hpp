@@ -39,6 +39,19 @@ inline DataType dlpack_type(DLDataType type) {
 
 inline Device dlpack_device(DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  const cohort_accelerator* accelerator = backend_accelerator();
+  if (accelerator != nullptr) {
+    if (accelerator->dlpack_type != 0 &&
+        static_cast<int>(device.device_type) == accelerator->dlpack_type) {
+      return {static_cast<Device::Kind>(accelerator->memory), device.device_id};
+    }
+    throw Error("a DLPack tensor is on device type " + std::to_string(device.device_type) +
+                ", but this backend takes only host memory" +
+                (accelerator->dlpack_type == 0
+                     ? ", since DLPack has no type for its device"
+                     : " and type " + std::to_string(accelerator->dlpack_type)) +
+                " (" + accelerator->name + ")");
+  }
   if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
   if (device.device_type == kDLCUDAManaged) {
     // Every GPU can reach managed memory, and DLPack gives it the device_id 0.
@@ -75,9 +88,10 @@ inline std::size_t dlpack_count(const DLTensor& tensor) {
 
 }  // namespace detail
 
-/// A flat view of a row-major, contiguous tensor in host or CUDA memory. The tensor's owner keeps
-/// the memory. Managed memory counts as being on this rank's GPU; if none has been selected, this
-/// calls `select_device`. Not collective. Throws `Error` for other strides, types and devices.
+/// A flat view of a row-major, contiguous tensor in host memory, or in the backend's kind of device
+/// memory: that of `backend_accelerator()`, or else CUDA's. The tensor's owner keeps the memory.
+/// Managed memory counts as being on this rank's GPU; if none has been selected, this calls
+/// `select_device`. Not collective. Throws `Error` for other strides, types and devices.
 [[nodiscard]] inline Buffer from_dlpack(const DLTensor& tensor) {
   const DataType type = detail::dlpack_type(tensor.dtype);
   const Device device = detail::dlpack_device(tensor.device);

@@ -28,9 +28,16 @@ if(COHORT_HAS_TORCH)
     target_link_libraries(${name} PRIVATE cohort_libtorch)
   endforeach()
 
+  find_package(dlpack REQUIRED)
+  target_link_libraries(torch_device_test PRIVATE dlpack::dlpack)
+
+  # scripts/test-gpu compiles this on the GPU's machine. Here it is built only on request.
+  cohort_add_job(gpu_training EXCLUDE_FROM_ALL gpu_training.cpp)
+  target_link_libraries(gpu_training PRIVATE cohort_libtorch)
+
   # The manual's `c++` samples need libtorch, which tests/docs lacks, so they are compiled here.
   set(samples "")
-  foreach(page torch-collectives.md torch-data.md)
+  foreach(page torch-collectives.md torch-data.md torch-devices.md)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/${page})
     file(READ ${PROJECT_SOURCE_DIR}/docs/${page} text)
     while(text MATCHES "```c\\+\\+\n([^`]*)```(.*)")

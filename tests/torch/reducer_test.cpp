@@ -86,6 +86,41 @@ TEST(Replica, TakesBuffersFromARankThatStillHasData) {
   });
 }
 
+TEST(Replica, CopiesBuffersInOneCallAndWithoutComparingThemAgain) {
+  const auto calls_in = [](const std::string& operation, int steps) {
+    const auto loop = [&](int rank) {
+      Chain chain;
+      const Tensor count = chain.register_buffer("count", torch::zeros({1}, at::kLong));
+      const Tensor table = chain.register_buffer("table", torch::zeros({3}));
+      const Replica replica = auto_model(chain);
+      // A change that all ranks make is compared once.
+      table.set_data(torch::zeros({5}));
+      for (int step = 0; step < steps; ++step) {
+        count.add_(rank + 1);
+        table.add_(rank + 2);
+        chain.loss().backward();
+      }
+      EXPECT_TRUE(all_equal(count, steps) && all_equal(table, 2 * steps));
+    };
+    return traffic_of(operation, loop).calls;
+  };
+  EXPECT_EQ(calls_in("all_reduce", 5) - calls_in("all_reduce", 2), 3U);
+  EXPECT_EQ(calls_in("broadcast", 5) - calls_in("broadcast", 2), 3U);
+}
+
+TEST(Replica, NamesABufferThatOneRankHasChanged) {
+  on_three_ranks([](int rank) {
+    Chain chain;
+    const Tensor table = chain.register_buffer("table", torch::zeros({4}));
+    const Replica replica = auto_model(chain);
+    chain.loss().backward();
+    // The number of bytes stays the same.
+    if (rank == 1) table.set_data(torch::zeros({2}, at::kDouble));
+    EXPECT_THAT(error_of<MismatchError>([&] { chain.loss().backward(); }),
+                HasSubstr("rank 0 has table of 4 float32, but rank 1 has table of 2 float64"));
+  });
+}
+
 TEST(Replica, TakesAHundredThousandBuckets) {
   on_ranks("shm", 2, [](int rank) {
     nn::Module model;

@@ -31,11 +31,21 @@ COHORT_API void call_on_tensors(const TensorCall& call, const Communicator& comm
                                 const CallOptions& options);
 
 /// Collective. `broadcast_parameters`, where the ranks compare one description for each buffer. A
-/// `MismatchError` names `caller` and shows the first description that differs.
+/// `MismatchError` names `caller` and shows the first description that differs. Programs that
+/// were built with the adapter of release 1.0 call it.
 COHORT_API void broadcast_described(const std::vector<Buffer>& buffers,
                                     const std::vector<std::string>& descriptions,
                                     std::string_view caller, int root, const Communicator& comm,
                                     const CallOptions& options);
+
+/// Collective. `broadcast_parameters` for ranks that know that their lists are the same. They
+/// compare only each call's signature, which includes `description`.
+COHORT_API void broadcast_packed(const std::vector<Buffer>& buffers, std::string_view description,
+                                 int root, const Communicator& comm, const CallOptions& options);
+
+/// Makes later work on the stream `later` wait for the work that is on `earlier` now. The host does
+/// not wait. Not collective. Throws `Error`.
+COHORT_API void order_streams(Device device, void* earlier, void* later);
 
 /// Warns, once in each process, that autograd does not record this plain collective.
 COHORT_API void warn_of_lost_gradient(std::string_view operation, const Communicator& comm,

@@ -59,7 +59,8 @@ struct LinearCollective : torch::CustomClassHolder {
 
   // Collective.
   [[nodiscard]] at::Tensor run(const at::Tensor& input) const {
-    return apply({comm, options, name}, contiguous_form(input));
+    const StreamDetour detour = detour_for(input, options);
+    return apply({comm, detour.options(), name}, contiguous_form(input));
   }
 
   // Collective.
@@ -143,7 +144,7 @@ struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
   }
 };
 
-// Collective. The vote makes the host wait, so it comes before the collective is put on a stream.
+// Collective. The vote is on host memory, so it waits for the other ranks but not for a device.
 inline at::Tensor run_and_record(const LinearCollective& collective, const at::Tensor& input) {
   const GradientVote merged = collective.vote(input);
   return CollectiveNode::record(collective, merged, input, collective.run(input))[0];

@@ -14,7 +14,7 @@ namespace cohort {
 
 /// Takes the place of `BatchNorm1d`, `2d` or `3d`, with their options, parameters and buffers.
 ///
-/// In training mode, `forward` and its backward pass are each one collective, and the ranks'
+/// In training mode, `forward` and its backward pass are each collective, and the ranks'
 /// batches may differ in size or be empty. It can be differentiated any number of times. In
 /// evaluation mode nothing communicates. `forward` throws `Error` for an input that is not real
 /// floating-point with the channels in dimension 1, or a global batch of one value per channel.
@@ -85,32 +85,39 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
     }
   }
 
+  // What the host must know of each rank: its `GradientVote`, and then its number of values.
+  static constexpr std::int64_t head_size = detail::GradientVote::size + 1;
+
   // Collective. The three rows of `sums` are this rank's pivots, the sums of its values' distances
   // from them, and the sums of the squared distances. This does what `autograd::all_gather` does,
-  // but sends the `GradientVote` in the same message to save a call.
+  // but on the CPU it sends the head in the same message to save a call. On a device the head has a
+  // call on host memory, so that the host need not wait for the device.
   static Moments merge(const at::Tensor& sums, std::int64_t values, const Communicator& comm) {
-    constexpr std::int64_t votes = detail::GradientVote::size;
     detail::GradientVote vote = detail::GradientVote::on(sums, comm);
     std::vector<double> head(vote.entries.begin(), vote.entries.end());
     head.push_back(static_cast<double>(values));
     const at::Tensor wide = sums.flatten().to(at::kDouble);
-    const at::Tensor row = at::cat({at::tensor(head, wide.options()), wide}).unsqueeze(0);
+    // Either way, the number of values comes just before the sums.
+    const at::Tensor front = sums.is_cpu() ? at::tensor(head, wide.options())
+                                           : at::full({1}, head.back(), wide.options());
+    const at::Tensor row = at::cat({front, wide}).unsqueeze(0);
 
     const int ranks = comm.get_world_size();
     const auto gather = detail::all_gather_map("SyncBatchNorm", detail::Rows(ranks, 1), comm, {});
     const at::Tensor rows = gather.run(row);
-    const at::Tensor counts = rows.narrow(1, votes, 1).clone();
-    const at::Tensor heads = rows.narrow(1, 0, votes + 1).cpu();
+    const at::Tensor counts = rows.narrow(1, front.size(0) - 1, 1).clone();
+    const at::Tensor heads =
+        sums.is_cpu() ? rows : gather.run(at::tensor(head, at::kDouble).unsqueeze(0));
     const auto head_of = heads.accessor<double, 2>();
     double count = 0;
     for (int rank = 0; rank < ranks; ++rank) {
-      count += head_of[rank][votes];
-      for (std::int64_t i = 0; i < votes; ++i) {
+      count += head_of[rank][head_size - 1];
+      for (std::int64_t i = 0; i < detail::GradientVote::size; ++i) {
         vote.entries[i] = std::max(vote.entries[i], static_cast<std::int64_t>(head_of[rank][i]));
       }
     }
-    const std::vector<at::Tensor> all =
-        detail::CollectiveNode::record(gather, vote, row, rows)[0].slice(1, votes + 1).chunk(3, 1);
+    const at::Tensor recorded = detail::CollectiveNode::record(gather, vote, row, rows)[0];
+    const std::vector<at::Tensor> all = recorded.slice(1, front.size(0)).chunk(3, 1);
 
     // The sums move from each rank's pivot to a common centre near the global mean.
     const double divisor = std::max(count, 1.0);
@@ -127,11 +134,16 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<0, SyncBatchNormIm
   void track(const Moments& moments) {
     const at::NoGradGuard no_grad;
     num_batches_tracked += 1;
-    const double momentum =
-        options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
-    const at::Tensor unbiased = moments.variance * (moments.count / (moments.count - 1));
-    running_mean.lerp_(moments.mean.to(running_mean.scalar_type()), momentum);
-    running_var.lerp_(unbiased.to(running_var.scalar_type()), momentum);
+    const auto update = [&](at::Tensor& running, const at::Tensor& value) {
+      if (options.momentum()) {
+        running.lerp_(value.to(running.scalar_type()), *options.momentum());
+      } else {
+        // The count of batches stays a tensor, since reading it would wait for its device.
+        running.add_((value - running) / num_batches_tracked);
+      }
+    };
+    update(running_mean, moments.mean);
+    update(running_var, moments.variance * (moments.count / (moments.count - 1)));
   }
 
   std::optional<Communicator> comm_;

@@ -181,7 +181,8 @@ class TensorCodec {
 }  // namespace detail
 
 /// A tensor keeps its type, shape, values, memory format and sparse layout; an undefined one stays
-/// so. It arrives on the CPU, in memory of its own, and needs no gradient. Throws `Error` for a
+/// so. It arrives on the CPU, in memory of its own, and needs no gradient. One on a device is
+/// read on the current stream, for which the host waits. Throws `Error` for a
 /// nested or meta tensor, and for bytes that are not a tensor's.
 ///
 /// The specialisation is partial so that an application's own `Codec<at::Tensor>` takes its place.

@@ -100,12 +100,11 @@ class EarlierResults {
     }
   }
 
-  // Replaces `stash_results` and `unstash_shares` for a pass whose start was not seen, because it
-  // ran on a new thread or in another autograd engine. Such a pass is noticed only after autograd
-  // has added to the gradient `first`. Throws `Error` if that was a summed result, which can no
-  // longer be divided.
+  // Under `Combine::sum`, replaces `stash_results` and `unstash_shares` for a pass whose start was
+  // not seen, because it ran on a new thread or in another autograd engine. Such a pass is noticed
+  // only after autograd has added to the gradient `first`. Throws `Error` if that was a summed
+  // result, which can no longer be divided.
   void reduce_to_shares_late(const Gradient& first) const {
-    if (combine_ != Combine::sum) return;
     if (first.is_result_tensor(1)) {
       throw Error("the gradient of " + first.name +
                   " still holds the last sum, to which only a backward from C++ on the same "

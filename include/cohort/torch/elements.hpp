@@ -1,7 +1,6 @@
 // Turns a tensor's elements into a `Buffer`, and writes a call's result back into the tensor.
 #pragma once
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/types.h>
 
 #include <algorithm>
@@ -13,13 +12,7 @@
 
 #include "cohort/buffer.hpp"
 #include "cohort/error.hpp"
-#include "cohort/torch/version.hpp"
-
-// Older versions of libtorch give a stream's handle only through headers that include CUDA's.
-#if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
-#include <c10/cuda/CUDAStream.h>
-#define COHORT_TORCH_CUDA_HEADERS
-#endif
+#include "cohort/torch/devices.hpp"
 
 namespace cohort {
 namespace detail {
@@ -63,36 +56,20 @@ inline DataType data_type_of_scalar(at::ScalarType type) {
   throw Error(c10::str("tensors of type ", type, " have no DataType; convert or view them"));
 }
 
-// Throws `Error` unless this is an ordinary strided tensor on the CPU or a CUDA device.
+// Throws `Error` unless this is an ordinary strided tensor, on a device that calls can take.
 inline void require_dense(const at::Tensor& tensor, std::string_view name = "the tensor") {
   if (!tensor.defined()) throw Error(c10::str(name, " is undefined"));
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized() ||
-      !(tensor.is_cpu() || tensor.is_cuda())) {
-    throw Error(c10::str(name, " must be dense, and on the CPU or a CUDA device, not ",
-                         tensor.is_nested() ? "nested" : tensor.toString()));
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    throw Error(
+        c10::str(name, " must be dense, not ", tensor.is_nested() ? "nested" : tensor.toString()));
   }
+  if (!tensor.is_cpu()) device_of(tensor.device(), name);
 }
 
-// The `cudaStream_t` of a libtorch stream.
-template <class Stream>
-void* handle_of(const Stream& stream) {
-  if constexpr (requires { stream.native_handle(); }) {
-    return stream.native_handle();
-  } else {
-#ifdef COHORT_TORCH_CUDA_HEADERS
-    return c10::cuda::CUDAStream(stream).stream();
-#else
-    throw Error("with this libtorch, CUDA tensors need CUDA's headers on the include path");
-#endif
-  }
-}
-
-// `options` with libtorch's current stream on a CUDA device, unless they name a stream already.
-inline CallOptions on_current_stream(at::Device device, CallOptions options) {
-  if (device.is_cuda() && options.stream == nullptr) {
-    options.stream = handle_of(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
-  }
-  return options;
+// The detour for a call on this tensor. Throws as `require_dense` does.
+inline StreamDetour detour_for(const at::Tensor& tensor, const CallOptions& options) {
+  require_dense(tensor);
+  return {tensor.device(), options};
 }
 
 // Whether a tensor's memory holds its values. It does not if libtorch has only noted a negation or
@@ -117,7 +94,7 @@ inline at::Tensor contiguous_form(const at::Tensor& tensor, std::string_view nam
 inline Buffer memory_of(const at::Tensor& contiguous) {
   const DataType type = find_data_type(contiguous.scalar_type()).value_or(DataType::byte);
   return {contiguous.data_ptr(), contiguous.nbytes() / size_of(type), type,
-          contiguous.is_cuda() ? Device::cuda(contiguous.get_device()) : Device{}};
+          device_of(contiguous.device())};
 }
 
 // Describes what the ranks must agree on beyond the count and type of `memory_of(contiguous)`.
@@ -207,12 +184,12 @@ inline void write_back(const at::Tensor& tensor, const at::Tensor& contiguous,
 }
 
 /// Returns `options` with the current stream of the tensor's device, for a call on
-/// `as_buffer(tensor)`. A stream that `options` already names is kept. Not collective.
+/// `as_buffer(tensor)`. A stream that `options` already names is kept. Throws `Error` for
+/// a device whose memory the backend does not take. Not collective.
 [[nodiscard]] inline CallOptions on_stream_of(const at::Tensor& tensor,
                                               const CallOptions& options = {}) {
+  detail::device_of(tensor.device());  // It refuses a device that no call can take.
   return detail::on_current_stream(tensor.device(), options);
 }
 
 }  // namespace cohort
-
-#undef COHORT_TORCH_CUDA_HEADERS

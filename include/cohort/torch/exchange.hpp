@@ -3,7 +3,8 @@
 // Every exchange reduces all buckets, even on a rank whose backward pass has failed, so the ranks'
 // calls always match. Three extra elements in the last bucket, the summary, say whether any rank
 // has something unusual to report. Only then do the ranks also merge their `ExchangeStatus`, and
-// after a failure gather its cause.
+// after a failure gather its cause. The host could not read a summary on a device without waiting
+// for the whole backward pass, so there the ranks always merge the status, which is host memory.
 #pragma once
 
 #include <algorithm>
@@ -23,12 +24,14 @@
 namespace cohort::detail {
 
 // Owns the buckets and their group. Call its methods with grad mode off, from one thread at a time.
+// On a device, each works on the stream that is current when it is called.
 class Exchange {
  public:
   // Collective. Gives each gradient its `view` and `slot`, except those that `sparse` selects.
   Exchange(std::vector<Gradient>& gradients, const TensorSelection& sparse,
            const ReducerOptions& options, const Communicator& comm, const CallOptions& call)
       : combine_(options.combine), call_(call), group_(comm) {
+    call_.stream = nullptr;
     if (!gradients.empty()) device_ = gradients.front().parameter.device();
     std::vector<Gradient*> bucketed;
     std::vector<Parameter> slots{{"status", 3}};
@@ -67,7 +70,11 @@ class Exchange {
   // A private group of the same ranks, whose calls cannot interleave with the application's.
   [[nodiscard]] const Communicator& group() const { return group_; }
 
-  // Marks a slot as filled. The reduction of its bucket starts once all of the bucket's slots are.
+  // The device that holds the buckets.
+  [[nodiscard]] at::Device device() const { return device_; }
+
+  // Marks a slot as filled by the work on the current stream. The reduction of its bucket starts
+  // once all of the bucket's slots are.
   void send(std::size_t slot) {
     if (combine_ != Combine::adasum) sync_->ready(slot, on_current_stream(device_, call_));
   }
@@ -80,14 +87,10 @@ class Exchange {
     // A rank that aborts cannot run Adasum in the background. So with Adasum the status is merged
     // first, and the buckets are reduced only if no rank has aborted.
     if (combine_ != Combine::adasum) {
-      std::array<bool, 3> own{!status.is_usual(), status.any(ExchangeStatus::stepped),
-                              status.any(ExchangeStatus::not_stepped)};
-      summary_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
+      if (device_.is_cpu()) write_summary(status);
       sync_->ready(0, call);
       sync_->finish(call);
-      const at::Tensor merged = summary_.to(at::Device(at::kCPU), at::kBool);
-      const bool* const any = merged.const_data_ptr<bool>();
-      if (!any[0] && !(any[1] && any[2])) return std::nullopt;
+      if (device_.is_cpu() && summary_is_usual()) return std::nullopt;
     }
     group_.all_reduce(status.buffer(), Op::bit_or, call_);
     if (status.any(ExchangeStatus::aborted)) return failure_of_peers();
@@ -104,7 +107,7 @@ class Exchange {
   void abort(ExchangeStatus status, const std::string& cause) {
     if (combine_ != Combine::adasum) {
       const CallOptions call = on_current_stream(device_, call_);
-      summary_.fill_(1);
+      if (device_.is_cpu()) summary_.fill_(1);
       sync_->ready(0, call);
       start_remaining_buckets(*sync_, call);
     }
@@ -120,6 +123,8 @@ class Exchange {
   std::optional<ExchangeStatus> wait_for_aborted() {
     if (!aborted_) return std::nullopt;
     if (combine_ != Combine::adasum) sync_->finish(on_current_stream(device_, call_));
+    // This may run in a hook, and later hooks may write to the buckets on other streams.
+    if (!device_.is_cpu()) current_stream(device_).synchronize();
     aborted_->merging.wait();
     aborted_->gathering.wait();
     ExchangeStatus status = std::move(aborted_->status);
@@ -152,8 +157,10 @@ class Exchange {
       values = local.values();
     }
     if (combine_ == Combine::average) values = values / group_.get_world_size();
-    rows = all_gather(rows, group_, call_);
-    values = all_gather(values, group_, call_);
+    const TensorCollectives calls{group_, call_};
+    const Rows counts = calls.rows_of_ranks(rows, "a sparse gradient");
+    rows = calls.all_gather(contiguous_form(rows), counts);
+    values = calls.all_gather(contiguous_form(values), counts);
     return at::_sparse_coo_tensor_unsafe(rows.unsqueeze(0), values, parameter.sizes(),
                                          values.options().layout(at::kSparse))
         .coalesce();
@@ -171,11 +178,24 @@ class Exchange {
     Work gathering;
   };
 
-  // libcohort can compress only host memory, so on a GPU the buckets themselves have the 16-bit
+  void write_summary(const ExchangeStatus& status) const {
+    std::array<bool, 3> own{!status.is_usual(), status.any(ExchangeStatus::stepped),
+                            status.any(ExchangeStatus::not_stepped)};
+    summary_.copy_(at::from_blob(own.data(), {3}, at::dtype(at::kBool)));
+  }
+
+  // Whether the reduced summary says that the status need not be merged.
+  [[nodiscard]] bool summary_is_usual() const {
+    const at::Tensor merged = summary_.to(at::kBool);
+    const bool* const any = merged.const_data_ptr<bool>();
+    return !any[0] && !(any[1] && any[2]);
+  }
+
+  // libcohort can compress only host memory, so on a device the buckets themselves have the 16-bit
   // type.
   static at::ScalarType type_in_bucket(const at::Tensor& parameter, const ReducerOptions& options) {
-    if (!parameter.is_cuda() || options.compression == Compression::none ||
-        parameter.is_complex() || parameter.element_size() <= 2) {
+    if (parameter.is_cpu() || options.compression == Compression::none || parameter.is_complex() ||
+        parameter.element_size() <= 2) {
       return parameter.scalar_type();
     }
     return options.compression == Compression::float16 ? at::kHalf : at::kBFloat16;
@@ -197,19 +217,19 @@ class Exchange {
         unused = obtain_memory(total);
       }
       return Buffer(std::exchange(unused, unused + padded(count, type)), count, type,
-                    device_.is_cuda() ? Device::cuda(device_.index()) : Device{});
+                    device_of(device_));
     };
     sync_.emplace(std::move(slots),
                   GradientSyncOptions{
                       .combine = options.combine,
-                      .compression = device_.is_cuda() ? Compression::none : options.compression,
+                      .compression = device_.is_cpu() ? options.compression : Compression::none,
                       .bucket_bytes = options.bucket_bytes,
                       .allocator = allocator},
                   comm, call_);
   }
 
   std::byte* obtain_memory(std::size_t bytes) {
-    if (device_.is_cuda()) {
+    if (!device_.is_cpu()) {
       const auto memory = std::make_shared<at::Tensor>(
           at::zeros({static_cast<std::int64_t>(bytes)}, at::dtype(at::kByte).device(device_)));
       memory_ = memory;
@@ -227,7 +247,8 @@ class Exchange {
     const Buffer memory = sync_->buffer(slot);
     const at::TensorOptions options = at::dtype(type).device(device_);
     if (memory.count() == 0) return at::empty_strided(sizes, strides, options);
-    return at::from_blob(memory.data(), sizes, strides, [owner = memory_](void*) {}, options);
+    return at::from_blob(
+        memory.data(), sizes, strides, [owner = memory_](void*) {}, options, device_);
   }
 
   [[nodiscard]] std::vector<std::uint8_t> blank_causes() const {

@@ -25,6 +25,7 @@ class ExchangeStatus {
     wants_drift_check = 64,  // The rank asks for a comparison of the parameters.
     has_two_counts = 128,    // The rank's two counts of passes differ; see `PassCount`.
     not_due = 256,           // The rank is here although neither count has reached a full step.
+    buffers_changed = 512,   // The rank's module has other buffers than the ranks last compared.
   };
   enum GradientFlag : std::uint8_t {
     used = 1,      // The gradient is defined.
@@ -75,7 +76,7 @@ class ExchangeStatus {
   // stepped, the status need not be merged.
   [[nodiscard]] bool is_usual() const {
     return !any(aborted) && !any(joined) && !any(idle) && !any(wants_drift_check) &&
-           !any(has_two_counts) &&
+           !any(has_two_counts) && !any(buffers_changed) &&
            std::all_of(flags_.begin() + ranks_, flags_.end(),
                        [](std::uint16_t flags) { return (flags & ~carried) == used; });
   }

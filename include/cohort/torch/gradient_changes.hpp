@@ -17,12 +17,16 @@
 
 namespace cohort::detail {
 
-// A hash of a tensor's values that does not depend on its memory format.
-inline std::uint64_t fingerprint(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.numel() == 0) return 0;
+// Bytes on the tensor's device that depend on all of its values, but not on its memory format.
+// Undefined if it has no values.
+inline at::Tensor digest_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return {};
   if (tensor.is_sparse()) {
     const at::Tensor merged = tensor.coalesce();
-    return (fingerprint(merged.indices()) * 31) + fingerprint(merged.values());
+    if (merged.values().numel() == 0) return {};
+    const at::Tensor indices = digest_of(merged.indices());
+    const at::Tensor values = digest_of(merged.values());
+    return indices.defined() ? at::cat({indices, values}) : values;
   }
   at::Tensor bytes = byte_view_of(contiguous_form(tensor));
   // To copy less to the host, a large tensor is viewed as a matrix of 64-bit words and reduced on
@@ -35,8 +39,36 @@ inline std::uint64_t fingerprint(const at::Tensor& tensor) {
     bytes =
         at::cat({rows.sum(0).view(at::kByte), rows.sum(1).view(at::kByte), bytes.slice(0, whole)});
   }
-  bytes = bytes.cpu();
-  return std::hash<std::string_view>()({static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
+  return bytes;
+}
+
+// A hash of each tensor's values, which is 0 if it has none. Those not on the CPU are on one
+// device, for which the host waits once.
+inline std::vector<std::uint64_t> fingerprints(const std::vector<at::Tensor>& tensors) {
+  const auto hash = [](const void* data, std::size_t bytes) {
+    return std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
+  };
+  std::vector<std::uint64_t> hashes(tensors.size());
+  std::vector<at::Tensor> on_device;
+  std::vector<std::size_t> indices;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const at::Tensor digest = digest_of(tensors[index]);
+    if (!digest.defined()) continue;
+    if (digest.is_cpu()) {
+      hashes[index] = hash(digest.const_data_ptr(), digest.nbytes());
+    } else {
+      on_device.push_back(digest);
+      indices.push_back(index);
+    }
+  }
+  if (on_device.empty()) return hashes;
+  const at::Tensor joined = at::cat(on_device).cpu();
+  const auto* next = joined.const_data_ptr<std::uint8_t>();
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    hashes[indices[i]] = hash(next, on_device[i].nbytes());
+    next += on_device[i].nbytes();
+  }
+  return hashes;
 }
 
 // Collective. The index of the first tensor that differs among the ranks that pass true for
@@ -45,9 +77,12 @@ inline std::optional<std::size_t> first_difference(const std::vector<at::Tensor>
                                                    bool takes_part, const Communicator& group,
                                                    const CallOptions& call) {
   std::vector<std::uint64_t> votes(2 * tensors.size());
-  for (std::size_t index = 0; takes_part && index < tensors.size(); ++index) {
-    votes[2 * index] = fingerprint(tensors[index]);
-    votes[(2 * index) + 1] = ~votes[2 * index];
+  if (takes_part) {
+    const std::vector<std::uint64_t> hashes = fingerprints(tensors);
+    for (std::size_t index = 0; index < hashes.size(); ++index) {
+      votes[2 * index] = hashes[index];
+      votes[(2 * index) + 1] = ~hashes[index];
+    }
   }
   group.all_reduce(votes, Op::max, call);
   for (std::size_t index = 0; index < tensors.size(); ++index) {
@@ -67,13 +102,20 @@ inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
   const auto vote = [](std::uint64_t hash, bool flag) { return Vote{hash, ~hash, flag ? 1U : 0U}; };
   const auto differs = [](const Vote& merged) { return merged[0] != ~merged[1]; };
 
-  std::uint64_t changes = 0;
+  std::vector<at::Tensor> changed;
+  std::vector<std::size_t> indices;
   bool starts_anew = false;  // After `zero_grad`, even equal gradients are parts of a new sum.
   for (std::size_t index = 0; index < gradients.size(); ++index) {
     const Gradient& gradient = gradients[index];
     if (!gradient.awaits_step || gradient.is_unchanged_result()) continue;
-    changes = ((changes + index + 1) * 0x9E3779B97F4A7C15U) ^ fingerprint(gradient.value());
+    changed.push_back(gradient.value());
+    indices.push_back(index);
     starts_anew |= sums && gradient.is_cleared;
+  }
+  const std::vector<std::uint64_t> hashes = fingerprints(changed);
+  std::uint64_t changes = 0;
+  for (std::size_t i = 0; i < hashes.size(); ++i) {
+    changes = ((changes + indices[i] + 1) * 0x9E3779B97F4A7C15U) ^ hashes[i];
   }
   Vote overall = vote(changes, starts_anew);
   group.all_reduce(overall, Op::max, call);
@@ -88,7 +130,7 @@ inline bool changes_need_exchange(std::vector<Gradient>& gradients, bool sums,
     if (is_needed) {
       const bool holds_sum =
           gradient.value().defined() && !gradient.is_cleared && gradient.is_result_tensor();
-      one = vote(fingerprint(gradient.value()), holds_sum);
+      one = vote(fingerprints({gradient.value()}).front(), holds_sum);
       group.all_reduce(one, Op::max, call);
     }
     if (differs(one) && one[2] != 0) {

@@ -14,7 +14,8 @@ namespace cohort {
 
 /// Keeps a module equal on all ranks while this object lives; the module itself is used as before.
 /// Each outermost `backward()` is collective, and leaves the ranks' combined gradients in `grad()`.
-/// It also copies the buffers of the first rank that has data to the others.
+/// It also copies the buffers of the first rank that has data to the others. On a device, both are
+/// ordered on the caller's stream, and on the stream in `call` if that names one.
 ///
 /// If `backward()` throws on one rank, it throws on all that combine gradients in that step: the
 /// others get an `Error` that names the rank. The scope stays usable, and the next step begins once
@@ -55,18 +56,14 @@ class [[nodiscard]] Replica {
                     " is combined already; call auto_model once, and before auto_optim");
       }
     }
-    detail::Reducer::AfterExchange broadcast_buffers;
+    detail::ModuleBuffers buffers;
     if (!tensors.buffers.empty()) {
-      broadcast_buffers = [module, ignored = tensors.ignored, call](int source,
-                                                                    const Communicator& group) {
-        detail::NamedTensors buffers = ignored.removed_from(module->named_buffers().pairs());
-        // Writing through variable_data leaves the version counter alone, so a graph that has saved
-        // a buffer can still run backward.
-        for (auto& [name, buffer] : buffers) buffer = buffer.variable_data();
-        detail::broadcast_named(buffers, source, group, call);
+      const auto list = [module, ignored = tensors.ignored] {
+        return ignored.removed_from(module->named_buffers().pairs());
       };
+      buffers = {list, tensors.buffers};
     }
-    reducer_ = detail::Reducer::make(tensors, options, comm, call, broadcast_buffers);
+    reducer_ = detail::Reducer::make(tensors, options, comm, call, std::move(buffers));
     detail::broadcast_named(tensors.parameters, 0, comm, call);
     detail::broadcast_named(tensors.buffers, 0, comm, call);
   }
@@ -90,6 +87,7 @@ class [[nodiscard]] Replica {
   /// gradient is being combined; that of a layer that was added later is not. Otherwise every rank
   /// throws an `Error` that names the parameter.
   void check(const CallOptions& options = {}) const {
+    const detail::StreamDetour detour(reducer_->device(), options);
     std::vector<at::Tensor> copies;
     std::vector<ConstBuffer> buffers;
     std::vector<std::string> names;

@@ -117,6 +117,16 @@ inline std::size_t count_parameters_with_state(const torch::optim::Optimizer& op
   return count;
 }
 
+// The device of an optimiser's parameters. If some are on the CPU, it is that of the others.
+inline at::Device device_of_parameters(const torch::optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (!parameter.is_cpu()) return parameter.device();
+    }
+  }
+  return at::kCPU;
+}
+
 // Collective. `broadcast_optimizer_state`, except that it returns false, and changes nothing, if
 // the optimiser's `save` and `load` leave state out.
 inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
@@ -137,6 +147,7 @@ inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
     }
   };
   const CopyableStateGuard copyable(optimizer, comm);
+  const StreamDetour detour(device_of_parameters(optimizer), options);
   std::stringstream stream;
   run_on(comm.get_rank() == root, "save", [&] { torch::save(optimizer, stream); });
   stream.str(comm.broadcast_value(stream.str(), root, options));
@@ -184,7 +195,10 @@ class [[nodiscard]] DistributedOptimizer {
   explicit DistributedOptimizer(torch::optim::Optimizer& optimizer,
                                 const ReducerOptions& options = {},
                                 const Communicator& comm = world(), const CallOptions& call = {})
-      : optimizer_(&optimizer), comm_(comm), call_(call) {
+      : optimizer_(&optimizer),
+        comm_(comm),
+        call_(call),
+        device_(detail::device_of_parameters(optimizer)) {
     detail::NamedTensors all;
     detail::NamedTensors own;
     for (const at::Tensor& parameter : parameters()) {
@@ -226,6 +240,7 @@ class [[nodiscard]] DistributedOptimizer {
   /// `passes_per_step` passes, or gradients that some rank has set by hand. Throws `Error` for a
   /// parameter that nothing combines, such as one that was added later.
   void step() {
+    const detail::StreamDetour detour(device_, call_);
     prepare_step();
     optimizer_->step();
   }
@@ -243,6 +258,7 @@ class [[nodiscard]] DistributedOptimizer {
         std::ranges::any_of(parameters(), is_own)) {
       throw Error("LBFGS cannot train ignored parameters: the ranks would take different steps");
     }
+    const detail::StreamDetour detour(device_, call_);
     return optimizer_->step([&] {
       const at::Tensor loss = closure();
       if (!loss.defined() || loss.numel() != 1) {
@@ -256,14 +272,16 @@ class [[nodiscard]] DistributedOptimizer {
         }
         sums |= part.reducer->options().combine == Combine::sum;
       }
-      const double total =
-          comm_.all_reduce_value(loss.item<double>(), sums ? Op::sum : Op::avg, call_);
-      return at::full_like(loss.detach(), total);
+      // The loss is reduced where the parameters are, so the host does not wait for a device.
+      const at::Tensor total = loss.detach().to(device_, at::kDouble, false, true);
+      all_reduce(total, sums ? Op::sum : Op::avg, comm_, detour.options());
+      return total.to(loss.device(), loss.scalar_type());
     });
   }
 
   /// Not collective. Calls the optimiser's `zero_grad`, and records that the gradients start anew.
   void zero_grad(bool set_to_none = true) {
+    const detail::StreamDetour detour(device_, call_);
     optimizer_->zero_grad(set_to_none);
     for (const at::Tensor& parameter : parameters()) detail::Reducer::note_cleared(parameter);
   }
@@ -338,6 +356,7 @@ class [[nodiscard]] DistributedOptimizer {
   torch::optim::Optimizer* optimizer_;
   Communicator comm_;
   CallOptions call_;
+  at::Device device_;
   std::shared_ptr<detail::Reducer> reducer_;
 };
 

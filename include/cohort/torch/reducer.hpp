@@ -9,42 +9,33 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "cohort/torch/backward_pass.hpp"
-#include "cohort/torch/drift_detector.hpp"
-#include "cohort/torch/earlier_results.hpp"
-#include "cohort/torch/exchange.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/gradient_changes.hpp"
-#include "cohort/torch/pass_count.hpp"
+#include "cohort/torch/gradient_streams.hpp"
 #include "cohort/torch/reducer_options.hpp"
+#include "cohort/torch/step.hpp"
 
 namespace cohort::detail {
 
-// A "pass" is one outermost call of `backward`, and a "step" is `passes_per_step` passes. The last
-// pass of a step makes one "exchange", after which each parameter's `grad()` is the sum or average
-// of what the ranks' `grad()` held. An undefined gradient counts as zero, and stays undefined if it
-// is so on all ranks. A pass that fails ends the step at once, with an aborted exchange that tells
-// the other ranks.
+// A hook on each parameter sends its gradient (`on_gradient`), and the last pass of a step makes
+// the exchange when it ends. step.hpp defines these words, and keeps the state of the step.
 //
-// A hook on each parameter puts its gradient into a bucket (`on_gradient`), `Exchange` reduces the
-// buckets, and `apply_results` hands them back when the pass ends.
+// On a device, a hook works on the stream on which autograd has accumulated its gradient. All else
+// is on the caller's current stream, with a `StreamDetour` if the options name another.
 class Reducer final : public PassObserver, public std::enable_shared_from_this<Reducer> {
  public:
-  // Runs after each exchange, and may communicate in `group`. `source` is a rank of that group that
-  // still has data.
-  using AfterExchange = std::function<void(int source, const Communicator& group)>;
-
-  // Collective.
+  // Collective. Each exchange also copies `buffers`, from a rank that still has data.
   static std::shared_ptr<Reducer> make(const ReplicatedTensors& tensors,
                                        const ReducerOptions& options, const Communicator& comm,
-                                       const CallOptions& call,
-                                       AfterExchange after_exchange = nullptr) {
+                                       const CallOptions& call, ModuleBuffers buffers = {}) {
     const std::shared_ptr<Reducer> reducer(
-        new Reducer(tensors, options, comm, call, std::move(after_exchange)));
+        new Reducer(tensors, options, comm, call, std::move(buffers)));
     BackwardPass::install_engine();
     register_observer(reducer);
     return reducer;
@@ -82,9 +73,10 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   [[nodiscard]] const ReducerOptions& options() const { return options_; }
   [[nodiscard]] const TensorSelection& ignored() const { return ignored_; }
+  [[nodiscard]] at::Device device() const { return step_.device(); }
 
   // Whether some rank was in `join` at the last exchange.
-  [[nodiscard]] bool has_joined_ranks() const { return has_joined_ranks_; }
+  [[nodiscard]] bool has_joined_ranks() const { return step_.has_joined_ranks(); }
 
   // While the depth is above zero, passes only accumulate, and do not count towards a step.
   void change_no_sync_depth(int change) {
@@ -95,7 +87,8 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // Collective. Ends the step with the gradients as they are.
   void synchronize() {
     const Lock lock(*this);
-    if (pass_ == nullptr) detect_outside_changes();
+    const StreamDetour detour(device(), call_);
+    if (pass_ == nullptr) step_.detect_outside_changes();
     exchange(options_.find_unused);
   }
 
@@ -103,12 +96,13 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // gradients have been combined since the last step.
   void exchange_if_needed(const std::vector<at::Tensor>& parameters) {
     const Lock lock(*this);
-    if (is_joining_) return;
-    wait_for_aborted_exchange();
-    detect_outside_changes();
+    if (step_.is_joining()) return;
+    const StreamDetour detour(device(), call_);
+    step_.wait_for_aborted_exchange();
+    step_.detect_outside_changes();
     const auto is_stale = [](const at::Tensor& each) { return !gradient_of(each)->awaits_step; };
-    if (has_unexchanged_ || std::ranges::any_of(parameters, is_stale)) {
-      exchange(options_.find_unused || !has_unexchanged_);
+    if (step_.has_unexchanged() || std::ranges::any_of(parameters, is_stale)) {
+      exchange(options_.find_unused || !step_.has_unexchanged());
     }
   }
 
@@ -116,13 +110,14 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // changed the gradients differently on different ranks, so that all step with the same ones.
   void reconcile_gradients(const std::vector<at::Tensor>& parameters) {
     const Lock lock(*this);
+    const StreamDetour detour(device(), call_);
     // The comparison is skipped while any rank is in `join`, which takes part only in exchanges.
-    if (!is_joining_ && !has_joined_ranks_ &&
+    if (!step_.is_joining() && !step_.has_joined_ranks() &&
         changes_need_exchange(gradients_, options_.combine == Combine::sum, group(), call_)) {
       exchange(true);
     }
     for (const at::Tensor& parameter : parameters) gradient_of(parameter)->awaits_step = false;
-    count_.reset();
+    step_.restart_count();
   }
 
   // Collective. Adds zeros to the other ranks' exchanges until all ranks have joined. If some
@@ -130,19 +125,18 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   // returned.
   std::optional<int> join(const std::function<void()>& update) {
     if (!options_.find_unused) throw Error("join() needs the option find_unused");
-    const auto leave = [](Reducer* reducer) { reducer->is_joining_ = false; };
-    const std::unique_ptr<Reducer, decltype(leave)> joining(this, leave);
-    for (bool is_first = true; is_first || has_joined_ranks_; is_first = false) {
+    const auto leave = [](Step* step) { step->stop_joining(); };
+    const std::unique_ptr<Step, decltype(leave)> joining(&step_, leave);
+    for (bool is_first = true; is_first || step_.has_joined_ranks(); is_first = false) {
       if (exchange_while_joined() && update) update();
     }
     const Lock lock(*this);
-    const std::optional<int> source = std::exchange(last_with_data_, std::nullopt);
-    if (source) copy_model(*source);
-    return source;
+    const StreamDetour detour(device(), call_);
+    return step_.copy_last_model();
   }
 
   // A private group of the same ranks, whose calls cannot interleave with the application's.
-  [[nodiscard]] const Communicator& group() const { return exchange_.group(); }
+  [[nodiscard]] const Communicator& group() const { return step_.group(); }
 
  private:
   struct Hook final : torch::autograd::PostAccumulateGradHook {
@@ -163,16 +157,14 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   };
 
   Reducer(const ReplicatedTensors& tensors, const ReducerOptions& options, const Communicator& comm,
-          const CallOptions& call, AfterExchange after_exchange)
+          const CallOptions& call, ModuleBuffers buffers)
       : PassObserver(comm),
         options_(options),
         call_(call),
-        count_(options.passes_per_step),
         ignored_(tensors.ignored),
-        after_exchange_(std::move(after_exchange)),
         gradients_(gradients_of(tensors, options)),
-        exchange_(gradients_, tensors.sparse, options, comm, call),
-        results_(gradients_, options.combine, comm) {
+        step_(gradients_, tensors.sparse, std::move(buffers), options, comm, call),
+        streams_(step_.device()) {
     std::size_t index = 0;
     for (const auto& [name, parameter] : tensors.parameters) {
       // A frozen parameter needs only one hook, which reports it if it is unfrozen.
@@ -221,13 +213,9 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     return hook != nullptr && &hook->reducer == this;
   }
 
-  [[nodiscard]] ExchangeStatus blank_status() const {
-    return {group().get_world_size(), gradients_.size()};
-  }
-
   bool is_between_steps() override {
     const Lock lock(*this);
-    return results_.are_fresh() &&
+    return step_.earlier_results().are_fresh() &&
            std::ranges::all_of(
                gradients_, [](const Gradient& gradient) { return gradient.is_result_tensor(); }) &&
            std::ranges::any_of(gradients_, [](const Gradient& gradient) {
@@ -238,29 +226,14 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
   void on_pass_begin() override {
     const Lock lock(*this);
     if (pass_ != nullptr) return;
-    detect_outside_changes();
-    if (results_.stash_results()) stashed_before_pass_ = true;
-  }
-
-  // Detects whether the application has zeroed the gradients or changed the parameters since the
-  // last pass of an unfinished step, and adjusts the count of passes.
-  void detect_outside_changes() {
-    results_.forget_zeroed();
-    const auto any = [&](auto test) { return std::ranges::any_of(gradients_, test); };
-    if (!has_unexchanged_ && !count_.is_zero() && any(&Gradient::parameter_values_changed))
-      count_.note_step();
-    if (!has_unexchanged_ && count_.is_zero()) return;
-    const bool has_written = any(&Gradient::parameter_changed_since_local_value);
-    if (has_unexchanged_ && has_written) drift_.request_check();
-    if (count_.is_zero() || !any(&Gradient::has_dropped_local_value)) return;
-    count_.note_zeroing(has_written);
-    // The ranks may have learned of another model's failure after different numbers of passes.
-    // Ending the step at the zeroing makes their counts equal again.
-    if (has_aborted_) end_step(false);
+    const StreamDetour detour(device(), call_);
+    step_.detect_outside_changes();
+    if (step_.earlier_results().stash_results()) stashed_before_pass_ = true;
   }
 
   void on_gradient(const Hook& hook) {
     const Lock lock(*this);
+    streams_.note_current();
     const bool is_first = pass_ == nullptr;
     if (is_first) enter_pass();
     if (!hook.index) {
@@ -270,7 +243,10 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     }
     Gradient& gradient = gradients_[*hook.index];
     gradient.require_same_parameter();
-    if (is_first && !stashed_before_pass_) results_.reduce_to_shares_late(gradient);
+    if (is_first && !stashed_before_pass_ && options_.combine == Combine::sum) {
+      step_.earlier_results().reduce_to_shares_late(gradient);
+      streams_.fork(gradients_);
+    }
     ++gradient.accumulations;
     if (gradient.is_sent && !gradient.is_stashed()) {
       throw Error("parameter " + hook.name +
@@ -278,20 +254,17 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
                   "outermost one that is called from C++, and one pass runs at a time");
     }
     if (no_sync_depth_ != 0) return;
-    if (!std::exchange(pass_is_counted_, true)) {
-      wait_for_aborted_exchange();
-      count_.add_pass();
-    }
+    if (!std::exchange(pass_is_counted_, true)) step_.count_pass();
 
     // Autograd cannot tell whether a later nested backward will add to this gradient, so the number
     // of accumulations in earlier passes serves as a guess. A wrong guess only costs time:
-    // `apply_results` reduces the part that came late.
+    // the exchange reduces the part that came late.
     const bool looks_complete = gradient.most_accumulations == 0
                                     ? !pass_->has_nested()
                                     : gradient.accumulations >= gradient.most_accumulations;
-    if (count_.is_due() && looks_complete && !gradient.is_sent &&
+    if (step_.is_due() && looks_complete && !gradient.is_sent &&
         options_.combine != Combine::adasum && gradient.value().defined()) {
-      send(gradient);
+      step_.send(gradient);
       if (gradient.is_sent && pass_->has_nested()) gradient.stash();
     }
   }
@@ -300,9 +273,9 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     pass_ = BackwardPass::current();
     if (pass_ == nullptr) pass_ = BackwardPass::adopt_running_backward().get();
     pass_->enter(shared_from_this());
-    has_unexchanged_ = true;
-    has_aborted_ = false;
-    results_.unstash_shares();
+    const bool has_stashed = std::ranges::any_of(gradients_, &Gradient::is_stashed);
+    step_.enter_pass();
+    if (has_stashed) streams_.fork(gradients_);
   }
 
   // A nested backward may add to a gradient again, but must not write to a bucket in flight.
@@ -315,7 +288,8 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   void on_pass_end() override {
     const Lock lock(*this);
-    if (pass_ != nullptr && pass_is_counted_ && count_.is_due()) {
+    if (pass_ != nullptr && pass_is_counted_ && step_.is_due()) {
+      const StreamDetour detour(device(), call_);
       exchange(options_.find_unused);
     } else if (pass_ != nullptr || stashed_before_pass_) {
       for (Gradient& gradient : gradients_) {
@@ -331,76 +305,18 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
       gradient.most_accumulations =
           std::max(gradient.most_accumulations, std::exchange(gradient.accumulations, 0));
     }
+    streams_.forget();
     pass_ = nullptr;
     pass_is_counted_ = stashed_before_pass_ = false;
   }
 
-  // `is_combined` says that the gradients hold an exchange's result for the optimiser to step with.
-  void end_step(bool is_combined, bool keeps_unexchanged = false) {
-    for (Gradient& gradient : gradients_) {
-      gradient.awaits_step = is_combined;
-      gradient.is_carried = false;
-      gradient.altered_sum.reset();
-      gradient.share_at_join.reset();
-    }
-    count_.reset();
-    has_unexchanged_ = keeps_unexchanged;
-  }
-
-  void send(Gradient& gradient) {
-    if (gradient.value().defined()) gradient.require_usable();
-    if (!gradient.view.defined()) return;
-    gradient.pack();
-    exchange_.send(gradient.slot);
-  }
-
-  // Sends the gradients that the hooks have not sent, and returns this rank's status. Unless
-  // `may_skip` is set, it throws `Error` for a trainable parameter without a gradient.
-  ExchangeStatus send_remaining(bool may_skip) {
-    ExchangeStatus status = blank_status();
-    status.set(is_joining_ ? ExchangeStatus::joined : ExchangeStatus::involved, group().get_rank());
-    if (!has_unexchanged_) status.set(ExchangeStatus::idle, group().get_rank());
-    if (!count_.is_due()) {
-      status.set(ExchangeStatus::not_due, group().get_rank());
-    } else if (count_.is_ambiguous()) {
-      status.set(ExchangeStatus::has_two_counts, group().get_rank());
-    }
-    if (!has_unexchanged_) results_.note_unshared_sums();
-    if (!is_joining_) drift_.report(status, group().get_rank());
-    for (std::size_t index = gradients_.size(); index-- != 0;) {
-      Gradient& gradient = gradients_[index];
-      const at::Tensor& value = gradient.value();
-      if (gradient.is_sent || value.defined()) {
-        status.set(ExchangeStatus::used, index);
-      } else if (!may_skip && gradient.parameter.requires_grad()) {
-        throw Error("parameter " + gradient.name +
-                    " got no gradient in this step; if the model can skip parameters, set "
-                    "find_unused");
-      }
-      if (gradient.late_part().defined()) status.set(ExchangeStatus::late, index);
-      if (has_unexchanged_ && gradient.altered_sum.defined())
-        status.set(ExchangeStatus::altered, index);
-      if (gradient.is_carried) status.set(ExchangeStatus::carried, index);
-      if (gradient.is_sent) {
-        gradient.require_as_sent();
-        continue;
-      }
-      if (value.defined() && !value.is_sparse() && !gradient.view.defined()) {
-        status.set(ExchangeStatus::dense, index);
-      }
-      results_.reduce_to_share(gradient);
-      send(gradient);
-    }
-    return status;
-  }
-
-  // Collective. Makes the step's exchange, and returns its status. If any rank has failed it
-  // throws, except on a rank in `join`, where the status has the flag `aborted` instead.
-  ExchangeStatus exchange(bool may_skip) {
-    ExchangeStatus status = blank_status();
+  // Collective. Makes the step's exchange, and returns whether it has succeeded. If any rank has
+  // failed it throws, except on a rank in `join`. Unless `may_skip` is set, a trainable parameter
+  // without a gradient is a failure.
+  bool exchange(bool may_skip) {
+    std::optional<ExchangeStatus> status;
     try {
-      wait_for_aborted_exchange();
-      status = send_remaining(may_skip);
+      status = step_.send_remaining(may_skip);
     } catch (...) {
       const std::string cause = cause_of(std::current_exception());
       abort_locked(cause, true);
@@ -409,69 +325,16 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
     }
     std::optional<Error> failure;
     try {
-      failure = exchange_.finish(status);
-      if (!failure) apply_results(status);
+      failure = step_.finish(*status);
     } catch (...) {
-      discard_step();
+      leave_pass();
       throw;
     }
-    if (failure) {
-      discard_step();
-      abort_related_exchanges("");
-      if (!is_joining_) throw Error(*failure);
-    }
-    return status;
-  }
-
-  // Collective. Makes the further calls that `status` asks for, puts the combined gradients in
-  // `grad()`, and ends the step.
-  void apply_results(const ExchangeStatus& status) {
-    const std::optional<int> active = status.first_without(ExchangeStatus::joined);
-    drift_.check(status, !is_joining_, group(), call_);
-    for (std::size_t index = 0; index < gradients_.size(); ++index) {
-      Gradient& gradient = gradients_[index];
-      results_.correct_carried_result(gradient, index, status, exchange_, call_);
-      if (status.has(ExchangeStatus::late, index)) {
-        exchange_.add_late_parts(gradient.view, gradient.late_part());
-      } else if (status.has(ExchangeStatus::used, index) && !gradient.view.defined()) {
-        const at::Tensor total = exchange_.combine_rows(gradient);
-        gradient.value() = status.has(ExchangeStatus::dense, index) ? total.to_dense() : total;
-      }
-    }
-    has_joined_ranks_ = active && status.any(ExchangeStatus::joined);
-    if (has_joined_ranks_) last_with_data_ = active;
-    if (active && after_exchange_) {
-      after_exchange_(status.first_without(ExchangeStatus::idle).value_or(*active), group());
-    }
-    for (std::size_t index = 0; index < gradients_.size(); ++index) {
-      Gradient& gradient = gradients_[index];
-      if (status.has(ExchangeStatus::used, index) && gradient.view.defined()) {
-        gradient.unpack(options_.gradient_as_bucket_view);
-      }
-      gradient.mark_as_result();
-      gradient.is_sent = false;
-    }
-    results_.note_exchange(active ? status.count_without(ExchangeStatus::joined)
-                                  : group().get_world_size());
-    drift_.note_parameters();
     leave_pass();
-    const PassCount count = count_;
-    end_step(active.has_value());
-    // A second count of passes (see `PassCount`) causes exchanges of its own, so it is kept only if
-    // all ranks with data have one.
-    if (!status.has(ExchangeStatus::has_two_counts, group().get_rank()) ||
-        status.differs_among_ranks(ExchangeStatus::has_two_counts, ExchangeStatus::joined)) {
-      return;
-    }
-    count_ = count.wrapped();
-    for (Gradient& gradient : gradients_) gradient.note_local_value();
-  }
-
-  void discard_step() {
-    results_.note_failed_exchange();
-    for (Gradient& gradient : gradients_) gradient.move_out_of_bucket();
-    leave_pass();
-    end_step(false);
+    if (!failure) return true;
+    abort_related_exchanges("");
+    if (!step_.is_joining()) throw Error(*failure);
+    return false;
   }
 
   void abort_exchange(const std::string& cause, bool involved) noexcept override {
@@ -481,86 +344,42 @@ class Reducer final : public PassObserver, public std::enable_shared_from_this<R
 
   void abort_locked(const std::string& cause, bool involved) noexcept {
     try {
-      wait_for_aborted_exchange();
-      std::vector<std::size_t> unsent;
-      for (Gradient& gradient : gradients_) {
-        if (gradient.view.defined() && !gradient.is_sent) unsent.push_back(gradient.slot);
-        gradient.move_out_of_bucket();
-      }
-      for (const std::size_t slot : unsent) exchange_.send(slot);
-      ExchangeStatus status = blank_status();
-      status.set(ExchangeStatus::aborted, group().get_rank());
-      if (involved) status.set(ExchangeStatus::involved, group().get_rank());
-      exchange_.abort(std::move(status), cause);
+      const StreamDetour detour(device(), call_);
+      streams_.join();
+      step_.abort(cause, involved);
     } catch (...) {
-      // The job has failed, and every later call says so. The caller has an error to throw already.
-      involved = true;
+      // The job or the device has failed, and every later call says so. The caller has an error to
+      // throw already.
+      step_.give_up();
     }
     leave_pass();
-    has_aborted_ = true;
-    if (involved) end_step(false);
-  }
-
-  // Waits for an exchange that this rank has aborted, if there is one. The step ends if the failure
-  // involved this model on any rank.
-  void wait_for_aborted_exchange() {
-    const std::optional<ExchangeStatus> status = exchange_.wait_for_aborted();
-    if (status && status->any(ExchangeStatus::involved)) end_step(false, has_unexchanged_);
   }
 
   // Takes part in one exchange with zeros, for `join`. Returns whether that has left gradients to
   // step with.
   bool exchange_while_joined() {
     const Lock lock(*this);
-    if (has_unexchanged_ && !std::ranges::all_of(gradients_, &Gradient::is_zero)) {
-      throw Error(
-          "join() in the middle of a step would lose gradients; zero them, or call synchronize() "
-          "and step");
-    }
-    has_unexchanged_ = false;
-    count_.reset();
-    if (!std::exchange(is_joining_, true)) results_.save_shares();
-    for (const Gradient& gradient : gradients_) gradient.value().reset();
+    const StreamDetour detour(device(), call_);
+    step_.prepare_joined_exchange();
     // Otherwise the optimiser would apply their last gradients in every step.
     ignored_.reset_gradients();
-    const bool was_aborted = exchange(true).any(ExchangeStatus::aborted);
-    has_joined_ranks_ |= was_aborted;
-    return !was_aborted && has_joined_ranks_;
-  }
-
-  // Collective. Copies the model of `source` at the end of `join`. The replicas may differ by then,
-  // since the `update` of a joined rank need not do all that the loop does, such as clipping.
-  void copy_model(int source) {
-    NamedTensors parameters;
-    for (const Gradient& each : gradients_) parameters.emplace_back(each.name, each.parameter);
-    broadcast_named(parameters, source, group(), call_);
-    if (after_exchange_) after_exchange_(source, group());
-    drift_.note_parameters();
-    drift_.request_check();  // The optimisers' states and schedules may still differ.
+    return exchange(true) && step_.has_joined_ranks();
   }
 
   ReducerOptions options_;
   CallOptions call_;
-  PassCount count_;
   TensorSelection ignored_;
-  AfterExchange after_exchange_;
   std::vector<Gradient> gradients_;
-  Exchange exchange_;
-  EarlierResults results_;
-  DriftDetector drift_{gradients_};
+  Step step_;
+  GradientStreams streams_;
   std::vector<at::Tensor> hooked_;
 
   std::mutex mutex_;
   BackwardPass* pass_ = nullptr;  // The running pass, once it has produced one of these gradients.
-  // That pass has been added to `count_`, so it is not under `no_sync`.
+  // That pass counts towards the step, so it is not under `no_sync`.
   bool pass_is_counted_ = false;
   bool stashed_before_pass_ = false;  // `on_pass_begin` has stashed the last exchange's results.
   int no_sync_depth_ = 0;
-  bool has_unexchanged_ = false;  // A pass has produced gradients since the last exchange.
-  bool is_joining_ = false;
-  bool has_joined_ranks_ = false;
-  std::optional<int> last_with_data_;  // A rank that had data when others had joined.
-  bool has_aborted_ = false;  // An exchange was aborted since a pass last reached these gradients.
 };
 
 }  // namespace cohort::detail

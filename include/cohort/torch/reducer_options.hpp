@@ -48,8 +48,6 @@ struct ReducerOptions {
 
 namespace detail {
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-
 // The tensors that one list of names, `ignore` or `sparse`, selects.
 class TensorSelection {
  public:

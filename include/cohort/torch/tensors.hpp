@@ -1,6 +1,6 @@
 // Collectives on dense tensors of any type and memory layout. Autograd does not record them; inside
-// a loss, use those of autograd.hpp. A CUDA tensor's call is ordered on the current stream unless
-// `options.stream` names another.
+// a loss, use those of autograd.hpp. On a device, a call is ordered on the current stream unless
+// `options.stream` names another. If it must copy or allocate tensors, it is ordered on both.
 //
 // They throw as `Communicator`'s methods do, and also `MismatchError` if one rank's tensor is
 // complex and another's is real. The first call that gets a tensor that needs a gradient, with grad
@@ -9,6 +9,8 @@
 
 #include <torch/types.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -17,6 +19,7 @@
 #include "cohort/detail/tensor_calls.hpp"
 #include "cohort/helpers.hpp"
 #include "cohort/torch/elements.hpp"
+#include "cohort/torch/list_broadcast.hpp"
 
 namespace cohort {
 namespace detail {
@@ -64,20 +67,20 @@ struct TensorCollectives {
     call({Operation::broadcast, memory_of(in), memory_of(out), {}, {}, root}, in, in.sizes());
   }
 
-  // How many rows each rank has. Throws on every rank if another dimension differs.
+  // How many rows each rank has. Throws on every rank if another dimension differs. It is one call
+  // on host memory, which does not wait for a device.
   [[nodiscard]] Rows rows_of_ranks(const at::Tensor& contiguous, std::string_view caller) const {
-    const auto shapes = comm.all_gather_value(contiguous.sizes().vec(), options);
-    const at::IntArrayRef first = shapes.front();
+    std::uint64_t row_hash = 0;
+    for (const std::int64_t length : contiguous.sizes().slice(1)) {
+      row_hash = (row_hash ^ (row_hash >> 32U) ^ (length + 1)) * 0x9E3779B97F4A7C15U;
+    }
+    const std::array own{contiguous.size(0), static_cast<std::int64_t>(row_hash)};
+    std::vector<std::int64_t> all(own.size() * comm.get_world_size());
+    call_on_tensors({Operation::all_gather, own, all, "the shape of a tensor"}, comm, options);
     Rows rows;
-    for (const at::IntArrayRef shape : shapes) {
-      if (shape.slice(1) != first.slice(1)) {
-        const int rank = comm.to_world_rank(static_cast<int>(rows.size()));
-        throw Error(c10::str(caller, ": only the first dimension may differ, but rank ",
-                             comm.to_world_rank(0), " passed ", first, " and rank ", rank,
-                             " passed ", shape),
-                    rank);
-      }
-      rows.push_back(shape.front());
+    for (std::size_t at = 0; at < all.size(); at += own.size()) {
+      if (all[at + 1] != all[1]) refuse_shape(contiguous, caller, static_cast<int>(rows.size()));
+      rows.push_back(all[at]);
     }
     return rows;
   }
@@ -85,8 +88,12 @@ struct TensorCollectives {
   [[nodiscard]] at::Tensor all_gather(const at::Tensor& contiguous, const Rows& rows) const {
     at::Tensor out = new_rows(contiguous, c10::sum_integers(rows));
     const std::vector<std::size_t> counts = counts_of(out, rows);
-    call({Operation::all_gather_v, memory_of(contiguous), memory_of(out), {}, {}, -1, {}, counts},
-         contiguous, out.sizes());
+    TensorCall request{Operation::all_gather, memory_of(contiguous), memory_of(out), {}};
+    if (!are_even(counts)) {
+      request.operation = Operation::all_gather_v;
+      request.out_counts = counts;
+    }
+    call(request, contiguous, out.sizes());
     return out;
   }
 
@@ -95,8 +102,12 @@ struct TensorCollectives {
     require_reducible(contiguous, op);
     at::Tensor out = new_rows(contiguous, rows[comm.get_rank()]);
     const std::vector<std::size_t> counts = counts_of(contiguous, rows);
-    call({Operation::reduce_scatter_v, memory_of(contiguous), memory_of(out), {}, op, -1, counts},
-         contiguous, contiguous.sizes());
+    TensorCall request{Operation::reduce_scatter, memory_of(contiguous), memory_of(out), {}, op};
+    if (!are_even(counts)) {
+      request.operation = Operation::reduce_scatter_v;
+      request.in_counts = counts;
+    }
+    call(request, contiguous, contiguous.sizes());
     return out;
   }
 
@@ -139,6 +150,22 @@ struct TensorCollectives {
   }
 
  private:
+  // Collective. Throws an `Error` that shows the shapes of rank 0 and of the rank that differs.
+  [[noreturn]] void refuse_shape(const at::Tensor& contiguous, std::string_view caller,
+                                 int differing) const {
+    const auto shapes = comm.all_gather_value(contiguous.sizes().vec(), options);
+    const int rank = comm.to_world_rank(differing);
+    throw Error(c10::str(caller, ": only the first dimension may differ, but rank ",
+                         comm.to_world_rank(0), " passed ", at::IntArrayRef(shapes.front()),
+                         " and rank ", rank, " passed ", at::IntArrayRef(shapes[differing])),
+                rank);
+  }
+
+  // A backend may need one call for each rank to run an uneven operation.
+  static bool are_even(const std::vector<std::size_t>& counts) {
+    return std::ranges::count(counts, counts.front()) == std::ssize(counts);
+  }
+
   static at::Tensor new_rows(const at::Tensor& like, std::int64_t rows) {
     at::DimVector shape(like.sizes());
     shape.front() = rows;
@@ -172,28 +199,20 @@ inline void warn_if_recording(const at::Tensor& tensor, std::string_view operati
   }
 }
 
-// `broadcast_tensors`, with a name such as "buffer norm.running_mean" for each tensor. The ranks
-// compare the names too, and errors show them.
-inline void broadcast_named(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
-                            int root, const Communicator& comm, const CallOptions& options) {
-  std::vector<at::Tensor> forms;
-  std::vector<Buffer> buffers;
-  std::vector<std::string> descriptions;
-  CallOptions call = options;
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor& contiguous = forms.emplace_back(contiguous_form(tensor, name));
-    const Buffer memory = buffers.emplace_back(memory_of(contiguous));
-    std::string& text = descriptions.emplace_back(name);
-    text.append(" of ").append(std::to_string(memory.count())).append(" ");
-    text.append(name_of(memory.type())).append(contiguous.is_cuda() ? " on a GPU" : "");
-    const std::string elements = describe_elements(contiguous, {});
-    if (!elements.empty()) text.append(" (").append(elements).append(")");
-    call = on_stream_of(contiguous, call);
-  }
-  broadcast_described(buffers, descriptions, "broadcast_tensors", root, comm, call);
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    write_back(tensors[i].second, forms[i], tensors[i].first);
-  }
+// Runs `collective(calls, contiguous)` on a tensor's contiguous form, and leaves the result in the
+// tensor. If the two share their memory, only the stream in `options` is involved.
+template <class Collective>
+void run_in_place(const at::Tensor& tensor, const Communicator& comm, const CallOptions& options,
+                  const Collective& collective) {
+  const auto run = [&](const CallOptions& call) {
+    const at::Tensor contiguous = contiguous_form(tensor);
+    collective(TensorCollectives{comm, call}, contiguous);
+    write_back(tensor, contiguous);
+  };
+  require_dense(tensor);
+  if (tensor.is_contiguous() && is_materialized(tensor)) return run(options);
+  const StreamDetour detour(tensor.device(), options);
+  run(detour.options());
 }
 
 }  // namespace detail
@@ -203,20 +222,20 @@ inline void broadcast_named(const std::vector<std::pair<std::string, at::Tensor>
 /// need different values.
 inline void all_reduce(const at::Tensor& tensor, Reduction op = Op::sum,
                        const Communicator& comm = world(), const CallOptions& options = {}) {
-  const at::Tensor contiguous = detail::contiguous_form(tensor);
-  detail::warn_if_recording(tensor, "all_reduce", comm, options);
-  detail::TensorCollectives{comm, options}.all_reduce(contiguous, contiguous, op);
-  detail::write_back(tensor, contiguous);
+  detail::run_in_place(tensor, comm, options, [&](const auto& calls, const at::Tensor& contiguous) {
+    detail::warn_if_recording(tensor, "all_reduce", comm, options);
+    calls.all_reduce(contiguous, contiguous, op);
+  });
 }
 
 /// Collective. Replaces a tensor's values by the root's. A leaf, such as a parameter, causes no
 /// warning about its gradient. An expanded tensor is treated as by `all_reduce`.
 inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator& comm = world(),
                       const CallOptions& options = {}) {
-  const at::Tensor contiguous = detail::contiguous_form(tensor);
-  if (!tensor.is_leaf()) detail::warn_if_recording(tensor, "broadcast", comm, options);
-  detail::TensorCollectives{comm, options}.broadcast(contiguous, contiguous, root);
-  detail::write_back(tensor, contiguous);
+  detail::run_in_place(tensor, comm, options, [&](const auto& calls, const at::Tensor& contiguous) {
+    if (!tensor.is_leaf()) detail::warn_if_recording(tensor, "broadcast", comm, options);
+    calls.broadcast(contiguous, contiguous, root);
+  });
 }
 
 /// Collective. The ranks' tensors joined along the first dimension, whose length may differ; a
@@ -224,9 +243,10 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_gather(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
+  const detail::StreamDetour detour = detail::detour_for(tensor, options);
   const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "all_gather", comm, options);
-  const detail::TensorCollectives calls{comm, options};
+  const detail::TensorCollectives calls{comm, detour.options()};
   return calls.all_gather(contiguous, calls.rows_of_ranks(contiguous, "all_gather"));
 }
 
@@ -235,10 +255,11 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::sum,
                                                const Communicator& comm = world(),
                                                const CallOptions& options = {}) {
+  const detail::StreamDetour detour = detail::detour_for(tensor, options);
   const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "reduce_scatter", comm, options);
   const detail::Rows rows = detail::even_rows(contiguous.size(0), comm.get_world_size());
-  return detail::TensorCollectives{comm, options}.reduce_scatter(contiguous, rows, op);
+  return detail::TensorCollectives{comm, detour.options()}.reduce_scatter(contiguous, rows, op);
 }
 
 /// Collective. Sends the r-th of equal blocks of rows to rank r, and returns the blocks received.
@@ -246,13 +267,14 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
+  const detail::StreamDetour detour = detail::detour_for(tensor, options);
   const at::Tensor contiguous = detail::contiguous_rows(tensor);
   if (contiguous.size(0) % comm.get_world_size() != 0) {
     throw Error(c10::str("all_to_all: ", comm.get_world_size(), " ranks do not divide ",
                          contiguous.size(0), " rows"));
   }
   detail::warn_if_recording(tensor, "all_to_all", comm, options);
-  return detail::TensorCollectives{comm, options}.all_to_all(contiguous);
+  return detail::TensorCollectives{comm, detour.options()}.all_to_all(contiguous);
 }
 
 /// Collective. Sends the next `rows[r]` rows to rank r, and returns the rows received, in rank
@@ -260,18 +282,20 @@ inline void broadcast(const at::Tensor& tensor, int root = 0, const Communicator
 [[nodiscard]] inline at::Tensor all_to_all(const at::Tensor& tensor, at::IntArrayRef rows,
                                            const Communicator& comm = world(),
                                            const CallOptions& options = {}) {
+  const detail::StreamDetour detour = detail::detour_for(tensor, options);
   const at::Tensor contiguous = detail::contiguous_rows(tensor);
   detail::warn_if_recording(tensor, "all_to_all", comm, options);
-  const detail::TensorCollectives calls{comm, options};
+  const detail::TensorCollectives calls{comm, detour.options()};
   const detail::Rows sent = rows.vec();
   return calls.all_to_all(contiguous, sent, calls.rows_to_receive(contiguous, sent));
 }
 
-/// Collective. Overwrites each tensor with the root's. CUDA tensors are on one device. Errors name
-/// a tensor by its index in the list. It is meant for parameters and state, and never warns.
+/// Collective. Overwrites each tensor with the root's. Those not on the CPU are on one device.
+/// Errors name a tensor by its index in the list. It is meant for parameters and state, and never
+/// warns.
 inline void broadcast_tensors(const std::vector<at::Tensor>& tensors, int root = 0,
                               const Communicator& comm = world(), const CallOptions& options = {}) {
-  std::vector<std::pair<std::string, at::Tensor>> named;
+  detail::NamedTensors named;
   named.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
     named.emplace_back("tensor " + std::to_string(named.size()), tensor);
