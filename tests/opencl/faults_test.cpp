@@ -1,12 +1,9 @@
 // Faults under calls that are only enqueued, on PoCL's command queues.
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <csignal>
 
 #include "opencl/on_pocl.hpp"
 #include "support/command.hpp"
+#include "support/forked_ranks.hpp"
 #include "support/resources.hpp"
 
 namespace cohort::test {
@@ -16,40 +13,15 @@ using namespace std::chrono_literals;
 
 using RankBody = std::function<void(int rank, const CommandQueue& queue)>;
 
-// Runs `body` in three processes that join by themselves, so that no supervisor ends the survivors.
-// Only `culprit` may be killed, and it is if it has stopped.
-void on_unsupervised_ranks(int culprit, const std::function<void(int)>& body) {
-  const int port = free_port();
-  std::fflush(nullptr);
-  std::vector<pid_t> pids;
-  for (int rank = 0; rank < 3; ++rank) {
-    if (pids.emplace_back(::fork()) != 0) continue;
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::alarm(60);
-    for (const auto& [name, value] : rank_variables(rank, 3, port))
-      ::setenv(name.c_str(), value.c_str(), 1);
-    const bool had_failed = testing::Test::HasFailure();
-    EXPECT_NO_THROW(body(rank));
-    std::fflush(nullptr);
-    ::_exit(testing::Test::HasFailure() && !had_failed ? 1 : 0);
-  }
-  for (int turn = 1; turn <= 3; ++turn) {
-    const int rank = (culprit + turn) % 3;
-    int status = 0;
-    while (::waitpid(pids[rank], &status, WUNTRACED) > 0 && WIFSTOPPED(status))
-      ::kill(pids[rank], SIGKILL);
-    const bool was_killed = rank == culprit && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-    EXPECT_TRUE(status == 0 || was_killed) << "rank " << rank << " has the status " << status;
-  }
-}
-
 // Each rank that is left must get an `E`, about `culprit` unless that is -1. Its queue must then
 // come to its end, and it must pass `afterwards`. `body` must make a collective before its fault,
 // or else a slow rank would get the error from `initialize`.
 template <class E>
 void expect_failure(int culprit, const testing::Matcher<std::string>& message, const RankBody& body,
                     const RankBody& afterwards = {}, const Options& options = {}) {
-  on_unsupervised_ranks(culprit, [&](int rank) {
+  const int port = free_port();
+  const auto join = [&](int rank) {
+    become_rank(rank, port);
     initialize("opencl", options);
     const CommandQueue queue;
     try {
@@ -63,7 +35,12 @@ void expect_failure(int culprit, const testing::Matcher<std::string>& message, c
     queue.finish();
     finalize();
     if (afterwards) afterwards(rank, queue);
-  });
+  };
+  const std::vector<int> statuses = run_forked(3, join, culprit);
+  for (int rank = 0; rank < 3; ++rank) {
+    const bool was_killed = rank == culprit && statuses[rank] == 128 + SIGKILL;
+    EXPECT_TRUE(statuses[rank] == 0 || was_killed) << "rank " << rank << ": " << statuses[rank];
+  }
 }
 
 using Fault = std::function<void(Buffer data, const CallOptions& options)>;
