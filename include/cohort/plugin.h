@@ -159,7 +159,8 @@ enum cohort_direction {
 
 typedef struct cohort_stream_facts {
   uint32_t size;
-  /* The handle means another stream on each thread, so core does not pass it to another. */
+  /* The handle means another stream on each thread, so core gives a backend a stream of its own in
+   * its place. */
   int32_t is_per_thread;
   /* Not 0 while the stream records its work into a graph instead of running it. All streams that
    * record into one graph have the same number, and no other recording ever has it. */
