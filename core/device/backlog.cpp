@@ -263,9 +263,10 @@ void Backlog::await_abort(Lock& lock) {
   Stopwatch since_failure;
   while (true) {
     const bool is_late = since_failure.elapsed() >= settings_.abort_timeout;
-    const bool is_busy = instance_.can_abort() && is_device_busy();
+    const bool is_busy = is_device_busy();
+    // Without an abort nothing will end the work, so the end of the scope does not wait for it.
+    if (closed_ && !(is_busy && instance_.can_abort())) return;
     if (is_busy && is_late) instance_.give_up_on_abort();
-    if (!is_busy && closed_) return;
     wake_.wait_for(lock, watch_period);
   }
 }
