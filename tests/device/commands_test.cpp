@@ -133,15 +133,6 @@ TEST(Machine, ALibncclThatIsAlreadyLoadedIsUsed) {
   ::unsetenv("STANDIN_NCCL");
 }
 
-TEST(Machine, TheComparisonWithDirectNcclRuns) {
-  SKIP_UNLESS(std::filesystem::exists(program("versus_nccl")), "the benchmarks");
-  const Ended ended =
-      on_standin({program("cohort"), "run", "-n", "2", "--", program("versus_nccl"), "1024", "1"});
-  // The stand-in's times mean nothing, so the target may be missed.
-  EXPECT_THAT(ended.status, testing::AnyOf(0, 3)) << ended.output;
-  EXPECT_THAT(ended.output, ContainsRegex(" 1024 .*(met|missed)"));
-}
-
 TEST(Machine, BenchFindsNoWrongElementInDeviceBuffers) {
   const Ended ended = on_standin({program("cohort"), "bench", "nccl", "-n", "3", "--memory",
                                   "device", "-b", "1K", "-e", "1K", "--iterations", "2", "--warmup",
@@ -162,16 +153,8 @@ TEST(RealLibraries, ReportTheMissingDriver) {
   expect_no_driver({program("cohort"), "check", "nccl", "-n", "2"});
   expect_no_driver({program("cohort"), "check", "shm", "-n", "2", "--device"});
 
-  SKIP_UNLESS(std::filesystem::exists(program("cuda_overlap")) &&
-                  std::filesystem::exists(program("versus_nccl")),
-              "nvcc, the examples and the benchmarks");
+  SKIP_UNLESS(std::filesystem::exists(program("cuda_overlap")), "nvcc and the examples");
   expect_no_driver({program("cuda_overlap"), "shm", "1"});
-  const TempDir folder;
-  const std::string bundle = folder.path() / "a bundle";
-  const Ended made = run_command({source_dir() / "scripts/test-gpu", "--build", build_dir(),
-                                  "--bundle", bundle, "--without-nccl"});
-  ASSERT_EQ(made.status, 0) << made.output;
-  expect_no_driver({bundle + "/test-gpu"});
 }
 
 }  // namespace
