@@ -33,6 +33,12 @@ Backlog::Backlog(const BackendInstance& instance, HostCompanion& companion, Host
 // Adding calls.
 
 Backlog::Queue& Backlog::queue_of(Recorder& recorder) {
+  if (latest_queue_ == nullptr || &latest_queue_->primary != &recorder)
+    latest_queue_ = &find_or_add(recorder);
+  return *latest_queue_;
+}
+
+Backlog::Queue& Backlog::find_or_add(Recorder& recorder) {
   if (const auto found = queues_.find(&recorder); found != queues_.end()) return found->second;
   if (!watcher_.joinable()) watcher_ = start_thread("cohort-device", [this] { watch(); });
   Queue& queue = queues_.try_emplace(&recorder, watchdog_, recorder).first->second;

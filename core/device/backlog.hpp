@@ -99,6 +99,7 @@ class Backlog final : public Launches {
 
   // These need the mutex.
   Queue& queue_of(Recorder& recorder);
+  Queue& find_or_add(Recorder& recorder);
   Launch& push(Sequence& sequence);
   Sequence& sequence_of(Queue& queue);
   template <class Fn>
@@ -122,6 +123,7 @@ class Backlog final : public Launches {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::map<const Recorder*, Queue> queues_;
+  Queue* latest_queue_ = nullptr;
   Sequence ordered_;  ///< What is part of the rank's `LaunchOrder`.
   std::uint64_t last_collective_ = 0;
   std::list<Launch> spare_;

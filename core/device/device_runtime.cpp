@@ -6,27 +6,16 @@
 #include <thread>
 
 #include "cohort/error.hpp"
-#include "device/cuda.hpp"
 
 namespace cohort::detail {
 
-DeviceRuntime::DeviceRuntime(const cohort_accelerator* own, Device device) : index_(device.index) {
-  if (device.kind != device_at(own, 0).kind) {
-    throw Error(
-        fmt::format("the buffer's kind of device is {}, but this backend takes host and {} memory",
-                    device.kind == Device::Kind::cuda ? "cuda" : "unknown", name_of_kind(own)));
-  }
-  table_ = own != nullptr ? own : &cuda_accelerator();
+void DeviceRuntime::refuse_kind(const cohort_accelerator* own, Device device) {
+  throw Error(
+      fmt::format("the buffer's kind of device is {}, but this backend takes host and {} memory",
+                  device.kind == Device::Kind::cuda ? "cuda" : "unknown", name_of_kind(own)));
 }
 
-template <class Entry, class... Args>
-int DeviceRuntime::invoke(Entry entry, Args... args) const {
-  cohort_text error;
-  error.text[0] = '\0';
-  const int status = entry(table_->context, args..., &error);
-  if (status != COHORT_PLUGIN_OK && status != COHORT_PLUGIN_PENDING) throw Error(error.text);
-  return status;
-}
+void DeviceRuntime::raise(const cohort_text& error) { throw Error(error.text); }
 
 DeviceRuntime DeviceRuntime::select(const cohort_accelerator* own, int local_rank,
                                     std::optional<int> chosen) {
@@ -78,14 +67,6 @@ void DeviceRuntime::copy_on_device(void* to, const void* from, std::size_t bytes
   if (bytes != 0) invoke(table_->copy, index_, to, from, bytes, COHORT_DEVICE_TO_DEVICE, stream);
 }
 
-void DeviceRuntime::record(const Owned& event, void* stream) const {
-  invoke(table_->record, index_, event.get(), stream);
-}
-
-void DeviceRuntime::order(const Owned& event, void* stream) const {
-  invoke(table_->order, index_, event.get(), stream);
-}
-
 bool DeviceRuntime::has_passed(const Owned& event) const {
   return invoke(table_->test, index_, event.get()) == COHORT_PLUGIN_OK;
 }
@@ -93,17 +74,6 @@ bool DeviceRuntime::has_passed(const Owned& event) const {
 void DeviceRuntime::synchronize(const Owned& event, void* stream) const {
   record(event, stream);
   while (!has_passed(event)) std::this_thread::yield();
-}
-
-void DeviceRuntime::check_memory(const void* data) const {
-  if (table_->check_memory != nullptr) invoke(table_->check_memory, index_, data);
-}
-
-cohort_stream_facts DeviceRuntime::describe(void* stream) const {
-  cohort_stream_facts facts{};
-  facts.size = sizeof facts;
-  if (table_->describe_stream != nullptr) invoke(table_->describe_stream, index_, stream, &facts);
-  return facts;
 }
 
 }  // namespace cohort::detail

@@ -1,5 +1,6 @@
 #include "device/direct.hpp"
 
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <list>
@@ -38,46 +39,65 @@ std::optional<DeviceReduction> device_reduction(const Capabilities& backend, int
   return backend.reduces(type, result.op) ? std::optional(result) : std::nullopt;
 }
 
+// The call for one pair of a request's buffers, without the counts of an uneven operation.
+cohort_call call_for(const BackendInstance& instance, const Request& request, ConstBuffer in,
+                     ConstBuffer out, std::size_t block) {
+  const Capabilities& backend = instance.capabilities();
+  const DeviceReduction form = request.traits().reduces
+                                   ? *device_reduction(backend, instance.topology().size(), request)
+                                   : DeviceReduction{};
+  const std::size_t factor = size_of(in.type()) >> std::countr_zero(size_of(form.type));
+  const auto view = [&](ConstBuffer buffer) {
+    return Buffer(const_cast<void*>(buffer.data()), buffer.count() * factor, form.type,
+                  buffer.device());
+  };
+  cohort_call call = make_call(request.operation, view(in), view(out), block * factor);
+  call.op = static_cast<int>(form.op);
+  call.scale = form.scale;
+  if (request.traits().is_collective) {
+    call.root = std::max(request.root, 0);
+  } else {
+    (request.operation == Operation::send ? call.destination : call.source) = request.peer();
+    call.block_count = backend.transfer_chunk_bytes();
+  }
+  return call;
+}
+
+cohort_call call_for(const BackendInstance& instance, const Request& request) {
+  const bool is_in_place = request.operation == Operation::broadcast;
+  return call_for(instance, request, is_in_place ? request.out : request.in, request.out,
+                  request.block);
+}
+
+bool is_empty(const Request& request) { return request.block == 0 && request.out.count() == 0; }
+
+void* submit_one(const BackendInstance& instance, const cohort_call& call, bool wants_handle) {
+  if (wants_handle) return instance.enqueue(call);
+  instance.submit(call);
+  return nullptr;
+}
+
 // Requests as the plugin table's calls. Reusing it allocates nothing.
 class CallList {
  public:
   void clear() {
     calls.clear();
+    pointers.clear();
     spare_counts_.splice(spare_counts_.begin(), counts_);
   }
 
   void add(const BackendInstance& instance, const Request& request) {
-    const Capabilities& backend = instance.capabilities();
-    const Operation operation = request.operation;
-    const DeviceReduction form =
-        request.traits().reduces ? *device_reduction(backend, instance.topology().size(), request)
-                                 : DeviceReduction{};
-    const std::size_t factor = size_of(request.in.type()) / size_of(form.type);
-    const auto view = [&](ConstBuffer buffer) {
-      return Buffer(const_cast<void*>(buffer.data()), buffer.count() * factor, form.type,
-                    buffer.device());
-    };
-    const auto append = [&](ConstBuffer in, ConstBuffer out, std::size_t block) {
-      cohort_call& call =
-          calls.emplace_back(make_call(operation, view(in), view(out), block * factor));
-      call.op = static_cast<int>(form.op);
-      call.scale = form.scale;
-      if (request.traits().is_collective) {
-        call.root = std::max(request.root, 0);
-      } else {
-        (operation == Operation::send ? call.destination : call.source) = request.peer();
-        call.block_count = backend.transfer_chunk_bytes();
-      }
-      call.input_counts = keep_scaled(request.in_counts, factor);
-      call.output_counts = keep_scaled(request.out_counts, factor);
-    };
     if (request.purpose == Purpose::list) {
       for (const Buffer& buffer : request.list) {
-        if (buffer.count() != 0) append(buffer, buffer, buffer.count());
+        if (buffer.count() != 0)
+          calls.push_back(call_for(instance, request, buffer, buffer, buffer.count()));
       }
-    } else if (request.block != 0 || request.out.count() != 0) {
-      append(operation == Operation::broadcast ? request.out : request.in, request.out,
-             request.block);
+    } else if (!is_empty(request)) {
+      cohort_call& call = calls.emplace_back(call_for(instance, request));
+      const std::size_t factor =
+          size_of(request.in.type()) / size_of(static_cast<DataType>(call.input.type));
+      call.input_counts = keep_scaled(request.in_counts, factor);
+      call.output_counts = keep_scaled(request.out_counts, factor);
     }
   }
 
@@ -126,10 +146,19 @@ void enqueue_root_copy(const DeviceRuntime& runtime, const Request& request, voi
 
 void* submit_directly(const BackendInstance& instance, std::span<const Request* const> requests,
                       void* stream, std::int64_t timeout_ns, bool wants_handle) {
+  // The commonest call needs no list.
+  if (const Request& first = *requests.front();
+      requests.size() == 1 && first.purpose != Purpose::list && !first.traits().is_uneven) {
+    if (is_empty(first)) return nullptr;
+    cohort_call call = call_for(instance, first);
+    call.stream = stream;
+    call.timeout_ns = timeout_ns;
+    return submit_one(instance, call, wants_handle);
+  }
+
   thread_local CallList list;
   list.clear();
   for (const Request* request : requests) list.add(instance, *request);
-  list.pointers.clear();
   for (cohort_call& call : list.calls) {
     call.stream = stream;
     call.timeout_ns = timeout_ns;
@@ -144,10 +173,8 @@ void* submit_directly(const BackendInstance& instance, std::span<const Request* 
     const bool takes_handle = wants_handle && left.empty();
     if (part.size() > 1) {
       instance.submit_batch(part, takes_handle ? &handle : nullptr);
-    } else if (takes_handle) {
-      handle = instance.enqueue(*part.front());
     } else {
-      instance.submit(*part.front());
+      handle = submit_one(instance, *part.front(), takes_handle);
     }
   }
   return handle;

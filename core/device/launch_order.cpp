@@ -46,15 +46,20 @@ void LaunchOrder::count(const Member& member, std::span<const Request* const> ca
       fn(positions[i], counts_with(member.topology_.members[calls[i]->peer()]));
     }
   };
-  positions.assign(calls.size(), {.previous = previous_});
-  for_each_transfer(
-      [](Position& at, Counts& made) { at.first = made.collectives + made.transfers + 1; });
-  for_each_transfer([](Position& /*at*/, Counts& made) { ++made.transfers; });
-  for (std::size_t i = 0; i < calls.size(); ++i) {
-    if (calls[i]->traits().is_collective) positions[i].balance = count_collective(member);
+  if (calls.size() == 1 && calls.front()->traits().is_collective) {
+    positions.resize(1);
+    positions.front() = {.balance = count_collective(member), .previous = previous_};
+  } else {
+    positions.assign(calls.size(), {.previous = previous_});
+    for_each_transfer(
+        [](Position& at, Counts& made) { at.first = made.collectives + made.transfers + 1; });
+    for_each_transfer([](Position& /*at*/, Counts& made) { ++made.transfers; });
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      if (calls[i]->traits().is_collective) positions[i].balance = count_collective(member);
+    }
+    for_each_transfer(
+        [](Position& at, Counts& made) { at.last = made.collectives + made.transfers; });
   }
-  for_each_transfer(
-      [](Position& at, Counts& made) { at.last = made.collectives + made.transfers; });
   const Request& latest = *calls.back();
   previous_ = {latest.operation, latest.options.line, latest.options.file};
 }
