@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 
@@ -78,6 +79,11 @@ std::vector<cl_device_id> devices_of(cl_platform_id platform) {
 
 }  // namespace
 
+bool Platform::is_called(const std::string& part) const {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return part.empty() || !std::ranges::search(name, part, {}, lower, lower).empty();
+}
+
 void require_registered_driver() {
   if (variable("OCL_ICD_FILENAMES") != nullptr) return;
   const char* chosen = variable("OCL_ICD_VENDORS");
@@ -97,7 +103,7 @@ Platform find_platform(const std::optional<std::string>& wanted) {
   for (cl_platform_id id : all_platforms()) {
     Platform platform{id, name_of_platform(id), {}};
     std::string reason = "has another name";
-    if (platform.name.find(wanted.value_or("")) != std::string::npos) {
+    if (platform.is_called(wanted.value_or(""))) {
       platform.devices = devices_of(id);
       reason = platform.devices.empty() ? "has no device" : "has no device with SVM";
       std::erase_if(platform.devices, lacks_shared_memory);

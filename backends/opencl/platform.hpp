@@ -13,6 +13,9 @@ struct Platform {
   cl_platform_id id = nullptr;
   std::string name;
   std::vector<cl_device_id> devices;  ///< Those that have shared virtual memory.
+
+  /// Whether the name contains `part`, in any case.
+  [[nodiscard]] bool is_called(const std::string& part) const;
 };
 
 /// Throws unless a driver is registered with OpenCL's loader. It loads no driver: that takes tens

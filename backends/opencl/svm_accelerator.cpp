@@ -50,7 +50,7 @@ void SvmAccelerator::start(const std::optional<std::string>& wanted) {
     has_started_ = true;
     platform_ = find_platform(wanted);
     contexts_.resize(platform_->devices.size());
-  } else if (wanted && platform_->name.find(*wanted) == std::string::npos) {
+  } else if (wanted && !platform_->is_called(*wanted)) {
     throw std::runtime_error("the setting opencl_platform asks for \"" + *wanted +
                              "\", but this process already uses \"" + platform_->name + '"');
   }

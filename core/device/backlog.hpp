@@ -42,6 +42,8 @@ class Backlog final : public Launches {
 
   /// Whether the launch has succeeded.
   [[nodiscard]] bool is_done(LaunchId launch);
+  /// Makes the stream wait for the launch or, until that is enqueued, for those that must precede
+  /// it.
   void order_stream(LaunchId launch, void* stream);
   void order_stream_after_last(void* stream) override;
 

@@ -33,11 +33,25 @@ std::optional<Backend> load_on_all_ranks(const std::string& name, const BackendI
   return verdict == "yes" ? backend : std::nullopt;
 }
 
+// A path may hold a plus sign too.
+bool is_combination(const std::string& name) {
+  return name.find('+') != std::string::npos && name.find('/') == std::string::npos;
+}
+
 [[noreturn]] void refuse_host_backend(const std::string& name) {
   throw Error(
       fmt::format("host_backend is {}, but must name a backend for host memory that starts "
-                  "from the control plane and has send and recv, such as shm or gloo",
-                  quote(name)));
+                  "from the control plane and has send and recv, such as shm or gloo{}",
+                  quote(name), is_combination(name) ? ", and not a combination" : ""));
+}
+
+Backend load_named_host_backend(const std::string& name, const Settings& settings) {
+  if (is_combination(name)) refuse_host_backend(name);
+  try {
+    return load_backend(name, settings);
+  } catch (const Error&) {
+    throw Error("the setting host_backend: " + text_of(std::current_exception()));
+  }
 }
 
 }  // namespace
@@ -52,7 +66,7 @@ std::shared_ptr<const HostCompanion::Choice> HostCompanion::choose(const Backend
   if (wanted == "auto") {
     within_node = load_on_all_ranks("shm", served);
   } else {
-    within_node = load_backend(wanted, services.settings);
+    within_node = load_named_host_backend(wanted, services.settings);
     if (within_node->has(COHORT_OWN_WORLD) || within_node->facts.accelerator != nullptr)
       refuse_host_backend(wanted);
   }

@@ -96,7 +96,11 @@ void StreamExecutor::enqueue(std::span<const Request* const> calls,
     stream = side_stream(is_ordered ? nullptr : queues.front());
     runtime_.order(work->event, stream);
   }
-  if (is_ordered) order_.order_after_last(stream);
+  if (is_ordered) {
+    order_.order_after_last(stream);
+  } else {
+    backlog_.order_stream(launch, stream);
+  }
   for (const Request* call : calls) {
     if (needs_root_copy(*call)) enqueue_root_copy(runtime_, *call, stream);
   }
@@ -159,6 +163,7 @@ void StreamExecutor::transfer_through_device(const Request& request, const Execu
       order_.order_after_last(stream);
     }
     const Backlog::LaunchId launch = backlog_.add_unchecked(*execution.recorder);
+    if (!is_ordered) backlog_.order_stream(launch, stream);
     void* handle = submit_directly(instance_, {&call, 1}, stream, execution.timeout_ns, true);
     backlog_.set_enqueued(launch, handle);
     if (is_ordered && handle != nullptr) order_.set_last(backlog_, stream);

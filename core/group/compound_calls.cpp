@@ -65,8 +65,10 @@ std::shared_ptr<void> allocate(Group& group, std::size_t bytes, const CallOption
     }
     if (shortage.empty()) memory = group.host_instance().allocate(bytes);
   };
-  group.call(all_gather_of(own, demands, options), &obtain);
-  if (!shortage.empty()) throw refusal(all_gather_of(own, demands, options), shortage);
+  Request request = all_gather_of(own, demands, options);
+  request.value_type = "host memory";
+  group.call(Request(request), &obtain);
+  if (!shortage.empty()) throw refusal(request, shortage);
   held += bytes;
   return {memory.get(), [memory, bytes, process](void* /*data*/) {
             if (holder == process) held -= bytes;

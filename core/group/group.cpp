@@ -40,8 +40,9 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance
   if (companion_ == nullptr) return;
   stream_executor_.emplace(*instance_, *companion_, job_->watchdog, job_->launch_order,
                            host_executor_, staged_executor_);
-  if (topology_.is_world())
-    job_->device = DeviceRuntime::device_at(job_->accelerator(), capabilities_.device);
+  if (!topology_.is_world()) return;
+  job_->device = DeviceRuntime::device_at(job_->accelerator(), capabilities_.device);
+  DeviceRuntime(job_->accelerator(), job_->device).make_current();
 }
 
 // The way of a call.

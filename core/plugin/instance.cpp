@@ -188,6 +188,15 @@ void BackendInstance::agree_on_capabilities() {
   own.flags &= ~Capabilities::batches;
   if (is_stream_ordered_ && backend_.table.submit_batch != nullptr)
     own.flags |= Capabilities::batches;
+  // On CUDA, release 1.0 took a call without a request for one that had ended.
+  if (is_stream_ordered_ && backend_.facts.accelerator != nullptr &&
+      (backend_.table.request_test == nullptr || backend_.table.request_order == nullptr ||
+       backend_.table.request_free == nullptr)) {
+    throw BackendFailure(fmt::format(
+        "the backend {} is stream-ordered, but gives no requests; it needs request_test, "
+        "request_order and request_free, and in C++ a public request_for",
+        quote(backend_.name)));
+  }
   if (is_stream_ordered_ && plugin_host_.device_is_chosen != 0 &&
       own.device != plugin_host_.device_rank) {
     throw BackendFailure(fmt::format(
@@ -214,6 +223,11 @@ void BackendInstance::agree_on_capabilities() {
                                  .fold(topology_.id + "/capabilities", topology_.rank,
                                        topology_.size(), encode(own), intersect);
   own.intersect(decode<Capabilities>(common));  // The device stays this rank's.
+  if (is_stream_ordered_ && !own.has(COHORT_STREAM_ORDERED)) {
+    throw BackendFailure(
+        fmt::format("the backend {} is stream-ordered on rank {}, but not on all ranks",
+                    quote(backend_.name), services_.placement.rank));
+  }
   capabilities_ = own;
   needs_finalize_ = true;
 }

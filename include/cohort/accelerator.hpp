@@ -27,7 +27,7 @@ class Accelerator {
   virtual int count() = 0;
   /// Makes memory of `bytes`, a stream or an event.
   virtual void* create(int device, cohort_resource resource, std::size_t bytes) = 0;
-  /// Frees what `create` has made.
+  /// Frees what `create` has made. Work that is enqueued and uses it, memory too, must survive.
   virtual void destroy(int device, cohort_resource resource, void* handle) noexcept = 0;
   /// Enqueues a copy.
   virtual void copy(int device, void* to, const void* from, std::size_t bytes,

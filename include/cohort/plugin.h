@@ -189,7 +189,8 @@ typedef struct cohort_accelerator {
   /* `resource` is a cohort_resource. `bytes` is for memory, and is never 0. */
   int (*create)(void* context, int device, int resource, size_t bytes, void** handle,
                 cohort_text* error);
-  /* Work that is still enqueued on a stream, or waits for an event, must be unharmed. */
+  /* Work that is still enqueued must be unharmed, whether it is on the stream, waits for the event
+   * or uses the memory. So either wait for the device, or free the memory later. */
   void (*destroy)(void* context, int device, int resource, void* handle);
   /* Enqueues a copy. `direction` is a cohort_direction. */
   int (*copy)(void* context, int device, void* to, const void* from, size_t bytes, int direction,
@@ -317,8 +318,8 @@ typedef struct cohort_plugin {
   /* Called once as a process exits with status 0, after its instances are gone. */
   void (*at_exit)(void);
 
-  /* For COHORT_STREAM_ORDERED. `poll` reports errors that arose in the background, from any
-   * thread. `request_order` makes a stream wait for the request. */
+  /* For COHORT_STREAM_ORDERED, which needs the last three. `poll` reports errors that arose in the
+   * background, from any thread. `request_order` makes a stream wait for the request. */
   int (*poll)(void* instance, cohort_text* error);
   int (*request_test)(void* instance, void* request, cohort_text* error);
   int (*request_order)(void* instance, void* request, void* stream, cohort_text* error);
@@ -344,7 +345,7 @@ typedef struct cohort_plugin {
 
   /* As `allocate`, but memory of the instance's device, which core zeroes. `bytes` may be 0 on some
    * ranks. The handle goes to `release`. If it fails on any rank, the others release theirs, and
-   * the instance stays in use. */
+   * the instance stays in use. Work that is enqueued must survive the release. */
   int (*allocate_device)(void* instance, uint64_t bytes, void** data, void** handle,
                          cohort_text* error);
 

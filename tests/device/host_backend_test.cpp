@@ -180,7 +180,20 @@ TEST(HostCalls, ABackendThatCannotCarryThemIsRefused) {
     return failure_of("nccl", 2, [](int) {}, {.settings = {{"host_backend", name}}});
   };
   EXPECT_THAT(failure_with("nccl"), HasSubstr("must name a backend for host memory"));
-  EXPECT_THAT(failure_with("smh"), HasSubstr("no backend named \"smh\""));
+  EXPECT_THAT(failure_with("shm+gloo"), HasSubstr("such as shm or gloo, and not a combination"));
+  EXPECT_THAT(failure_with("smh"), HasSubstr("host_backend: no backend named \"smh\""));
+}
+
+TEST(HostCalls, AllocatingOnTheHostDiffersFromAllocatingOnTheDevice) {
+  const auto allocate_differently = [](int rank) {
+    if (rank == 0) {
+      static_cast<void>(allocate_device<float>(1));
+    } else {
+      static_cast<void>(allocate<float>(1));
+    }
+  };
+  EXPECT_THAT(failure_of("nccl", 2, allocate_differently),
+              HasSubstr("rank 0 passed device memory, rank 1 passed host memory"));
 }
 
 }  // namespace

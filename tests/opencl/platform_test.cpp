@@ -78,7 +78,7 @@ TEST_F(OpenclPlatform, WithoutSharedVirtualMemoryIsRefused) {
 TEST_F(OpenclPlatform, IsTheFirstUsableOneUnlessTheSettingNamesOne) {
   register_drivers(true, true);
   on_ranks("opencl", 2, sum_on_device);
-  on_ranks("opencl", 2, sum_on_device, on_platform("Portable"));
+  on_ranks("opencl", 2, sum_on_device, on_platform("portable COMPUTING"));
   EXPECT_THAT(failure_of("opencl", 2, sum_on_device, on_platform("Elder")),
               AllOf(HasSubstr("opencl_platform"), HasSubstr("\"Elderly\" has no device with SVM"),
                     HasSubstr("\"Portable Computing Language\" has another name")));
