@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backends/nccl/library.hpp"
+#include "backends/nccl/links.hpp"
 #include "backends/nccl/live_graphs.hpp"
 #include "cohort/host.hpp"
 
@@ -23,6 +24,7 @@ struct Comm {
   /// Null once it has ended. The family's lock guards it.
   ncclComm_t handle = nullptr;
   std::shared_ptr<LiveGraphs> graphs;
+  Links links;
   std::atomic<int> users = 1;
   /// The memory that is registered with it, which must not be freed before it has ended. The lock
   /// guards this while there is a handle.

@@ -5,8 +5,10 @@
 #include <chrono>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "backends/cuda/runtime.hpp"
+#include "backends/nccl/links.hpp"
 #include "backends/nccl/memory.hpp"
 #include "backends/nccl/operations.hpp"
 #include "backends/nccl/placement.hpp"
@@ -102,12 +104,25 @@ void NcclModel::count_capture(void* stream) const {
   membership_.comm->graphs->add_capture_of(static_cast<cudaStream_t>(stream));
 }
 
-// NCCL may launch from a thread of its own, so core never passes cudaStreamPerThread here.
 void NcclModel::submit_batch(std::span<const Call> calls) {
+  const std::vector<int> new_peers = membership_.comm->links.add(calls);
+  if (new_peers.empty()) return launch(calls, {});
+  // A group connects for its transfers first, but runs its collectives first. A peer that makes
+  // the calls one by one could not follow both orders.
+  std::vector<Call> collectives;
+  std::vector<Call> transfers;
+  for (const Call& call : calls) (is_transfer(call) ? transfers : collectives).push_back(call);
+  if (!collectives.empty()) launch(collectives, {});
+  launch(transfers, new_peers);
+}
+
+// NCCL may launch from a thread of its own, so core never passes cudaStreamPerThread here.
+void NcclModel::launch(std::span<const Call> calls, std::span<const int> new_peers) {
   auto* const stream = static_cast<cudaStream_t>(calls.front().stream());
   const bool as_group = calls.size() > 1 || !is_one_nccl_call(calls.front());
   membership_.family->enqueue(host_, *membership_.comm, as_group, [&](ncclComm_t comm) {
     const Target target{comm, stream, get_rank(), get_world_size()};
+    for (const int peer : new_peers) connect_both_ways(peer, target);
     ncclResult_t result = ncclSuccess;
     for (const Call& call : calls) result = issue(call, target);
     return result;

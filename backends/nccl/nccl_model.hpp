@@ -64,6 +64,7 @@ class NcclModel final : public DistModel {
   void connect_world();
   void join_group(const NcclModel& parent);
   void enqueue(const Call& call) { submit_batch({&call, 1}); }
+  void launch(std::span<const Call> calls, std::span<const int> new_peers);
   void count_capture(void* stream) const;
 
   Host host_;

@@ -1,7 +1,6 @@
 // The NCCL calls behind each operation. They use only functions that NCCL 2.18 has.
 #include "backends/nccl/operations.hpp"
 
-#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <stdexcept>
@@ -212,14 +211,6 @@ void exchange_blocks(const Call& call, const Target& to) {
   }
 }
 
-template <class View>
-void transfer_chunks(void (*transfer)(View, int, const Target&), View message, int peer,
-                     const Call& call, const Target& to) {
-  for (std::size_t first = 0; first < message.count(); first += call.block_count()) {
-    transfer(message.slice(first, std::min(call.block_count(), message.count() - first)), peer, to);
-  }
-}
-
 void issue_in_group(const Call& call, const Target& to) {
   switch (call.raw().operation) {
     case COHORT_ALL_GATHER_V:
@@ -234,9 +225,9 @@ void issue_in_group(const Call& call, const Target& to) {
     case COHORT_ALL_TO_ALL_V:
       return exchange_blocks(call, to);
     case COHORT_SEND:
-      return transfer_chunks(send_block, call.input(), call.destination(), call, to);
+      return send_block(call.input(), call.destination(), to);
     case COHORT_RECV:
-      return transfer_chunks(recv_block, call.output(), call.source(), call, to);
+      return recv_block(call.output(), call.source(), to);
     default:
       throw std::logic_error("NCCL lacks this operation");
   }
@@ -281,6 +272,11 @@ ncclResult_t issue(const Call& call, const Target& target) {
       issue_in_group(call, target);
       return ncclSuccess;
   }
+}
+
+void connect_both_ways(int peer, const Target& target) {
+  check(ncclSend(nullptr, 0, ncclUint8, peer, target.comm, target.stream), "ncclSend");
+  check(ncclRecv(nullptr, 0, ncclUint8, peer, target.comm, target.stream), "ncclRecv");
 }
 
 }  // namespace cohort::nccl

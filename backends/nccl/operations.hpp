@@ -25,4 +25,7 @@ struct Target {
 /// whether the call is still in progress.
 ncclResult_t issue(const Call& call, const Target& target);
 
+/// Inside an NCCL group: exchanges an empty message with the peer, which must do the same.
+void connect_both_ways(int peer, const Target& target);
+
 }  // namespace cohort::nccl

@@ -58,7 +58,8 @@ cohort_call call_for(const BackendInstance& instance, const Request& request, Co
     call.root = std::max(request.root, 0);
   } else {
     (request.operation == Operation::send ? call.destination : call.source) = request.peer();
-    call.block_count = backend.transfer_chunk_bytes();
+    // In a batch, a send's later chunks could wait for a receive's earlier ones.
+    if (!backend.takes_batches()) call.block_count = backend.transfer_chunk_bytes();
   }
   return call;
 }

@@ -37,28 +37,43 @@ std::uint64_t LaunchOrder::count_collective(const Member& member) {
   return balance_ += member.weight_sum_;
 }
 
-void LaunchOrder::count(const Member& member, std::span<const Request* const> calls,
-                        std::vector<Position>& positions) {
+// The nth send to a peer and the nth receive from it form a pair, which has no inner order.
+void LaunchOrder::count_transfers(const Member& member, std::span<const Request* const> calls,
+                                  std::vector<Position>& positions) {
   const auto for_each_transfer = [&](const auto& fn) {
     for (std::size_t i = 0; i < calls.size(); ++i) {
       if (calls[i]->traits().is_collective) continue;
       end_run();
-      fn(positions[i], counts_with(member.topology_.members[calls[i]->peer()]));
+      Counts& made = counts_with(member.topology_.members[calls[i]->peer()]);
+      const bool sends = calls[i]->operation == Operation::send;
+      fn(positions[i], made, sends ? made.batch_sends : made.batch_receives,
+         sends ? made.batch_receives : made.batch_sends);
     }
   };
+  // Until the second step, `first` holds the number of the call's pair, from 0.
+  for_each_transfer([](Position& at, Counts& /*made*/, std::uint64_t& alike,
+                       std::uint64_t /*opposite*/) { at.first = alike++; });
+  for_each_transfer(
+      [](Position& at, Counts& made, std::uint64_t /*alike*/, std::uint64_t opposite) {
+        const std::uint64_t pair = at.first;
+        at.first = made.collectives + made.transfers + pair + std::min(pair, opposite) + 1;
+        at.last = at.first + (pair < opposite ? 1 : 0);
+      });
+  for_each_transfer([](Position& /*at*/, Counts& made, std::uint64_t& alike,
+                       std::uint64_t /*opposite*/) { made.transfers += std::exchange(alike, 0); });
+}
+
+void LaunchOrder::count(const Member& member, std::span<const Request* const> calls,
+                        std::vector<Position>& positions) {
   if (calls.size() == 1 && calls.front()->traits().is_collective) {
     positions.resize(1);
     positions.front() = {.balance = count_collective(member), .previous = previous_};
   } else {
     positions.assign(calls.size(), {.previous = previous_});
-    for_each_transfer(
-        [](Position& at, Counts& made) { at.first = made.collectives + made.transfers + 1; });
-    for_each_transfer([](Position& /*at*/, Counts& made) { ++made.transfers; });
     for (std::size_t i = 0; i < calls.size(); ++i) {
       if (calls[i]->traits().is_collective) positions[i].balance = count_collective(member);
     }
-    for_each_transfer(
-        [](Position& at, Counts& made) { at.last = made.collectives + made.transfers; });
+    count_transfers(member, calls, positions);
   }
   const Request& latest = *calls.back();
   previous_ = {latest.operation, latest.options.line, latest.options.file};

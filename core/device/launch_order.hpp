@@ -18,8 +18,8 @@ namespace cohort::detail {
 struct Position {
   /// For a collective. Over its ranks these add up to 0 if each pair has made equally many.
   std::uint64_t balance = 0;
-  /// For a transfer: its number among all calls with its peer. A batch has no inner order, so this
-  /// is the range of the batch's numbers. It is 0 to 0 if transfers are not ordered.
+  /// For a transfer: its number among all calls with its peer. A send and a receive that advance
+  /// together share a range of two numbers. It is 0 to 0 if transfers are not ordered.
   std::uint64_t first = 0;
   std::uint64_t last = 0;
 
@@ -61,7 +61,8 @@ class LaunchOrder {
     std::uint64_t weight_sum_ = 0;
   };
 
-  /// Counts one call, or the calls of a batch, and gives each its position.
+  /// Counts one call, or the calls of a batch, and gives each its position. A batch's collectives
+  /// come before its transfers.
   void count(const Member& member, std::span<const Request* const> calls,
              std::vector<Position>& positions);
 
@@ -86,9 +87,14 @@ class LaunchOrder {
   struct Counts {
     std::uint64_t collectives = 0;
     std::uint64_t transfers = 0;
+    // These two are 0 except while a batch is being counted.
+    std::uint64_t batch_sends = 0;
+    std::uint64_t batch_receives = 0;
   };
 
   std::uint64_t count_collective(const Member& member);
+  void count_transfers(const Member& member, std::span<const Request* const> calls,
+                       std::vector<Position>& positions);
   void end_run();
   Counts& counts_with(int world_rank);
 

@@ -1,8 +1,10 @@
 #include "device/staging_buffers.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 
+#include "device/polling.hpp"
 #include "os/deadline.hpp"
 
 namespace cohort::detail {
@@ -29,6 +31,24 @@ bool is_idle(const StagingBuffers& buffers) {
 }
 
 }  // namespace
+
+void StagingBuffers::copy_through(ConstBuffer from, Buffer to, const FailureLatch& failure) const {
+  const bool is_to_host = to.device() == Device{};
+  for (std::size_t first = 0; first < from.count(); first += 2 * staging_chunk_bytes) {
+    const std::size_t bytes = std::min(2 * staging_chunk_bytes, from.count() - first);
+    const void* source = from.slice(first, bytes).data();
+    void* target = to.slice(first, bytes).data();
+    if (is_to_host) {
+      runtime.copy_to_host(pinned.get(), source, bytes, stream.get());
+    } else {
+      std::memcpy(pinned.get(), source, bytes);
+      runtime.copy_to_device(target, pinned.get(), bytes, stream.get());
+    }
+    runtime.record(event(0), stream.get());
+    poll_until(failure, [&] { return runtime.has_passed(event(0)); });
+    if (is_to_host) std::memcpy(target, pinned.get(), bytes);
+  }
+}
 
 StagingLease::StagingLease(const DeviceRuntime& runtime) {
   {

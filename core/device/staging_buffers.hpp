@@ -2,10 +2,13 @@
 // kept until the process ends, because freeing it would wait for the whole device.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <exception>
 #include <list>
 
+#include "cohort/buffer.hpp"
+#include "control/failure_latch.hpp"
 #include "device/device_runtime.hpp"
 #include "plugin/capabilities.hpp"
 
@@ -23,8 +26,18 @@ struct StagingBuffers {
     return events[chunk % 2];
   }
 
-  void add_device_memory() {
-    if (on_device == nullptr) on_device = runtime.new_memory(2 * staging_chunk_bytes);
+  /// Copies bytes between the device and any host memory, after the work on `stream`, and waits.
+  void copy_through(ConstBuffer from, Buffer to, const FailureLatch& failure) const;
+
+  /// Makes `on_device` hold at least so many bytes.
+  void reserve_on_device(std::size_t bytes) {
+    if (on_device != nullptr && bytes <= device_bytes) return;
+    on_device = runtime.new_memory(std::max(bytes, staging_chunk_bytes));
+    device_bytes = std::max(bytes, staging_chunk_bytes);
+  }
+  /// Frees `on_device` if it is too large to keep.
+  void trim_on_device() {
+    if (device_bytes > 16 * staging_chunk_bytes) on_device = nullptr;
   }
 
   DeviceRuntime runtime;
@@ -32,6 +45,7 @@ struct StagingBuffers {
   std::array<DeviceRuntime::Owned, 2> events{runtime.new_event(), runtime.new_event()};
   DeviceRuntime::Owned pinned = runtime.new_pinned_memory(2 * staging_chunk_bytes);
   DeviceRuntime::Owned on_device;
+  std::size_t device_bytes = 0;
   bool was_interrupted = false;  ///< A failed call may have left work on the stream.
 };
 

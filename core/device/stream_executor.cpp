@@ -1,5 +1,6 @@
 #include "device/stream_executor.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "device/direct.hpp"
@@ -135,13 +136,13 @@ void StreamExecutor::transfer_through_device(const Request& request, const Execu
   const bool is_ordered = capabilities_.takes_batches();
   const ConstBuffer message = as_bytes(sends ? request.in : request.out);
   StagingLease staging(runtime_);
-  staging->add_device_memory();
   void* stream = staging->stream.get();
-  void* pinned = staging->pinned.get();
+  const std::size_t chunk =
+      is_ordered ? std::max<std::size_t>(message.count(), 1) : capabilities_.transfer_chunk_bytes();
+  staging->reserve_on_device(chunk);
 
   Request part = request;
   const Request* const call = &part;
-  const std::size_t chunk = capabilities_.transfer_chunk_bytes();
   for (std::size_t first = 0; first == 0 || first < message.count(); first += chunk) {
     const ConstBuffer on_host = clip(message, first, chunk);
     const Buffer on_device(staging->on_device.get(), on_host.count(), DataType::byte,
@@ -149,10 +150,7 @@ void StreamExecutor::transfer_through_device(const Request& request, const Execu
     part.in = sends ? on_device : on_device.slice(0, 0);
     part.out = sends ? on_device.slice(0, 0) : on_device;
     part.block = on_host.count();
-    if (sends) {
-      copy(on_host, {pinned, part.block, DataType::byte});
-      runtime_.copy_to_device(on_device.data(), pinned, part.block, stream);
-    }
+    if (sends) staging->copy_through(on_host, on_device, instance_.failure());
 
     std::unique_lock lock(order_.mutex, std::defer_lock);
     if (is_ordered) {
@@ -169,13 +167,12 @@ void StreamExecutor::transfer_through_device(const Request& request, const Execu
     if (is_ordered && handle != nullptr) order_.set_last(backlog_, stream);
     if (lock) lock.unlock();
 
-    if (!sends) runtime_.copy_to_host(pinned, on_device.data(), part.block, stream);
-    runtime_.record(staging->event(0), stream);
-    poll_until(instance_.failure(),
-               [&] { return backlog_.is_done(launch) && runtime_.has_passed(staging->event(0)); });
-    if (!sends)
-      copy({pinned, part.block, DataType::byte}, as_bytes(request.out).slice(first, part.block));
+    poll_until(instance_.failure(), [&] { return backlog_.is_done(launch); });
+    if (sends) continue;
+    staging->copy_through(on_device, as_bytes(request.out).slice(first, part.block),
+                          instance_.failure());
   }
+  staging->trim_on_device();
 }
 
 void* StreamExecutor::side_stream(const Recorder* queue) {

@@ -332,9 +332,11 @@ typedef struct cohort_plugin {
   size_t (*missing_at_exit)(int32_t* ranks, size_t capacity);
 
   /* For COHORT_STREAM_ORDERED: enqueues several calls, which have one stream, so that they advance
-   * together. A send must not wait for a receive of the same batch, nor the other way round. It
-   * sets one *request for all of them, if `request` is not NULL. All ranks batch their collectives
-   * alike, but a batched send or recv may match a plain one.
+   * together. The collectives may run first, and the nth send to a rank and the nth receive from
+   * it may wait for the earlier ones. Otherwise no send may wait for a receive of the same batch,
+   * nor the other way round. It sets one *request for all of them, if `request` is not NULL. All
+   * ranks batch their collectives alike, but a batched send or recv may match a plain one. Neither
+   * is cut into chunks: block_count is its size.
    *
    * With this entry, sends and receives are ordered like collectives: core submits the calls of all
    * instances one at a time, each behind the one before, and a pending one may hold up the rest.

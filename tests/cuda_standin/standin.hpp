@@ -9,7 +9,10 @@
 //   does on even ranks, and the newest on odd ones;
 // - a non-blocking NCCL call is "in progress", and off its stream, until it has been polled twice;
 // - the first transfer from one rank to another, and the first collective, stay in progress until
-//   the peers have made their calls, because NCCL connects them only then;
+//   the peers have made their calls, because NCCL connects them only then. So do the peers' calls,
+//   until all new connections of the group are made;
+// - a group runs its collectives first. Its nth send to a peer and nth receive from it then wait
+//   for all of its earlier transfers;
 // - calls that do not match hang, as does a call whose peer has died;
 // - freeing memory, and so ending a communicator, waits for the whole GPU;
 // - a broken rule that the real libraries do not detect ends the process with a message.

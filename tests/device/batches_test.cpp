@@ -69,6 +69,7 @@ TEST(NcclBatches, AMixedBatchIsOneGroupAndOnlyEnqueues) {
         .all_reduce(sum)
         .send(sent, left)
         .send(sent, right);
+    all_to_all(OnDevice<int>(3, 0), OnDevice<int>(3));  // It connects all ranks.
     Gate gate(static_cast<cudaStream_t>(options.stream));
     EXPECT_EQ(groups_of([&] { batch.run(options); }), 1);
     Work again = batch.run_async(options);
@@ -95,6 +96,49 @@ TEST(NcclBatches, MatchPlainTransfersAndStageWhatNcclLacks) {
     }
     EXPECT_TRUE(all_are(received.read_by_kernel(nullptr), 1 - rank));
     EXPECT_TRUE(all_are(bits.read_by_kernel(nullptr), 3));
+  });
+}
+
+// Rank 1 answers only once it has the whole message. The first round has to connect the ranks, and
+// the others are larger than a staging buffer.
+TEST(NcclBatches, SendRecvMatchesARecvAndThenASend) {
+  on_ranks("nccl", 2, [](int rank) {
+    const CallOptions options{.timeout = 10s};
+    for (const std::size_t count : {10, 2'200'000}) {
+      const OnDevice<int> sent(count, rank + 1);
+      for (const bool is_on_host : {false, true}) {
+        const OnDevice<int> received(count, 0);
+        std::vector<int> on_host(count);
+        if (rank == 0) {
+          send_recv(sent, 1, received, 1, options);
+          EXPECT_TRUE(all_are(received.read_by_kernel(nullptr), is_on_host ? 1 : 2));
+        } else if (is_on_host) {
+          recv(on_host, 0, options);
+          send(on_host, 0, options);
+        } else {
+          recv(received, 0, options);
+          EXPECT_TRUE(all_are(received.read_by_kernel(nullptr), 1));
+          send(sent, 0, options);
+        }
+      }
+    }
+  });
+}
+
+// Neither the collectives nor the two ranks have been connected yet.
+TEST(NcclBatches, AFirstMixedBatchMatchesACollectiveAndThenATransfer) {
+  on_ranks("nccl", 2, [](int rank) {
+    const CallOptions options{.timeout = 10s};
+    const OnDevice<int> sum(4, 1);
+    const OnDevice<int> message(4, rank + 5);
+    if (rank == 0) {
+      CallBatch().send(message, 1).all_reduce(sum).run(options);
+    } else {
+      all_reduce(sum, Op::sum, options);
+      recv(message, 0, options);
+    }
+    EXPECT_TRUE(all_are(sum.read_by_kernel(nullptr), 2));
+    EXPECT_TRUE(all_are(message.peek(), 5));
   });
 }
 

@@ -158,6 +158,27 @@ TEST(NcclFaults, TransfersThatWaitForEachOtherAreNamed) {
     if (rank == 1) recv(data, 0);
     barrier();
   });
+  // A batch runs its collectives first.
+  expect_failure<TimeoutError>(-1, advice, [&](int rank) {
+    const OnDevice<int> data = warmed_up(rank);
+    if (rank == 0) CallBatch().send(data.slice(0, 10), 1).all_reduce(data.slice(10, 10)).run();
+    if (rank == 1) recv(data.slice(0, 10), 0);
+    if (rank != 0) all_reduce(data.slice(10, 10));
+    barrier();
+  });
+  // Its second send waits for its first receive.
+  expect_failure<TimeoutError>(-1, advice, [&](int rank) {
+    const OnDevice<int> data = warmed_up(rank);
+    const Buffer there = data.slice(0, 10);
+    const Buffer back = data.slice(10, 10);
+    if (rank == 0) CallBatch().send(there, 1).send(there, 1).recv(back, 1).run_async().wait();
+    if (rank == 1) {
+      recv(there, 0);
+      recv(there, 0);
+      send_async(back, 0).wait();
+    }
+    barrier();
+  });
 }
 
 TEST(NcclFaults, CollectivesThatAreBatchedDifferentlyAreShown) {

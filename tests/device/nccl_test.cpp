@@ -126,6 +126,7 @@ TEST(NcclCalls, ABatchWithScalesAndTransfersIsOneGroupOnOneCommunicator) {
     const OnDevice<double> tripled(100, rank + 1.0);
     const OnDevice<int> sent(100, rank);
     const OnDevice<int> received(100);
+    send_recv(OnDevice<int>(100, -1), 1 - rank, received, 1 - rank);  // It connects the ranks.
     const int groups = standin::counters().nccl_groups;
     CallBatch batch;
     batch.recv(received, 1 - rank).all_reduce(halved, {Op::sum, 0.5});

@@ -128,7 +128,7 @@ void ask_for_links(const Comm& comm, const Operation& operation, std::vector<New
 }
 
 ncclResult_t connect(const Comm& comm, const std::vector<NewLink>& links) {
-  const auto& members = comm.connections->fabric->members;
+  auto& members = comm.connections->fabric->members;
   const int self = comm.connections->rank;
   for (const auto& [peer, link] : links) {
     if (comm.connections->aborted) return ncclInternalError;
@@ -136,6 +136,11 @@ ncclResult_t connect(const Comm& comm, const std::vector<NewLink>& links) {
     if (const ncclResult_t error = check_reach(comm, members.at(self), members.at(peer))) {
       return error;
     }
+  }
+  // NCCL ends with a handshake, so a rank also waits for the other new links of its peers' groups.
+  for (const auto& [peer, link] : links) members.at(self).settled_links.at(peer) |= link;
+  for (const auto& [peer, link] : links) {
+    if ((members.at(peer).settled_links.at(self) & other_end_of(link)) == 0) return ncclInProgress;
   }
   return ncclSuccess;
 }

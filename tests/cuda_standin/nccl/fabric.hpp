@@ -60,6 +60,8 @@ struct Fabric {
     std::array<Split, 2> splits;  // The last two, since no rank gets further ahead than that.
     std::atomic<unsigned> split_count;
     std::array<std::atomic<unsigned>, max_ranks> links;  // By peer, the `Link`s it has asked for.
+    // Those of them whose group has found the other end of all of its new links.
+    std::array<std::atomic<unsigned>, max_ranks> settled_links;
   };
 
   enum Link : unsigned { sends = 1, receives = 2, collectives = 4 };

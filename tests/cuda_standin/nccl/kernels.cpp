@@ -1,6 +1,7 @@
 // The kernels of the stand-in's collectives and transfers.
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "cuda_standin/nccl/arithmetic.hpp"
 #include "cuda_standin/nccl/comm.hpp"
@@ -49,7 +50,8 @@ void reduce_in_place(const Operation& call, std::byte* blocks, std::size_t count
   });
 }
 
-// Runs a group's collectives one after another, and then all its transfers together.
+// Runs a group's collectives one after another, and then its transfers in passes. A pass has the
+// next send to each peer and the next receive from each, which advance together.
 class GroupKernel {
  public:
   GroupKernel(Comm& comm, std::vector<Operation> calls, bool captured)
@@ -67,8 +69,11 @@ class GroupKernel {
       if (!exchange_->step()) return false;
       end_collective(call);
     }
-    if (!exchange_) begin_transfers();
-    return exchange_->step();
+    while (exchange_ || begin_pass()) {
+      if (!exchange_->step()) return false;
+      exchange_.reset();
+    }
+    return true;
   }
 
  private:
@@ -106,20 +111,28 @@ class GroupKernel {
     std::memcpy(reach(call.output, bytes, comm_->device), blocks_.data(), bytes);
   }
 
-  void begin_transfers() {
+  // Returns false if no transfer is left.
+  bool begin_pass() {
     begin_exchange();
+    std::map<std::pair<Operation::Kind, int>, int> earlier;
+    bool has_any = false;
     for (const Operation& call : calls_) {
-      if (call.is_collective() || call.count == 0) continue;
+      if (call.is_collective() || earlier[{call.kind, call.peer}]++ != pass_) continue;
+      has_any = true;
+      if (call.count == 0) continue;
       const bool sending = call.kind == Operation::send;
       add(sending, call.peer,
           reach(sending ? call.input : call.output, block_bytes(call), comm_->device), call);
     }
+    ++pass_;
+    return has_any;
   }
 
   std::shared_ptr<Comm> comm_;
   std::shared_ptr<int> graph_;
   std::vector<Operation> calls_;
   std::size_t next_ = 0;
+  int pass_ = 0;
   std::optional<Exchange> exchange_;
   std::vector<std::byte> blocks_;
 };
