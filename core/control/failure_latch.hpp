@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "control/failure.hpp"
@@ -50,10 +51,13 @@ class FailureLatch {
   /// Only once it is set.
   [[nodiscard]] const Failure& get() const noexcept { return failure_; }
 
-  /// Throws the failure if there is one, and counts that as telling the application.
+  /// Throws the failure if there is one, and counts that as telling the application. It waits for
+  /// one that is about to be set, since the abort may already have woken the application.
   void check() const {
-    if (is_set()) [[unlikely]]
-      raise();
+    if (!is_failing()) [[likely]]
+      return;
+    while (!is_set()) std::this_thread::yield();
+    raise();
   }
 
   [[noreturn]] void raise() const {
