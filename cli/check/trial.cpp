@@ -352,6 +352,8 @@ std::string Trial::finish() {
   work_.wait();
   for (const Region& region : regions_) {
     region.block->download();
+    // An abort ends the stream's work too. An empty batch then throws the job's failure.
+    CallBatch(comm_).run();
     std::size_t at = 0;
     for (const Stretch& stretch : region.after) {
       const std::byte* elements = region.block->host() + (at * size_of(case_.type));
