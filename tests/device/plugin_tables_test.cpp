@@ -13,8 +13,10 @@ cohort_plugin nccl_table() {
       ::dlsym(library, "cohort_plugin_entry"))();
 }
 
+// Without nccl's probe it has no priority, so "auto" does not take it in a later test.
 void register_as(const char* name, cohort_plugin table) {
   table.name = name;
+  if (table.probe == nccl_table().probe) table.probe = nullptr;
   cohort_text error{};
   ASSERT_EQ(cohort_register_plugin(&table, &error), COHORT_PLUGIN_OK) << error.text;
 }
