@@ -7,6 +7,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "call/request.hpp"
 #include "device/device_runtime.hpp"
 #include "health/watchdog.hpp"
 

@@ -36,6 +36,7 @@ TEST(NcclBatches, ListsAndParametersAreOneGroup) {
     std::deque<OnDevice<float>> tensors;
     std::vector<Buffer> all;
     all.reserve(20);
+    all.reserve(20);
     for (std::size_t i = 0; i < 20; ++i) all.push_back(tensors.emplace_back(i, rank + 1.0F));
     EXPECT_EQ(groups_of([&] { all_reduce_list(all, {Op::sum, 2}); }), 1);
     for (const auto& tensor : tensors) EXPECT_TRUE(all_are(tensor.read_by_kernel(nullptr), 6));
