@@ -18,7 +18,8 @@ class Bundle : public testing::Test {
  protected:
   void SetUp() override {
     SKIP_UNLESS(is_installed("python3"), "python3");
-    const Ended made = run_command({script(), "--build", build_dir(), "--bundle", bundle_});
+    const Ended made =
+        run_command({script(), "--build", build_dir(), "--bundle", bundle_, "--without-nccl"});
     ASSERT_EQ(made.status, 0) << made.output;
     folder_.put("site/torch/__init__.py", "raise RuntimeError('importing torch takes too long')");
     for (const fs::path& file : fs::directory_iterator(standin_folder())) {
@@ -90,6 +91,19 @@ TEST_F(Bundle, RunsEveryStepOrSaysWhyNot) {
   EXPECT_THAT(read_file(path("logs/versus-nccl.log")), ContainsRegex(" 1024 .*(met|missed)"));
 }
 
+TEST_F(Bundle, UsesOnlyTheGpusAskedFor) {
+  Environment four = machine();
+  four["STANDIN_GPUS"] = "4";
+  const Ended two = run_command(command({"--quick", "--gpus", "2", "transfers"}), four);
+  EXPECT_EQ(two.status, 0) << two.output;
+  EXPECT_THAT(two.output, AllOf(HasSubstr("GPUs: 2"), ContainsRegex("transfers +2 .* passed")));
+
+  four["CUDA_VISIBLE_DEVICES"] = "3";
+  const Ended too_many = run_command(command({"--gpus", "2", "transfers"}), four);
+  EXPECT_EQ(too_many.status, 2);
+  EXPECT_THAT(too_many.output, HasSubstr("--gpus is 2, but the number of visible GPUs is 1"));
+}
+
 TEST_F(Bundle, GoesOnAfterAStepThatFailsAndOneThatHangs) {
   // The step that hangs ignores SIGTERM, and has a child in another session.
   replace_scenarios(
@@ -136,6 +150,7 @@ TEST(GpuScript, NamesABadArgument) {
   expect_refusal({"trainig"}, "there is no step 'trainig'");
   expect_refusal({"--logs"}, "--logs needs a value");
   expect_refusal({"--deadline", "10m"}, "--deadline is '10m'");
+  expect_refusal({"--gpus", "0"}, "--gpus is '0'");
   expect_refusal({"--ranks", "1"}, "--ranks is '1'");
   expect_refusal({"--bundle", "/"}, "/ exists already");
   expect_refusal({}, "/no/such/build has no bin/cohort");
