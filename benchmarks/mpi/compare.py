@@ -32,7 +32,7 @@ OPERATIONS = {
 SIZES = [8, 72, 600, 8_200, 100_000, 400_000, 1_500_000, 12_000_000, 48_000_000]
 
 # Cores count as near if a cache line passes between them in less than this many seconds.
-NEAR = 70e-9
+NEAR = 130e-9
 
 
 def name_size(size: int) -> str:
@@ -63,15 +63,13 @@ def print_table(title: str, samples: Sequence[Sample]) -> None:
     print(f"### {title}\n", *("| " + " | ".join(row) + " |" for row in rows), "", sep="\n")
 
 
-def print_by_distance(samples: Sequence[Sample]) -> None:
-    """A sample during which the cores moved is in neither table."""
-    near = [sample for sample in samples if max(sample.distances) < NEAR]
-    far = [sample for sample in samples if min(sample.distances) >= NEAR]
-    for name, part in (("Near", near), ("Far", far)):
-        if part:
-            distance = statistics.median(sample.distances[0] for sample in part)
-            share = f"{len(part)} of {len(samples)} samples"
-            print_table(f"{name} cores: {distance * 1e9:.0f} ns for a cache line, {share}", part)
+def with_cores(samples: Sequence[Sample], cores: str) -> list[Sample]:
+    """The samples before and after which the cores were "near", "far" or "any"."""
+    return [
+        sample
+        for sample in samples
+        if all(cores in ("any", "near" if time < NEAR else "far") for time in sample.distances)
+    ]
 
 
 def print_times(samples: Sequence[Sample]) -> None:
@@ -116,6 +114,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--sizes", nargs="+", type=int, default=SIZES, metavar="BYTES")
     add("--rounds", type=int, default=3)
     add("--read", action="store_true", help="time a pass over the result too")
+    add(
+        "--cores",
+        choices=["any", "near", "far"],
+        default="any",
+        help="in a virtual machine, wait for the cores to be so, and drop the samples that are not",
+    )
     add("--times", action="store_true", help="also list the times, and the best MPI of each size")
     add("--build", type=Path, default=ROOT / "build/release", help="the build folder")
     add("--json", type=Path, help="write every sample there")
@@ -134,7 +138,8 @@ def main() -> None:
     options = parse_arguments()
     print("Fetching the MPIs, and building with each", file=sys.stderr)
     mpis = [Mpi(name, options.build.resolve()) for name in options.mpis]
-    arguments = [",".join(options.operations), *["--read"] * options.read, *options.sizes]
+    arguments = [",".join(options.operations), "read" if options.read else "call", options.cores]
+    arguments += options.sizes
     samples: list[Sample] = []
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", file=sys.stderr)
@@ -142,8 +147,11 @@ def main() -> None:
             samples += mpi.run(options.ranks, number, arguments)
     if options.json:
         options.json.write_text(json.dumps([dataclasses.asdict(sample) for sample in samples]))
-    print_table(f"The best MPI's time over cohort's, on {options.ranks} ranks", samples)
-    print_by_distance(samples)
+    samples = with_cores(samples, options.cores)
+    if not samples:
+        sys.exit(f"The cores were never {options.cores}.")
+    distance = statistics.median(sample.distances[0] for sample in samples) * 1e9
+    print_table(f"{options.ranks} ranks, {distance:.0f} ns from core to core", samples)
     if options.times:
         print_times(samples)
     if options.plot:

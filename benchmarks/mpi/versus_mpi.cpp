@@ -1,11 +1,12 @@
-// versus_mpi OPERATION[,OPERATION...] [--read] BYTES...
+// versus_mpi OPERATION[,OPERATION...] call|read any|near|far BYTES...
 //
 // Times float32 operations of cohort's shm backend and of the MPI that this program is built with.
 // Start it with that MPI's launcher. It prints a JSON object for each operation and size.
 //
 // The two libraries take turns, call by call, on the same ordinary vectors. Before each call the
 // input is rewritten and the ranks pass MPI's barrier. A time is the slowest rank's, and the median
-// over the calls. With --read it includes one pass over the result. BYTES is the larger buffer.
+// over the calls. With `read` it includes one pass over the result. BYTES is the larger buffer.
+// With `near` or `far`, it first waits a while for the cores to be so.
 #include <mpi.h>
 
 #include <algorithm>
@@ -46,7 +47,17 @@ class Distance {
   Distance& operator=(const Distance&) = delete;
   ~Distance() { MPI_Win_free(&window_); }
 
-  // Collective. Only rank 0's result counts.
+  // Collective. A hypervisor places a core anew when it has been idle, so this sleeps between
+  // tries.
+  void await(bool near) {
+    for (int tries = 0; tries < 200 && is_near() != near; ++tries)
+      std::this_thread::sleep_for(std::chrono::milliseconds(2 + (tries * (rank_ + 1) % 5)));
+  }
+
+  // Collective.
+  bool is_near() { return seconds() < 130e-9; }  // compare.py has the same limit.
+
+  // Collective.
   double seconds() {
     constexpr long passes = 400;
     MPI_Barrier(MPI_COMM_WORLD);
@@ -58,7 +69,9 @@ class Distance {
       turn_->store(pass + 1, std::memory_order_release);
     }
     passed_ += passes;
-    return (now() - start) / passes;
+    double each = (now() - start) / passes;
+    MPI_Bcast(&each, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    return each;
   }
 
  private:
@@ -91,12 +104,14 @@ double median_of_slowest(std::vector<double>& times) {
   return times[times.size() / 2];
 }
 
-void measure(const Operation& operation, std::size_t bytes, bool reads, Distance& distance) {
+void measure(const Operation& operation, std::size_t bytes, bool reads, const std::string& cores,
+             Distance& distance) {
   constexpr int warm_up = 3;
   const int most_calls = operation.pauses ? 31 : 801;
   const int calls = std::clamp(static_cast<int>(40'000'000 / bytes), 15, most_calls) | 1;
   Buffers buffers = operation.make_buffers(cohort::get_rank(), cohort::get_world_size(), bytes);
   std::array<std::vector<double>, 2> times;
+  if (cores != "any") distance.await(cores == "near");
   const double distance_before = distance.seconds();
   for (int call = 0; call < 2 * (warm_up + calls); ++call) {
     const int offset = call % 7;
@@ -123,18 +138,18 @@ void measure(const Operation& operation, std::size_t bytes, bool reads, Distance
 void measure_all(std::span<char*> arguments) {
   const cohort::Parallel parallel("shm");
   Distance distance(cohort::get_rank());
-  const bool reads = arguments[1] == std::string("--read");
+  const bool reads = arguments[1] == std::string("read");
   std::istringstream names(arguments[0]);
   for (std::string name; std::getline(names, name, ',');) {
-    for (const char* bytes : arguments.subspan(reads ? 2 : 1))
-      measure(bench::operation_named(name), std::stoul(bytes), reads, distance);
+    for (const char* bytes : arguments.subspan(3))
+      measure(bench::operation_named(name), std::stoul(bytes), reads, arguments[2], distance);
   }
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 3) return 2;
+  if (argc < 5) return 2;
   MPI_Init(&argc, &argv);
   measure_all({argv + 1, argv + argc});
   MPI_Finalize();
