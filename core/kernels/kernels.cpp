@@ -152,6 +152,13 @@ struct Scaling {
   }
 };
 
+// Inputs are often in a distant core's cache, and the CPU's own prefetching does not run far enough
+// ahead to hide that.
+HWY_INLINE void prefetch(const void* data, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const std::byte*>(data) + at);
+}
+
 // Works from `first` on in steps of `unroll` vectors, and returns where it stopped.
 template <class T, Op op, std::size_t unroll, class D>
 HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::size_t first,
@@ -161,8 +168,14 @@ HWY_INLINE std::size_t reduce_vectors(D d, Outputs outputs, Inputs inputs, std::
   const auto divisor = hn::Set(d, static_cast<Wide<T>>(scaling.divisor));
   const bool multiplies = scaling.factor != 1;
   const bool divides = scaling.divisor != 1;
+  // Many inputs keep enough reads in flight with a shorter lead.
+  const std::size_t ahead = (inputs.size() <= 4 ? 4096 : 512) / sizeof(T);
   std::size_t i = first;
   for (; i + (unroll * lanes) <= count; i += unroll * lanes) {
+    if (unroll > 1 && i + ahead < count) {
+      for (const void* input : inputs)
+        prefetch(static_cast<const T*>(input) + i + ahead, unroll * lanes * sizeof(T));
+    }
     hn::Vec<D> sums[unroll];
     load_run(d, static_cast<const T*>(inputs[0]) + i, sums);
     for (const void* input : inputs.subspan(1)) {
