@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "backends/mpi/launcher_check.hpp"
 #include "cohort/detail/thread_flags.hpp"
@@ -85,6 +86,7 @@ MpiModel::MpiModel(const Host& host) : host_(host) {
   MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
   MPI_Comm_rank(comm_, &rank_);
   MPI_Comm_size(comm_, &size_);
+  advancing_.resize(2 * static_cast<std::size_t>(size_));
 }
 
 // After a failure the communicator is not freed: messages may still be in flight, and must not
@@ -120,15 +122,41 @@ void MpiModel::abort() noexcept {
   note_failure();
 }
 
-void MpiModel::wait_for(Requests& requests) {
+// MPI moves a large message only while it is polled, so a wait sleeps only among small ones.
+template <class Done, class AreSmall>
+void MpiModel::poll_until(const Done& done, const AreSmall& are_small) {
   constexpr long polls_before_sleep = 100'000;
-  for (long polls = 0; !test(requests); ++polls) {
-    if (requests.is_small() && polls > polls_before_sleep) {
+  for (long polls = 0; !done(); ++polls) {
+    if (polls > polls_before_sleep && are_small()) {
       std::this_thread::sleep_for(50us);
     } else if (host_.crowded() || polls % 256 == 255) {
       std::this_thread::yield();
     }
   }
+}
+
+void MpiModel::wait_for(Requests& requests) {
+  poll_until([&] { return test(requests); }, [&] { return requests.is_small(); });
+}
+
+void MpiModel::await_transfers(const std::function<bool()>& has_advanced) {
+  poll_until(has_advanced, [this] { return large_advancing_ == 0; });
+}
+
+// MPI does not tell how far a message has come, so `moved` only says whether it has been started.
+bool MpiModel::advance_transfer(const Call& call, std::uint64_t& moved) {
+  std::unique_ptr<Requests>& requests =
+      advancing_[call.destination() >= 0 ? 2 * call.destination() : (2 * call.source()) + 1];
+  if (std::exchange(moved, 1) == 0) {
+    if (requests == nullptr) requests = std::make_unique<Requests>();
+    *requests = {};
+    const auto lock = lock_if_polled();
+    requests->start_transfer(call, message_tag, comm_);
+    if (!requests->is_small()) ++large_advancing_;
+  }
+  if (!test(*requests)) return false;
+  if (!requests->is_small()) --large_advancing_;
+  return true;
 }
 
 bool MpiModel::test(Requests& requests) {

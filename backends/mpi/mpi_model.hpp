@@ -56,6 +56,8 @@ class MpiModel : public DistModel {
   void send(const Call& call) override { transfer(call, message_tag); }
   void recv(const Call& call) override { transfer(call, message_tag); }
   void exchange(const Call& call) override { transfer(call, exchange_tag); }
+  bool advance_transfer(const Call& call, std::uint64_t& moved) override;
+  void await_transfers(const std::function<bool()>& has_advanced) override;
 
   void abort() noexcept override;
   void finalize() override {}
@@ -78,6 +80,8 @@ class MpiModel : public DistModel {
   void submit(const cohort_call& call, void** request);
   bool test(Requests& requests);
   void wait_for(Requests& requests);
+  template <class Done, class AreSmall>
+  void poll_until(const Done& done, const AreSmall& are_small);
 
   // Calls the blocking form of a collective, or starts the nonblocking one if calls are polled. It
   // appends the communicator to `arguments`.
@@ -102,6 +106,9 @@ class MpiModel : public DistModel {
   Layout in_;
   Layout out_;
   std::vector<std::byte> scratch_;
+  // The transfers of `advance_transfer`: each peer's send, and then its recv.
+  std::vector<std::unique_ptr<Requests>> advancing_;
+  std::atomic<int> large_advancing_ = 0;  // How many of them are pending, and not small.
   std::atomic<bool> aborted_ = false;
 };
 

@@ -19,15 +19,17 @@ struct CallBatch::State {
     requests.push_back(request);
   }
 
-  // Running a call changes its request, so each run has copies.
-  [[nodiscard]] std::vector<detail::Group::BatchMember> members(const CallOptions& options) const {
-    std::vector<detail::Group::BatchMember> all;
-    all.reserve(requests.size());
+  // Running a call changes its request, so `run` gets copies. Their memory is kept for the next.
+  template <class Run>
+  auto with_members(const CallOptions& options, const Run& run) const {
+    thread_local std::vector<detail::Group::BatchMember> kept;
+    const auto clear = [](auto* members) { members->clear(); };
+    const std::unique_ptr<decltype(kept), decltype(clear)> members(&kept, clear);
     for (const detail::Request& request : requests) {
-      all.push_back({request});
-      all.back().request.options = options;
+      members->push_back({request});
+      members->back().request.options = options;
     }
-    return all;
+    return run(detail::Access::group(comm), std::span(*members));
   }
 };
 
@@ -72,13 +74,13 @@ CallBatch& CallBatch::reduce_scatter(AsyncInput in, Buffer out, Reduction op) {
 }
 
 void CallBatch::run(const CallOptions& options) {
-  auto members = state().members(options);
-  detail::Access::group(state().comm).batch(members);
+  state().with_members(options, [](detail::Group& group, auto members) { group.batch(members); });
 }
 
 Work CallBatch::run_async(const CallOptions& options) {
-  auto members = state().members(options);
-  return detail::Access::handle(detail::Access::group(state().comm).batch_async(members));
+  return state().with_members(options, [](detail::Group& group, auto members) {
+    return detail::Access::handle(group.batch_async(members));
+  });
 }
 
 }  // namespace cohort

@@ -209,7 +209,7 @@ class Validator {
     call_.block = call_.signature.count = call_.in.count() + call_.out.count();
   }
 
-  void check_group_members() {
+  [[gnu::noinline]] void check_group_members() {
     if (call_.purpose != Purpose::new_group) return;
     if (call_.ranks.empty()) refuse(call_, "the list of ranks is empty");
     std::vector<bool> listed(size_);
@@ -221,7 +221,7 @@ class Validator {
     call_.signature.digest = add_to_digest(0, call_.ranks);
   }
 
-  void check_list() {
+  [[gnu::noinline]] void check_list() {
     call_.in = call_.out =
         call_.list.empty() ? Buffer(nullptr, 0, DataType::int32) : call_.list[0].slice(0, 0);
     for (const Buffer& buffer : call_.list) {
@@ -277,7 +277,9 @@ bool any_overlap(std::span<const Buffer> buffers) {
   return std::adjacent_find(sorted.begin(), sorted.end(), overlap) != sorted.end();
 }
 
-void validate(Request& request, int rank, int size) { Validator(request, rank, size).run(); }
+[[gnu::flatten]] void validate(Request& request, int rank, int size) {
+  Validator(request, rank, size).run();
+}
 
 void validate_batch(std::span<Request* const> calls, int rank, int size) {
   struct Use {
@@ -285,7 +287,8 @@ void validate_batch(std::span<Request* const> calls, int rank, int size) {
     std::size_t call;
     bool writes;
   };
-  std::vector<Use> uses;
+  thread_local std::vector<Use> uses;
+  uses.clear();
   const auto is_collective = [](const Request* call) { return call->traits().is_collective; };
   const auto collectives = static_cast<std::size_t>(std::ranges::count_if(calls, is_collective));
   for (std::size_t i = 0, position = 0; i < calls.size(); ++i) {
@@ -314,17 +317,17 @@ void validate_batch(std::span<Request* const> calls, int rank, int size) {
 }
 
 void validate_pair(const Request& send, const Request& recv, int rank) {
-  const Request both{Operation::send_recv, send.options};
+  const auto both = [&] { return Request{Operation::send_recv, send.options}; };
   if (send.in.device() != recv.out.device()) {
-    refuse(both, "the input and output are on different devices");
+    refuse(both(), "the input and output are on different devices");
   }
-  if (overlap(send.in, recv.out)) refuse(both, "the input and output overlap");
+  if (overlap(send.in, recv.out)) refuse(both(), "the input and output overlap");
   if ((send.peer() == rank) != (recv.peer() == rank)) {
-    refuse(both, "rank {} names itself on one side only", rank);
+    refuse(both(), "rank {} names itself on one side only", rank);
   }
   if (send.peer() == rank &&
       (send.in.count() != recv.out.count() || send.in.type() != recv.out.type())) {
-    refuse(both, "rank {} sends {} {} to itself, but expects {} {}", rank, send.in.count(),
+    refuse(both(), "rank {} sends {} {} to itself, but expects {} {}", rank, send.in.count(),
            name_of(send.in.type()), recv.out.count(), name_of(recv.out.type()));
   }
 }

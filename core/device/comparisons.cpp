@@ -134,8 +134,8 @@ TransferEnd meet_other_end(HostCompanion& companion, const Request& request,
     throw MismatchError(
         fmt::format("message #{} differs between ranks: of rank {}'s send at {} and rank {}'s recv "
                     "at {}, only the {} is captured into a graph",
-                    request.signature.sequence, sender, other.envelope.call_site.data(),
-                    topology.members[topology.rank], own.envelope.call_site.data(),
+                    request.signature.sequence, sender, call_site_of(other.envelope),
+                    topology.members[topology.rank], call_site_of(own.envelope),
                     own.is_captured ? "recv" : "send"),
         sender);
   }
@@ -153,7 +153,7 @@ void require_same_position(const Request& request, const Position& position,
       "together, by send_recv or in a CallBatch",
       order_conflict, topology.members[topology.rank], name_of(request.operation),
       name_call_site(request.options), name_previous(position), position.first,
-      topology.members[request.peer()], sends ? "recv" : "send", other.envelope.call_site.data(),
+      topology.members[request.peer()], sends ? "recv" : "send", call_site_of(other.envelope),
       other.first));
 }
 

@@ -7,8 +7,8 @@
 
 #include "device/host_companion.hpp"
 #include "device/launch_order.hpp"
+#include "host/envelope.hpp"
 #include "host/host_executor.hpp"
-#include "host/transfer.hpp"
 
 namespace cohort::detail {
 

@@ -1,6 +1,6 @@
 // The methods of Group for calls that must advance together: a batch, or the halves of a send_recv.
 // A backend that takes batches gets them as one launch. On any other they are async calls, which
-// their queues run side by side.
+// the queues and the TransferPoller run side by side.
 #include <algorithm>
 #include <array>
 #include <list>
@@ -12,12 +12,15 @@
 
 namespace cohort::detail {
 
-void Group::send_recv(const Request& send, const Request& recv) {
+void Group::send_recv(Request&& send, Request&& recv) {
   require_thread_that_may_wait(send);
+  admit_pair(send, recv);
+  if (try_polling_pair(send, recv)) return;
   finish_blocking(start_send_recv(send, recv, true), send.options.stream);
 }
 
-PendingCall::Ptr Group::send_recv_async(const Request& send, const Request& recv) {
+PendingCall::Ptr Group::send_recv_async(Request&& send, Request&& recv) {
+  admit_pair(send, recv);
   return start_send_recv(send, recv, false);
 }
 
@@ -35,23 +38,58 @@ void Group::finish_blocking(PendingCall::Ptr call, void* stream) const {
   if (call != nullptr) stream_executor_ ? call->order_stream(stream) : call->wait();
 }
 
-PendingCall::Ptr Group::start_send_recv(const Request& send, const Request& recv,
-                                        bool is_blocking) {
-  std::array both{BatchMember{send}, BatchMember{recv}};
-  Request& out = both[0].request;
-  Request& in = both[1].request;
-  validate(out, topology_.rank, topology_.size());
-  validate(in, topology_.rank, topology_.size());
-  validate_pair(out, in, topology_.rank);
+void Group::admit_pair(Request& send, Request& recv) const {
+  validate(send, topology_.rank, topology_.size());
+  validate(recv, topology_.rank, topology_.size());
+  validate_pair(send, recv, topology_.rank);
   job_->check();
-  if (out.peer() != topology_.rank) return start_together(both, is_blocking);
-  DeviceWork::Ptr copying = executor_for(out).copy_locally(out, in);
+}
+
+// Runs a send_recv on this thread alone. Returns false, having done nothing, if the backend cannot
+// poll it or other transfers are in its way.
+bool Group::try_polling_pair(Request& send, Request& recv) {
+  if (!is_polled(send) || funnel_ != nullptr || !poller_->is_idle() ||
+      send.peer() == topology_.rank)
+    return false;
+  CallQueue& sends = queue_for(send);
+  CallQueue& receives = queue_for(recv);
+  if (!sends.try_take_turn()) return false;
+  if (!receives.try_take_turn()) {
+    sends.give_up_turn();
+    return false;
+  }
+  const pid_t caller = this_thread_id();
+  sends.recorder.set_caller(caller);
+  receives.recorder.set_caller(caller);
+  PolledTransfer sending(*job_, *instance_, send, sends);
+  PolledTransfer receiving(*job_, *instance_, recv, receives);
+  // Giving up a turn waits for this core's stores to reach the peer, so the receive starts first.
+  const auto advance_both = [&] {
+    const bool has_sent = !sending.has_ended() && sending.advance();
+    const bool has_received = !receiving.has_ended() && receiving.advance();
+    if (has_sent && sending.has_ended()) sends.give_up_turn();
+    if (has_received && receiving.has_ended()) receives.give_up_turn();
+    return has_sent || has_received;
+  };
+  advance_both();
+  while (!sending.has_ended() || !receiving.has_ended()) instance_->await_transfers(advance_both);
+  if (!sending.error() && !receiving.error()) return true;
+  if (job_->failure.is_set()) job_->failure.mark_told();
+  std::rethrow_exception(sending.error() ? sending.error() : receiving.error());
+}
+
+PendingCall::Ptr Group::start_send_recv(Request& send, Request& recv, bool is_blocking) {
+  if (send.peer() != topology_.rank) {
+    std::array both{BatchMember{send}, BatchMember{recv}};
+    return start_together(both, is_blocking);
+  }
+  DeviceWork::Ptr copying = executor_for(send).copy_locally(send, recv);
   return copying != nullptr ? collectives_.wrap(std::move(copying), shared_from_this()) : nullptr;
 }
 
 PendingCall::Ptr Group::start_batch(std::span<BatchMember> members, bool is_blocking) {
-  std::vector<Request*> requests;
-  requests.reserve(members.size());
+  thread_local std::vector<Request*> requests;
+  requests.clear();
   for (BatchMember& member : members) requests.push_back(&member.request);
   validate_batch(requests, topology_.rank, topology_.size());
   job_->check();
@@ -73,8 +111,9 @@ PendingCall::Ptr Group::start_together(std::span<BatchMember> members, bool is_b
   }
   for (BatchMember& member : members) {
     member.queue = &queue_for(member.request);
-    if (!member.is_in_launch && (has_launch || &member != members.data()))
-      member.queue->start_background_thread();
+    if (member.is_in_launch || (!has_launch && &member == members.data())) continue;
+    is_polled(member.request) ? poller_->start_background_thread()
+                              : member.queue->start_background_thread();
   }
 
   PendingCall::Ptr all = has_launch ? launch(members) : nullptr;
@@ -109,7 +148,7 @@ PendingCall::Ptr Group::launch(std::span<BatchMember> members) {
 
   job_->failure.check();
   BatchMember& first = *std::ranges::find_if(members, &BatchMember::is_in_launch);
-  const Seconds timeout = first.request.options.timeout.value_or(job_->settings.timeout);
+  const Seconds timeout = job_->timeout_of(first.request);
   std::list<RecordedCall> recorded;
   for (BatchMember& member : members) {
     if (member.is_in_launch)
@@ -120,7 +159,7 @@ PendingCall::Ptr Group::launch(std::span<BatchMember> members) {
         calls, recorders,
         {.timeout_ns = to_nanoseconds(timeout).count(), .device_work = first.device_work.get()});
   } catch (const std::exception&) {
-    fail_job(first.request, first.queue->recorder);
+    job_->fail_in_call(first.request, first.queue->recorder);
   }
   if (first.device_work == nullptr) return nullptr;
   return first.queue->wrap(std::move(first.device_work), shared_from_this());

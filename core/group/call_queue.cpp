@@ -12,28 +12,41 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
 
   void run_until_finished() override {
     Lock lock(queue_.mutex_);
+    is_claimed = true;
     queue_.run_calls_until(lock, [this] { return pending.is_finished(); });
+    queue_.hand_over(lock, site_after_wait());
   }
 
   void poll() override {
-    if (queue_.funnel_ == nullptr) return;
+    if (queue_.funnel_ == nullptr && !queue_.is_offered_) return;
     Lock lock(queue_.mutex_);
-    queue_.funnel_->poll_while_waiting(lock);
+    if (queue_.funnel_ != nullptr) return queue_.funnel_->poll_while_waiting(lock);
+    // This thread will not run the call, so the background thread must.
+    queue_.is_offered_ = false;
+    queue_.standby_.wake();
   }
 
   void recycle() noexcept override {
     // Dropping the owner may destroy the queue, so that comes after the mutex is released.
     const std::shared_ptr<void> last_owner = std::move(owner);
-    const Lock lock(queue_.mutex_);
+    Lock lock(queue_.mutex_);
     node.next = std::exchange(queue_.spare_, &node);
+    if (std::exchange(is_claimed, false)) return;
+    queue_.standby_.claim();
+    queue_.hand_over(lock, site_after_wait());
   }
 
   Node node{this};
   StoredRequest request;
   PendingCall pending;
   std::shared_ptr<void> owner;
+  bool is_claimed = false;  // A thread has waited for it.
 
  private:
+  [[nodiscard]] std::size_t site_after_wait() const {
+    return Standby::site_after(Standby::site_of(request.get().options));
+  }
+
   CallQueue& queue_;
 };
 
@@ -63,6 +76,7 @@ void CallQueue::end_turn() noexcept {
   const Lock lock(mutex_);
   gate_ = needs_mutex;
   become_idle();
+  if (waiting_threads_ == 0 && first_ != nullptr) standby_.wake();
 }
 
 PendingCall::Ptr CallQueue::push(const Request& request, DeviceWork::Ptr device_work,
@@ -72,9 +86,7 @@ PendingCall::Ptr CallQueue::push(const Request& request, DeviceWork::Ptr device_
   AsyncCall& call = take_spare(std::move(device_work), std::move(owner));
   call.request.assign(request);
   append(call.node);
-  const bool wakes_thread = !is_running_;
-  lock.unlock();
-  if (wakes_thread) has_work_.notify_one();
+  hand_over(lock, Standby::site_of(request.options));
   return PendingCall::Ptr(&call.pending);
 }
 
@@ -139,15 +151,23 @@ void CallQueue::run_next(Lock& lock) noexcept {
 void CallQueue::become_idle() noexcept {
   is_running_ = false;
   if (first_ == nullptr && !is_closed_) gate_ = 0;
-  if (waiting_threads_ != 0) {
-    call_ended_.notify_all();
-  } else if (first_ != nullptr) {
-    has_work_.notify_one();
-  }
+  if (waiting_threads_ != 0) call_ended_.notify_all();
+}
+
+// Leaves the queued calls to the background thread, unless another thread will run them. It may
+// release the lock.
+void CallQueue::hand_over(Lock& lock, std::size_t site) noexcept {
+  if (waiting_threads_ != 0 || !can_run_async_call()) return;
+  // A thread that waits for a transfer often needs another queue's to advance too.
+  if (funnel_ != nullptr || recorder.identity().kind != CallKind::collective)
+    return standby_.wake();
+  is_offered_.store(true, std::memory_order_relaxed);
+  standby_.offer(lock, site);
 }
 
 template <class Condition>
 void CallQueue::run_calls_until(Lock& lock, Condition condition) noexcept {
+  standby_.claim();
   ++waiting_threads_;
   while (!condition()) {
     if (can_run_async_call()) {
@@ -158,7 +178,7 @@ void CallQueue::run_calls_until(Lock& lock, Condition condition) noexcept {
       call_ended_.wait(lock);
     }
   }
-  if (--waiting_threads_ == 0 && can_run_async_call()) has_work_.notify_one();
+  --waiting_threads_;
 }
 
 // The background thread leaves the calls to any thread that is waiting, which needs no wake-up to
@@ -167,7 +187,7 @@ void CallQueue::work() noexcept {
   Lock lock(mutex_);
   const auto has_call = [&] { return can_run_async_call() && waiting_threads_ == 0; };
   while (true) {
-    has_work_.wait(lock, [&] { return is_closed_ || has_call(); });
+    while (!is_closed_ && !has_call()) standby_.sleep(lock, has_call);
     if (!is_closed_ && funnel_ != nullptr) funnel_->await_poller(lock);
     if (is_closed_) return;
     if (has_call()) run_next(lock);
@@ -180,8 +200,8 @@ void CallQueue::close() noexcept {
   require_mutex();
   run_calls_until(lock, [&] { return !is_running_ && first_ == nullptr; });
   std::thread background = std::move(thread_);
+  standby_.wake();
   lock.unlock();
-  has_work_.notify_one();
   if (funnel_ != nullptr) funnel_->wake();
   if (background.joinable()) background.join();
 }

@@ -15,6 +15,7 @@
 
 #include "call/request.hpp"
 #include "group/pending_call.hpp"
+#include "group/standby.hpp"
 #include "health/watchdog.hpp"
 #include "plugin/funnel.hpp"
 
@@ -30,17 +31,11 @@ class CallQueue {
    public:
     /// Waits for the calls before it. Throws if the queue is closed.
     explicit Turn(CallQueue& queue) : queue_(queue) {
-      unsigned idle = 0;
-      if (!queue.gate_.compare_exchange_strong(idle, in_use, std::memory_order_acquire))
-        queue.wait_for_turn();
+      if (!queue.try_take_turn()) queue.wait_for_turn();
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() {
-      unsigned alone = in_use;
-      if (!queue_.gate_.compare_exchange_strong(alone, 0, std::memory_order_release))
-        queue_.end_turn();
-    }
+    ~Turn() { queue_.give_up_turn(); }
 
    private:
     CallQueue& queue_;
@@ -50,6 +45,18 @@ class CallQueue {
   CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdog, Funnel* funnel,
             Perform perform);
   ~CallQueue();
+
+  /// Takes the turn if the queue is empty and open. Any thread may then give it up.
+  [[nodiscard]] bool try_take_turn() noexcept {
+    unsigned idle = 0;
+    return gate_.compare_exchange_strong(idle, in_use, std::memory_order_acquire);
+  }
+  void give_up_turn() noexcept {
+    unsigned alone = in_use;
+    if (!gate_.compare_exchange_strong(alone, 0, std::memory_order_release)) end_turn();
+  }
+  /// For the holder of a turn from `try_take_turn`: whether anything waits for its end.
+  [[nodiscard]] bool has_waiting_calls() const noexcept { return gate_ != in_use; }
 
   /// Queues a copy of the request. The call holds `owner`, which must keep this queue alive.
   PendingCall::Ptr push(const Request& request, DeviceWork::Ptr device_work,
@@ -66,7 +73,9 @@ class CallQueue {
   /// Whether no call is running or queued.
   [[nodiscard]] bool is_empty() const noexcept { return gate_ == 0; }
 
+  // The turn protects these two.
   Recorder recorder;
+  SenderFile sender_file;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -94,6 +103,7 @@ class CallQueue {
   [[nodiscard]] bool can_run_async_call() const noexcept;
   void run_next(Lock& lock) noexcept;
   void become_idle() noexcept;
+  void hand_over(Lock& lock, std::size_t site) noexcept;
   template <class Condition>
   void run_calls_until(Lock& lock, Condition condition) noexcept;
 
@@ -102,10 +112,11 @@ class CallQueue {
   Funnel* funnel_;
   Perform perform_;
   std::atomic<unsigned> gate_ = 0;
+  std::atomic<bool> is_offered_ = false;  // The standby may have left the thread asleep.
 
   std::mutex mutex_;
   std::condition_variable call_ended_;  // For waiting threads.
-  std::condition_variable has_work_;    // For the background thread.
+  Standby standby_;                     // For the background thread.
   int waiting_threads_ = 0;
   bool is_running_ = false;  // Valid while `needs_mutex` is set.
   bool is_closed_ = false;

@@ -36,7 +36,9 @@ Group::Group(std::shared_ptr<Job> job, std::unique_ptr<BackendInstance> instance
       host_executor_(host_instance(), job_->settings.checks),
       staged_executor_(*instance_, host_executor_),
       collectives_(identity_of(topology_, CallKind::collective, -1), name_, job_->watchdog,
-                   funnel(), async_performer()) {
+                   funnel(), async_performer()),
+      transfers_by_peer_(2 * static_cast<std::size_t>(topology_.size())) {
+  if (capabilities_.polls_transfers()) poller_.emplace(*job_, *instance_);
   if (companion_ == nullptr) return;
   stream_executor_.emplace(*instance_, *companion_, job_->watchdog, job_->launch_order,
                            host_executor_, staged_executor_);
@@ -53,10 +55,13 @@ void Group::call(Request&& request, const FollowUp* follow_up) {
   Executor& executor = executor_for(request);
   const DeviceWork::Ptr device_work = executor.accept(request, true);
   CallQueue& queue = queue_for(request);
+  // This thread can advance the pending transfers too, which its peer may be waiting for.
+  if (is_polled(request) && !poller_->is_idle()) [[unlikely]]
+    return start(executor, request, queue, nullptr)->wait();
   {
     const CallQueue::Turn turn(queue);
     queue.recorder.set_caller(this_thread_id());
-    perform(executor, request, queue.recorder, device_work.get(), follow_up);
+    perform(executor, request, queue, device_work.get(), follow_up);
   }
   if (device_work == nullptr) return;
   // After a failure the stream may never get that far, so the wait throws instead.
@@ -73,6 +78,9 @@ PendingCall::Ptr Group::call_async(Request& request) {
 
 PendingCall::Ptr Group::start(Executor& executor, Request& request, CallQueue& queue,
                               DeviceWork::Ptr device_work) {
+  if (is_polled(request)) {
+    if (PendingCall::Ptr call = poller_->try_push(request, queue, shared_from_this())) return call;
+  }
   if (!executor.is_in_launch_order(request)) {
     return queue.push(request, std::move(device_work), shared_from_this());
   }
@@ -80,51 +88,31 @@ PendingCall::Ptr Group::start(Executor& executor, Request& request, CallQueue& q
   // queues' background threads would race, so this one is enqueued here.
   const CallQueue::Turn turn(queue);
   queue.recorder.set_caller(this_thread_id());
-  perform(executor, request, queue.recorder, device_work.get(), nullptr);
+  perform(executor, request, queue, device_work.get(), nullptr);
   return queue.wrap(std::move(device_work), shared_from_this());
 }
 
 CallQueue::Perform Group::async_performer() {
   return [this](CallQueue& queue, Request& request, DeviceWork* device_work) {
     queue.recorder.set_caller(0);
-    perform(executor_for(request), request, queue.recorder, device_work, nullptr);
+    perform(executor_for(request), request, queue, device_work, nullptr);
   };
 }
 
-// Every call passes through here, on the thread that has its queue's turn, except a send_recv with
-// this rank itself and a batch that the backend takes whole.
-void Group::perform(Executor& executor, Request& request, Recorder& recorder,
-                    DeviceWork* device_work, const FollowUp* follow_up) {
+// Every call passes through here, on the thread that has its queue's turn, except a PolledTransfer,
+// a send_recv with this rank itself and a batch that the backend takes whole.
+void Group::perform(Executor& executor, Request& request, CallQueue& queue, DeviceWork* device_work,
+                    const FollowUp* follow_up) {
   job_->failure.check();
-  const Seconds timeout = request.options.timeout.value_or(job_->settings.timeout);
+  Recorder& recorder = queue.recorder;
+  const Seconds timeout = job_->timeout_of(request);
   const RecordedCall recorded(request, timeout, recorder, job_->tracer.get());
   try {
-    executor.run(request,
-                 {to_nanoseconds(timeout).count(), job_->settings.checks, &recorder, device_work});
+    executor.run(request, {to_nanoseconds(timeout).count(), job_->settings.checks, &recorder,
+                           device_work, &queue.sender_file});
     if (follow_up != nullptr) (*follow_up)();
   } catch (const std::exception&) {
-    fail_job(request, recorder);
-  }
-}
-
-// Runs while the exception of a call is being handled.
-void Group::fail_job(const Request& request, Recorder& recorder) {
-  try {
-    throw;
-  } catch (const SignatureMismatch&) {
-    recorder.keep_mismatch(describe_call(recorder.entered(), request.signature,
-                                         request.options.file, request.options.line,
-                                         describe_digested(request)));
-    job_->watchdog.fail_call(recorder, Inquiry::Reason::mismatch, "");
-  } catch (const MismatchError& error) {
-    job_->watchdog.fail({Failure::Kind::mismatch, error.rank(), text_of(std::current_exception())});
-  } catch (const TimeoutError& error) {
-    job_->watchdog.fail({Failure::Kind::timeout, error.rank(), text_of(std::current_exception())});
-  } catch (const std::exception&) {
-    // A call also ends here when another rank's failure has aborted the backend. `fail_call` then
-    // throws that first cause.
-    job_->watchdog.fail_call(recorder, Inquiry::Reason::transport,
-                             text_of(std::current_exception()));
+    job_->fail_in_call(request, recorder);
   }
 }
 
@@ -144,10 +132,19 @@ Executor& Group::executor_for(const Request& request) {
 }
 
 CallQueue& Group::queue_for(const Request& request) {
-  return request.traits().is_collective ? collectives_ : transfer_queue_for(request);
+  if (request.traits().is_collective) return collectives_;
+  std::atomic<CallQueue*>& known =
+      transfers_by_peer_[(2 * request.peer()) + (request.operation == Operation::recv ? 1 : 0)];
+  if (CallQueue* queue = known.load(std::memory_order_acquire)) [[likely]]
+    return *queue;
+  return *(known = &make_transfer_queue(request));
 }
 
-CallQueue& Group::transfer_queue_for(const Request& request) {
+bool Group::is_polled(const Request& request) const {
+  return !request.traits().is_collective && poller_ && !request.is_on_device();
+}
+
+CallQueue& Group::make_transfer_queue(const Request& request) {
   const int peer = request.peer();
   if (peer == topology_.rank) {
     throw refusal(request, fmt::format("rank {} names itself; only send_recv may do that", peer));
@@ -225,6 +222,7 @@ Close Group::finish_calls() noexcept {
   }
   const Activity::Waiting waiting(job_->watchdog.activity);
   collectives_.close();
+  if (poller_) poller_->close();
   Close close{0, topology_.id, topology_.size(), recorder().entered()};
   for (auto& [key, queue] : transfers_) {
     queue.close();

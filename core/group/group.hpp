@@ -13,6 +13,7 @@
 #include "device/stream_executor.hpp"
 #include "group/call_queue.hpp"
 #include "group/job.hpp"
+#include "group/transfer_poller.hpp"
 
 namespace cohort::detail {
 
@@ -38,9 +39,9 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Runs a collective, a send or a recv.
   void call(Request&& request, const FollowUp* follow_up = nullptr);
   PendingCall::Ptr call_async(Request& request);
-  void send_recv(const Request& send, const Request& recv);
+  void send_recv(Request&& send, Request&& recv);
   /// The result is null if the call has had its effect already.
-  PendingCall::Ptr send_recv_async(const Request& send, const Request& recv);
+  PendingCall::Ptr send_recv_async(Request&& send, Request&& recv);
   /// The same two for calls that have the same options, and must advance together.
   void batch(std::span<BatchMember> members);
   PendingCall::Ptr batch_async(std::span<BatchMember> members);
@@ -90,17 +91,19 @@ class Group : public std::enable_shared_from_this<Group> {
   void admit(Request& request) const;
   [[nodiscard]] Executor& executor_for(const Request& request);
   [[nodiscard]] CallQueue& queue_for(const Request& request);
-  [[nodiscard]] CallQueue& transfer_queue_for(const Request& request);
+  [[nodiscard]] CallQueue& make_transfer_queue(const Request& request);
+  [[nodiscard]] bool is_polled(const Request& request) const;
   [[nodiscard]] CallQueue::Perform async_performer();
-  void perform(Executor& executor, Request& request, Recorder& recorder, DeviceWork* device_work,
+  void perform(Executor& executor, Request& request, CallQueue& queue, DeviceWork* device_work,
                const FollowUp* follow_up);
-  [[noreturn]] void fail_job(const Request& request, Recorder& recorder);
   PendingCall::Ptr start(Executor& executor, Request& request, CallQueue& queue,
                          DeviceWork::Ptr device_work);
   Close finish_calls() noexcept;
 
   // These are in batches.cpp.
-  PendingCall::Ptr start_send_recv(const Request& send, const Request& recv, bool is_blocking);
+  void admit_pair(Request& send, Request& recv) const;
+  bool try_polling_pair(Request& send, Request& recv);
+  PendingCall::Ptr start_send_recv(Request& send, Request& recv, bool is_blocking);
   PendingCall::Ptr start_batch(std::span<BatchMember> members, bool is_blocking);
   PendingCall::Ptr start_together(std::span<BatchMember> members, bool is_blocking);
   PendingCall::Ptr launch(std::span<BatchMember> members);
@@ -123,6 +126,9 @@ class Group : public std::enable_shared_from_this<Group> {
   CallQueue collectives_;
   std::mutex mutex_;  ///< Guards `transfers_` until the group is closed.
   std::map<std::pair<int, Operation>, CallQueue> transfers_;  ///< By peer, and send or recv.
+  /// The same queues, to be found without the mutex: each peer's send, and then its recv.
+  std::vector<std::atomic<CallQueue*>> transfers_by_peer_;
+  std::optional<TransferPoller> poller_;  ///< Only if the backend polls transfers.
 
   std::function<void()> before_close_;
   std::atomic<bool> closed_ = false;

@@ -1,5 +1,7 @@
 #include "group/job.hpp"
 
+#include "call/description.hpp"
+#include "os/text.hpp"
 #include "tracing/collection.hpp"
 
 namespace cohort::detail {
@@ -12,6 +14,25 @@ DeviceRuntime Job::select_device() {
       known != Device{} ? known.index : settings.device_of(placement.local_rank));
   device = runtime.device();
   return runtime;
+}
+
+void Job::fail_in_call(const Request& request, Recorder& recorder) {
+  try {
+    throw;
+  } catch (const SignatureMismatch&) {
+    recorder.keep_mismatch(describe_call(recorder.entered(), request.signature,
+                                         request.options.file, request.options.line,
+                                         describe_digested(request)));
+    watchdog.fail_call(recorder, Inquiry::Reason::mismatch, "");
+  } catch (const MismatchError& error) {
+    watchdog.fail({Failure::Kind::mismatch, error.rank(), text_of(std::current_exception())});
+  } catch (const TimeoutError& error) {
+    watchdog.fail({Failure::Kind::timeout, error.rank(), text_of(std::current_exception())});
+  } catch (const std::exception&) {
+    // A call also ends here when another rank's failure has aborted the backend. `fail_call` then
+    // throws that first cause.
+    watchdog.fail_call(recorder, Inquiry::Reason::transport, text_of(std::current_exception()));
+  }
 }
 
 void Job::add_subgroup(const std::shared_ptr<Group>& group) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "call/request.hpp"
 #include "control/server.hpp"
 #include "device/launch_order.hpp"
 #include "health/departure.hpp"
@@ -62,6 +63,14 @@ class Job {
     if (check_use_outside_scope != nullptr) [[unlikely]]
       check_use_outside_scope();
   }
+
+  [[nodiscard]] Seconds timeout_of(const Request& request) const {
+    return request.options.timeout.value_or(settings.timeout);
+  }
+
+  /// While the exception of a call is being handled: makes it the job's failure, and throws the
+  /// first cause. The call must still be in progress on the recorder.
+  [[noreturn]] void fail_in_call(const Request& request, Recorder& recorder);
 
   [[nodiscard]] PluginServices plugin_services() {
     return {settings, backend_settings, placement, control};

@@ -7,6 +7,7 @@
 
 #include "call/request.hpp"
 #include "health/recorder.hpp"
+#include "host/envelope.hpp"
 
 namespace cohort::detail {
 
@@ -37,6 +38,7 @@ struct Execution {
   bool compares = false;              ///< Whether the ranks compare their arguments first.
   Recorder* recorder = nullptr;       ///< Of the call's queue. Only StreamExecutor needs it.
   DeviceWork* device_work = nullptr;  ///< What `accept` returned.
+  SenderFile* sender_file = nullptr;  ///< Of the call's queue. A transfer that compares needs it.
 };
 
 class Executor {

@@ -8,6 +8,7 @@
 #include "call/description.hpp"
 #include "call/packing.hpp"
 #include "call/validation.hpp"
+#include "host/plain_call.hpp"
 #include "host/transfer.hpp"
 #include "kernels/kernels.hpp"
 
@@ -23,6 +24,7 @@ void scale(const ConstBuffer& in, const Buffer& out, double factor) {
 
 void HostExecutor::run(const Request& request, const Execution& execution) {
   if (!request.traits().is_collective) return run_transfer(transport_, request, execution);
+  if (try_plain_call(transport_, request, execution)) return;
   check_.begin(execution.compares ? &request.signature : nullptr, request.options.stream,
                execution.timeout_ns);
   if (request.traits().reduces) {

@@ -1,56 +1,75 @@
 #include "host/transfer.hpp"
 
-#include <fmt/format.h>
-
-#include <cstdio>
-
 #include "call/buffers.hpp"
-#include "cohort/error.hpp"
 
 namespace cohort::detail {
 
-Envelope envelope_of(const Request& request) {
-  Envelope envelope{request.signature.count, request.in.type(), {}};
-  const std::string_view path = request.options.file != nullptr ? request.options.file : "?";
-  // Not fmt::format_to_n: clang 18 and later cannot link it against a libfmt that g++ built.
-  std::snprintf(envelope.call_site.data(), envelope.call_site.size(), "%s:%d",
-                path.data() + (path.rfind('/') + 1), request.options.line);
-  return envelope;
+// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the envelope is written before its use.
+Transfer::Transfer(const Transport& transport, const Request& request, const Execution& execution)
+    : transport_(transport),
+      request_(request),
+      sender_file_(execution.sender_file),
+      sends_(request.operation == Operation::send),
+      is_at_envelope_(execution.compares),
+      rest_(as_bytes(sends_ ? request.in : ConstBuffer(request.out))) {
+  call_.operation = static_cast<int>(request.operation);
+  (sends_ ? call_.destination : call_.source) = request.peer();
+  call_.stream = request.options.stream;
+  call_.timeout_ns = execution.timeout_ns;
+  if (!is_at_envelope_) {
+    next();
+    return;
+  }
+  if (sends_) write_envelope();
+  point_call_at({&envelope_, sizeof envelope_, DataType::byte});
 }
 
-void require_expected(const Envelope& sent, const Request& recv, const Topology& topology) {
-  if (sent.count == recv.signature.count && sent.type == recv.out.type()) return;
-  const int sender = topology.members[recv.peer()];
-  throw MismatchError(
-      fmt::format("message #{} differs between ranks: rank {} passed {} {} to send at {}, rank {} "
-                  "passed {} {} to recv at {}",
-                  recv.signature.sequence, sender, sent.count, name_of(sent.type),
-                  sent.call_site.data(), topology.members[topology.rank], recv.signature.count,
-                  name_of(recv.out.type()), envelope_of(recv).call_site.data()),
-      sender);
+void Transfer::next() {
+  if (std::exchange(is_at_envelope_, false) && !sends_) read_envelope();
+  const std::size_t bytes =
+      std::min(rest_.count(), transport_.capabilities().transfer_chunk_bytes());
+  point_call_at(rest_.slice(0, bytes));
+  rest_ = rest_.slice(bytes, rest_.count() - bytes);
 }
 
-void run_transfer(const Transport& transport, const Request& request, const Execution& execution) {
-  const bool sends = request.operation == Operation::send;
-  const auto submit = [&](const ConstBuffer& in, const Buffer& out) {
-    cohort_call call = make_call(request.operation, in, out, in.count() + out.count());
-    (sends ? call.destination : call.source) = request.peer();
-    call.stream = request.options.stream;
-    call.timeout_ns = execution.timeout_ns;
-    transport.submit(call);
-  };
-  if (execution.compares) {
-    Envelope envelope = sends ? envelope_of(request) : Envelope{};
-    const Buffer bytes(&envelope, sizeof envelope, DataType::byte);
-    submit(sends ? bytes : Buffer(), sends ? Buffer() : bytes);
-    if (!sends) require_expected(envelope, request, transport.topology());
+void Transfer::write_envelope() {
+  const char* path = request_.options.file;
+  if (path == nullptr || path != sender_file_->path) {
+    sender_file_->path = path;
+    envelope_ = envelope_of(request_);
+    return;
   }
-  const ConstBuffer in = as_bytes(request.in);
-  const Buffer out = as_bytes(request.out);
-  const std::size_t chunk = transport.capabilities().transfer_chunk_bytes();
-  for (std::size_t first = 0; first < in.count() + out.count(); first += chunk) {
-    submit(clip(in, first, chunk), clip(out, first, chunk));
+  envelope_ = {request_.signature.count,
+               request_.options.line,
+               request_.in.type(),
+               Envelope::Contents::nothing,
+               {},
+               {}};
+  // If the backend takes device memory, the other end's buffer may be out of the CPU's reach.
+  if (rest_.count() > envelope_.bytes.size() ||
+      transport_.capabilities().has(COHORT_TAKES_DEVICE_MEMORY)) {
+    return;
   }
+  envelope_.contents = Envelope::Contents::message;
+  copy(std::exchange(rest_, {}), {envelope_.bytes.data(), envelope_.bytes.size(), DataType::byte});
+}
+
+void Transfer::read_envelope() {
+  if (envelope_.contents == Envelope::Contents::file_name) sender_file_->name = envelope_.bytes;
+  if (!is_expected(envelope_, request_)) [[unlikely]] {
+    envelope_.bytes = sender_file_->name;
+    require_expected(envelope_, request_, transport_.topology());
+  }
+  if (envelope_.contents != Envelope::Contents::message) return;
+  copy({envelope_.bytes.data(), std::exchange(rest_, {}).count(), DataType::byte}, request_.out);
+}
+
+void Transfer::point_call_at(const ConstBuffer& bytes) noexcept {
+  cohort_buffer& used = sends_ ? call_.input : call_.output;
+  used.data = const_cast<void*>(bytes.data());
+  call_.block_count = used.count = bytes.count();
+  call_.input.memory = call_.output.memory = static_cast<int>(bytes.device().kind);
+  call_.input.device = call_.output.device = bytes.device().index;
 }
 
 }  // namespace cohort::detail

@@ -50,7 +50,8 @@ Support Capabilities::support(Operation operation) const {
     return has(operation) ? Support::native : Support::derived;
   if (!has(Operation::send) || !has(Operation::recv))
     return has(COHORT_STREAM_ORDERED) ? Support::derived : Support::unsupported;
-  return operation == Operation::send_recv && !takes_batches() ? Support::derived : Support::native;
+  const bool advances_both = takes_batches() || polls_transfers();
+  return operation == Operation::send_recv && !advances_both ? Support::derived : Support::native;
 }
 
 Support Capabilities::support(DataType type, Op op) const {

@@ -23,6 +23,9 @@ struct Capabilities : cohort_capabilities {
   /// Another such bit: the backend is stream-ordered, and has `submit_batch`.
   static constexpr std::uint32_t batches = 1U << 28U;
 
+  /// Another: the backend is a host backend, and has `advance_transfer`.
+  static constexpr std::uint32_t polled_transfers = 1U << 27U;
+
   /// What every backend must be able to do.
   static Capabilities mandatory();
 
@@ -41,6 +44,7 @@ struct Capabilities : cohort_capabilities {
     return has(static_cast<cohort_operation>(operation));
   }
   [[nodiscard]] bool takes_batches() const { return (flags & batches) != 0; }
+  [[nodiscard]] bool polls_transfers() const { return (flags & polled_transfers) != 0; }
   [[nodiscard]] bool reduces(DataType type, Op op) const {
     return (reductions[static_cast<int>(type)] >> static_cast<unsigned>(op) & 1U) != 0;
   }

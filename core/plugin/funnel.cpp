@@ -19,7 +19,7 @@ bool Funnel::refuses_caller() const noexcept {
   return only_thread_ != 0 && only_thread_ != this_thread_id() && !is_cohort_thread();
 }
 
-void Funnel::run(const std::function<bool()>& poll, bool is_small) {
+void Funnel::run(const std::function<bool()>& poll, const bool& is_small) {
   constexpr std::chrono::milliseconds failure_check_period(50);
   Posted call{poll, is_small};
   Lock lock(mutex_);
@@ -65,7 +65,7 @@ void Funnel::poll_all() {
     for (Posted* call : polled_) call->has_begun = true;
   }
   const bool is_empty = polled_.empty();
-  const bool are_small = std::ranges::all_of(polled_, &Posted::is_small);
+  const bool are_small = std::ranges::all_of(polled_, [](Posted* call) { return call->is_small; });
   bool any_ended = false;
   for (Posted* call : polled_) any_ended = advance(*call) || any_ended;
   const long idle = idle_passes_ = any_ended ? 0 : idle_passes_ + 1;

@@ -33,9 +33,10 @@ class Funnel {
       "blocking calls or wait; start it with MPI_Init_thread and MPI_THREAD_MULTIPLE";
 
   /// Has an application thread call `poll` until it returns true, and throws what it throws. If the
-  /// job fails before the first call, it throws without one. With `is_small`, a long wait may sleep
-  /// between two calls.
-  void run(const std::function<bool()>& poll, bool is_small);
+  /// job fails before the first call, it throws without one. While `is_small`, which `poll` may
+  /// change, a long wait may sleep between two calls.
+  void run(const std::function<bool()>& poll, const bool& is_small);
+  static constexpr std::size_t small_bytes = 4 << 10;
 
   /// For a thread that waits, in place of sleeping: releases `lock`, and polls each posted call
   /// once. A refused thread fails the job instead, since its wait might never end.
@@ -49,7 +50,7 @@ class Funnel {
  private:
   struct Posted {
     const std::function<bool()>& poll;
-    bool is_small;
+    const bool& is_small;
     bool has_begun = false;
     bool has_ended = false;
     std::exception_ptr error{};

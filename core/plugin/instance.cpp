@@ -185,7 +185,11 @@ void BackendInstance::agree_on_capabilities() {
   if (backend_.table.capabilities != nullptr) backend_.table.capabilities(handle_, &own);
   own.normalise(services_.settings.force_fallbacks);
   is_stream_ordered_ = own.has(COHORT_STREAM_ORDERED);
-  own.flags &= ~Capabilities::batches;
+  own.flags &= ~(Capabilities::batches | Capabilities::polled_transfers);
+  if (!is_stream_ordered_ && !services_.settings.force_fallbacks &&
+      backend_.table.advance_transfer != nullptr && backend_.table.await_transfers != nullptr) {
+    own.flags |= Capabilities::polled_transfers;
+  }
   if (is_stream_ordered_ && backend_.table.submit_batch != nullptr)
     own.flags |= Capabilities::batches;
   // On CUDA, release 1.0 took a call without a request for one that had ended.
@@ -246,8 +250,8 @@ void BackendInstance::submit_through_funnel(const cohort_call& call) const {
     free_request(request);
     return true;
   };
-  constexpr std::uint64_t small_count = 4 << 10;
-  funnel_->run(std::ref(poll), std::max(call.input.count, call.output.count) <= small_count);
+  funnel_->run(std::ref(poll),
+               std::max(call.input.count, call.output.count) <= Funnel::small_bytes);
 }
 
 void* BackendInstance::enqueue(const cohort_call& call) const {

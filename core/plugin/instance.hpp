@@ -49,6 +49,23 @@ class BackendInstance final : public Transport {
     invoke(backend_.table.submit, &call, nullptr);
   }
 
+  // For a backend that polls transfers. These two bypass the funnel.
+
+  /// Returns whether the call has ended. Throws `BackendFailure`.
+  [[nodiscard]] bool advance_transfer(const cohort_call& call, std::uint64_t& moved) const {
+    cohort_text error;
+    error.text[0] = '\0';
+    const int status = backend_.table.advance_transfer(handle_, &call, &moved, &error);
+    if (status != COHORT_PLUGIN_OK && status != COHORT_PLUGIN_PENDING) raise(status, error);
+    return status == COHORT_PLUGIN_OK;
+  }
+  /// Calls `has_advanced()`, which must not throw, until it is true. It may return earlier.
+  template <class Poll>
+  void await_transfers(Poll has_advanced) const {
+    const auto poll = [](void* context) { return (*static_cast<Poll*>(context))() ? 1 : 0; };
+    backend_.table.await_transfers(handle_, poll, &has_advanced);
+  }
+
   // For a stream-ordered backend. `request` is the plugin's handle for an enqueued call.
 
   [[nodiscard]] void* enqueue(const cohort_call& call) const;

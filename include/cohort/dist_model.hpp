@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -92,6 +93,14 @@ class DistModel {
   virtual std::shared_ptr<void> allocate_device(std::size_t /*bytes*/) { throw_unsupported(); }
   /// Called on a rank that is in none of the groups that are being made from this instance.
   virtual void skip_group() {}
+
+  /// Advances a send or recv without waiting, and returns whether it has ended. Override both this
+  /// and the next, or neither.
+  virtual bool advance_transfer(const Call& /*call*/, std::uint64_t& /*moved*/) {
+    throw_unsupported();
+  }
+  /// Calls `has_advanced` until it returns true, and may sleep while no transfer could advance.
+  virtual void await_transfers(const std::function<bool()>& /*has_advanced*/) {}
 
   /// For a stream-ordered backend: enqueues the calls so that they advance together, usually by
   /// calling `dispatch` for each between the library's group start and group end.

@@ -354,6 +354,22 @@ typedef struct cohort_plugin {
   /* Called in place of `create` on each rank of this instance that is in none of the groups that
    * are being made from it. It is for a library that needs all ranks to make a group. */
   int (*skip_group)(void* instance, cohort_text* error);
+
+  /* For a host backend that can poll its sends and receives. It needs both entries, and then serves
+   * all peers with one thread, where it otherwise gets a thread for each peer and direction.
+   *
+   * `advance_transfer` takes the place of `submit` for a send or recv, and matches either. It does
+   * a bounded amount of work without waiting for another rank, and returns COHORT_PLUGIN_PENDING
+   * until the call has ended. Core repeats it with the same arguments, possibly from other threads.
+   * *moved is 0 at first. The backend raises it whenever it has got further, as by the bytes moved.
+   *
+   * `await_transfers` calls `poll`, which advances transfers, until that returns other than 0. In
+   * between it may sleep, as long as no pending transfer of this instance could advance; that
+   * includes those which other threads begin meanwhile. It may also return early. Several threads
+   * may be in it at once. */
+  int (*advance_transfer)(void* instance, const cohort_call* call, uint64_t* moved,
+                          cohort_text* error);
+  void (*await_transfers)(void* instance, int (*poll)(void* context), void* context);
 } cohort_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the process. */

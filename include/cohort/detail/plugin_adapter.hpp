@@ -169,6 +169,26 @@ inline void add_requests(cohort_plugin& table) noexcept {
   };
 }
 
+template <class Model>
+void add_polled_transfers(cohort_plugin& table) noexcept {
+  static_assert(COHORT_OVERRIDES(await_transfers, void(const std::function<bool()>&)),
+                "a backend with advance_transfer also needs a public await_transfers");
+  table.advance_transfer = [](void* instance, const cohort_call* call, std::uint64_t* moved,
+                              cohort_text* error) -> int {
+    bool has_ended = true;
+    const int status = guarded(error, [&] {
+      has_ended = static_cast<Model&>(model_of(instance)).advance_transfer(Call(*call), *moved);
+    });
+    return has_ended ? status : COHORT_PLUGIN_PENDING;
+  };
+  table.await_transfers = [](void* instance, int (*poll)(void*), void* context) {
+    cohort_text ignored;
+    guarded(&ignored, [&] {
+      static_cast<Model&>(model_of(instance)).await_transfers([=] { return poll(context) != 0; });
+    });
+  };
+}
+
 }  // namespace detail
 
 /// The C table for a backend class, to export or to pass to `cohort_register_plugin`. The table
@@ -223,6 +243,8 @@ cohort_plugin make_plugin(const char* name) noexcept {
     };
   }
   if constexpr (COHORT_OVERRIDES(request_for, void*(const Call&))) detail::add_requests(table);
+  if constexpr (COHORT_OVERRIDES(advance_transfer, bool(const Call&, std::uint64_t&)))
+    detail::add_polled_transfers<Model>(table);
   return table;
 }
 

@@ -1,0 +1,70 @@
+// Decides when to wake a background thread for async calls.
+//
+// A wake-up costs ten times as much as a small call, and is wasted if the caller waits for the call
+// at once, since it then runs the call itself. So the standby learns, for each line of the
+// application that starts calls, whether a wait follows at once. For such a line it leaves the
+// thread asleep. In case it is wrong, the thread looks for calls every millisecond while that
+// goes on.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+
+#include "cohort/types.hpp"
+
+namespace cohort::detail {
+
+/// Every method needs one mutex of the owner's to be held.
+class Standby {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Stands for the place that has started a call.
+  static std::size_t site_of(const CallOptions& options) noexcept {
+    return reinterpret_cast<std::uintptr_t>(options.file) + (2 * std::size_t(options.line));
+  }
+  /// Stands for the return from a wait for a call from `site`, while other calls are left.
+  static std::size_t site_after(std::size_t site) noexcept { return site + 1; }
+
+  /// There is work that no thread is doing. Until the next `claim`, further offers are treated as
+  /// the first. It releases the lock.
+  void offer(Lock& lock, std::size_t site) noexcept;
+
+  /// One of the application's threads has come to wait for the work, or to collect it.
+  void claim() noexcept {
+    if (streak_ != nullptr) learn();
+  }
+
+  /// Wakes the thread, whatever has been learnt.
+  void wake() noexcept;
+
+  /// For the background thread. Returns when it should look for work, which it may not find.
+  void sleep(Lock& lock, const std::function<bool()>& has_work);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void learn() noexcept;
+  bool is_left_alone(Lock& lock, const std::function<bool()>& has_work);
+
+  /// For each site, by its hash: how often in a row a wait has followed at once.
+  std::array<std::int8_t, 127> streaks_{};
+
+  // About the first offer since the last claim.
+  std::int8_t* streak_ = nullptr;  ///< Its site's; null if there was no offer.
+  bool is_timed_ = false;
+  std::atomic<Clock::rep> offered_at_ = 0;  ///< Time spent on waking the thread is added to it.
+
+  unsigned claims_ = 0;
+  unsigned quiet_offers_ = 0;  ///< Those that did not wake the thread.
+  bool is_wanted_ = false;
+  bool is_looking_ = false;  ///< The thread wakes by itself, every millisecond.
+  std::condition_variable woken_;
+};
+
+}  // namespace cohort::detail
