@@ -13,16 +13,18 @@
 #include <cstdint>
 #include <stdexcept>
 
-namespace cohort::shm {
+#include "backends/shm/cache.hpp"
 
-/// The distance that keeps two variables from false sharing. It is two cache lines, since CPUs
-/// fetch them in pairs.
-inline constexpr std::size_t line_pair_bytes = 128;
+namespace cohort::shm {
 
 /// What all waits of one rank on one communicator depend on. It is private to the process.
 struct WaitState {
   bool oversubscribed = false;        ///< Spinning would keep the awaited rank off the CPU.
   std::atomic<bool> aborted = false;  ///< Set by another thread, to end the waits.
+
+  void throw_if_aborted() const {
+    if (aborted.load(std::memory_order_relaxed)) throw std::runtime_error("aborted");
+  }
 };
 
 /// A condition variable without a mutex. It lives in zeroed shared memory and is never constructed.
@@ -31,7 +33,7 @@ class alignas(line_pair_bytes) EventCount {
  public:
   /// Wakes the sleeping waiters. Call it after a store that may make their condition true.
   void notify_all() noexcept {
-    fence();
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     std::uint32_t seen = word_.load(std::memory_order_relaxed);
     if ((seen & sleeper_bit) != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
       ::syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
@@ -63,27 +65,20 @@ class alignas(line_pair_bytes) EventCount {
       if (ready()) return;
     } while (Clock::now() < stop_yielding);
 
+    // A notifier has no fence between its store and its reading of `sleeper_bit`, since that would
+    // stall every call until the store has reached the other core. So it can miss a bit that is set
+    // within those nanoseconds, and the first sleep after setting the bit is short. The timeout of
+    // the later ones is for a notifier that has died.
     while (true) {
       const std::uint32_t seen = word_.fetch_or(sleeper_bit) | sleeper_bit;
-      fence();
+      for (long limit_ns = 2'000'000; word_.load() == seen; limit_ns = 200'000'000) {
+        if (ready()) return;
+        wait_state.throw_if_aborted();
+        const timespec limit{0, limit_ns};
+        ::syscall(SYS_futex, &word_, FUTEX_WAIT, seen, &limit, nullptr, 0);
+      }
       if (ready()) return;
-      if (wait_state.aborted.load(std::memory_order_relaxed)) throw std::runtime_error("aborted");
-      // The timeout ends the sleep if no notification comes, because the notifier has died or this
-      // rank was aborted.
-      const timespec limit{0, 200'000'000};
-      ::syscall(SYS_futex, &word_, FUTEX_WAIT, seen, &limit, nullptr, 0);
     }
-  }
-
-  // The notifier stores its change and then reads `sleeper_bit`. The waiter sets that bit and then
-  // reads the change. A fence on both sides ensures that at least one sees the other's write.
-  static void fence() noexcept {
-#if defined(__SANITIZE_THREAD__)
-    static std::atomic<int> dummy;  // ThreadSanitizer does not support fences.
-    dummy.fetch_add(0);
-#else
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-#endif
   }
 
   static void pause_cpu() noexcept {

@@ -19,6 +19,15 @@
 namespace cohort::shm {
 namespace {
 
+// Precedes a segment's id in the store. It changes with the way in which the ranks use the memory.
+constexpr const char* layout_tag = "layout 2: ";
+
+std::uint64_t id_from(const std::string& published) {
+  if (published.starts_with(layout_tag))
+    return std::stoull(published.substr(std::strlen(layout_tag)));
+  throw std::runtime_error("rank 0 has loaded another release of this plugin");
+}
+
 [[noreturn]] void fail(const std::string& action, int code = errno) {
   throw std::runtime_error(action + ": " + detail::describe_errno(code));
 }
@@ -104,7 +113,7 @@ void send_descriptor_to_peers(const Host& host, const std::string& key, std::uin
   if (::bind(listener, address.get(), address.size) != 0 || ::listen(listener, SOMAXCONN) != 0) {
     fail("cannot listen on a private socket");
   }
-  host.store_set(key, std::to_string(id));
+  host.store_set(key, layout_tag + std::to_string(id));
   for (int served = 1; served < host.world_size();) {
     await_input(host, listener);
     const Descriptor connection(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept");
@@ -172,7 +181,7 @@ Registry& registry() {
 
 Segment::Segment(const Host& host, const std::string& key, std::size_t bytes) : bytes_(bytes) {
   const bool creates = host.rank() == 0;
-  if (!creates) id_ = std::stoull(host.store_get(key, 32));
+  if (!creates) id_ = id_from(host.store_get(key, 64));
   const Descriptor memory(
       creates ? ::memfd_create("cohort", MFD_CLOEXEC) : receive_descriptor(host, id_),
       "memfd_create");

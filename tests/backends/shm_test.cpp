@@ -81,7 +81,7 @@ TEST(ShmMemory, NamesTheLimitOnMappings) {
   };
   const auto allocate_many = [] {
     std::vector<Allocation<std::byte>> kept(400);
-    for (auto& memory : kept) memory = allocate<std::byte>(300 << 10);
+    for (auto& memory : kept) memory = allocate<std::byte>(1 << 20);
   };
   EXPECT_THAT(failure_under(1, use_up_mappings, allocate_many), HasSubstr("vm.max_map_count"));
 }

@@ -176,6 +176,63 @@ TEST_P(Async, MessagesKeepTheirOrderAndBlockNothingElse) {
   });
 }
 
+TEST_P(Async, TransfersAdvanceWhileTheirRankIsElsewhere) {
+  const Stage stage;
+  on_ranks(GetParam(), 2, [&](int rank) {
+    std::vector<int> ours(large, rank);
+    std::vector<int> theirs(large, -1);
+    // First the calls are waited for at once, so that cohort stops waking its threads for them.
+    const auto start = [&](std::size_t count) {
+      const std::span<int> out = std::span(ours).first(count);
+      return std::pair(send_recv_async(out, 1 - rank, std::span(theirs).first(count), 1 - rank),
+                       barrier_async());
+    };
+    for (int i = 0; i < 50; ++i) start(1).second.wait();
+    if (rank == 1) stage.await(1);
+    auto [exchange, meeting] = start(large);
+    if (rank == 0) stage.reach(1);
+    if (rank == 0) stage.await(2);
+    exchange.wait();
+    meeting.wait();
+    stage.reach(2);
+    EXPECT_EQ(std::ranges::count(theirs, 1 - rank), large);
+  });
+}
+
+TEST_P(Async, ThreadsDoNotGrowWithThePeersWhereTransfersArePolled) {
+  constexpr int ranks = 5;
+  on_ranks(GetParam(), ranks, [&](int rank) {
+    const bool is_polled = GetParam() != "gloo";
+    EXPECT_EQ(world().support(Operation::send_recv),
+              is_polled ? Support::native : Support::derived);
+    const std::vector<int> ours(100'000, rank);
+    std::vector<std::vector<int>> theirs(ranks, ours);
+    const int before = detail::thread_count();
+    std::vector<Work> pending;
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer == rank) continue;
+      pending.push_back(send_async(ours, peer));
+      pending.push_back(recv_async(theirs[peer], peer));
+    }
+    EXPECT_EQ(detail::thread_count() - before, is_polled ? 1 : 2 * (ranks - 1));
+    pending.clear();
+    for (int peer = 0; peer < ranks; ++peer) EXPECT_EQ(theirs[peer].back(), peer);
+  });
+}
+
+TEST_P(Async, AMismatchNamesTheSendersLineAfterOtherMessages) {
+  const auto body = [](int rank) {
+    std::array data{1, 2};
+    for (const auto& [file, line] : {std::pair("a.cpp", 1), {"src/b.cpp", 2}, {"src/b.cpp", 3}}) {
+      if (rank == 0) send(data, 1, {.file = file, .line = line});
+      if (rank == 1)
+        recv(std::span(data).first(line == 3 ? 1 : 2), 0, {.file = "c.cpp", .line = 9});
+    }
+  };
+  EXPECT_THAT(failure_of(GetParam(), 2, body),
+              HasSubstr("2 int32 to send at b.cpp:3, rank 1 passed 1 int32 to recv at c.cpp:9"));
+}
+
 TEST_P(Async, AMessageOfAnotherSizeIsAMismatch) {
   const auto body = [](int rank) {
     std::vector<float> data(rank == 0 ? 1000 : 999);

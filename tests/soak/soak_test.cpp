@@ -115,13 +115,20 @@ INSTANTIATE_TEST_SUITE_P(, Soak, testing::ValuesIn(backends()), backend_name);
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 
 TEST(SteadyState, CallsOnShmAllocateNothing) {
-  on_ranks("shm", 3, [](int /*rank*/) {
+  on_ranks("shm", 3, [](int rank) {
     std::vector<float> in(300'000);
     std::vector<float> out(in.size());
     Allocation<float> shared = allocate<float>(in.size());
     const std::vector<std::size_t> counts{100'000, 100'000, 100'000};
     const std::vector<Buffer> list{std::span(in).first(10), out};
+    const int next = (rank + 1) % 3;
+    const int previous = (rank + 2) % 3;
+    CallBatch batch;
+    batch.send(in, next).recv(out, previous);
     const auto calls = [&] {
+      send_recv(in, next, out, previous);
+      send_recv_async(in, next, out, previous).wait();
+      batch.run();
       all_reduce(in, Op::avg);
       all_reduce(shared);
       all_reduce_list(list);
@@ -144,7 +151,7 @@ TEST(SteadyState, CallsOnShmAllocateNothing) {
 }
 
 TEST(SteadyState, ShmNeedsLittleMemoryBeyondTheUsersBuffers) {
-  on_ranks("shm", 4, [](int /*rank*/) {
+  on_ranks("shm", 4, [](int rank) {
     std::vector<float> in(16 << 20, 1.0F);
     std::vector<float> out(in.size(), 1.0F);
     const long before = kibibytes("VmRSS");
@@ -153,6 +160,8 @@ TEST(SteadyState, ShmNeedsLittleMemoryBeyondTheUsersBuffers) {
     reduce_scatter(in, std::span(out).first(in.size() / 4), {Op::sum, 0.5});
     all_gather(std::span(in).first(in.size() / 4), out);
     EXPECT_EQ(out.back(), 0.5F);
+    for (int distance = 1; distance < 4; ++distance)
+      send_recv(in, (rank + distance) % 4, out, (rank + 4 - distance) % 4);
     EXPECT_LT(kibibytes("VmHWM") - before, 16 << 10);
   });
 }

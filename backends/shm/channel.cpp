@@ -1,0 +1,140 @@
+#include "backends/shm/channel.hpp"
+
+#include <bit>
+#include <string>
+
+namespace cohort::shm {
+namespace {
+
+std::size_t capacity_for(int ranks) {
+  return std::clamp<std::size_t>(std::bit_floor((std::size_t{2} << 20U) / ranks), 4 << 10,
+                                 512 << 10);
+}
+
+// The receiver's position, the cells and the data.
+std::size_t rings_bytes(std::size_t capacity) { return line_pair_bytes + (capacity * 3 / 2); }
+
+[[noreturn, gnu::noinline]] void refuse_size(std::size_t sent, std::size_t expected) {
+  throw std::runtime_error("a message has " + std::to_string(sent) + " bytes, but " +
+                           std::to_string(expected) + " were expected");
+}
+
+}  // namespace
+
+std::size_t Channel::bytes_for(int ranks) {
+  return 2 * (rings_bytes(capacity_for(ranks)) + capacity_for(ranks));
+}
+
+Channel::Rings::Rings(std::byte* memory, std::size_t capacity)
+    : received(reinterpret_cast<std::atomic<Position>*>(memory)),
+      cells(reinterpret_cast<Cell*>(memory + line_pair_bytes)),
+      data(memory + line_pair_bytes + (capacity / 2)) {}
+
+Channel::Channel(std::byte* memory, int ranks, int side, EventCount& peer)
+    : capacity_(capacity_for(ranks)),
+      cell_count_(capacity_ / 2 / sizeof(Cell)),
+      block_bytes_(2 * capacity_ / block_count),
+      blocks_(memory + (2 * rings_bytes(capacity_))),
+      peer_(peer),
+      blocks_received_(0x5555U << static_cast<unsigned>(side)),
+      out_(memory + (side * rings_bytes(capacity_)), capacity_),
+      in_(memory + ((1 - side) * rings_bytes(capacity_)), capacity_),
+      result_writer_(ranks) {}
+
+bool Channel::has_room(std::size_t ring_bytes) noexcept {
+  const auto seems_so = [&] {
+    return out_.at.pieces - known_received_.pieces < cell_count_ &&
+           out_.at.bytes - known_received_.bytes + ring_bytes <= capacity_;
+  };
+  if (seems_so()) return true;
+  known_received_ = out_.received->load(std::memory_order_acquire);
+  return seems_so();
+}
+
+void Channel::publish(Cell& cell, std::size_t bytes, unsigned place) noexcept {
+  cell.bytes_and_place = (bytes << 8U) | place;
+  cell.number.store(++out_.at.pieces, std::memory_order_release);
+  peer_.notify_all();
+}
+
+std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noexcept {
+  if (message_bytes > most_cells_for_data * sizeof Cell::contents)
+    return has_room(0) ? send_outside_cell(rest, message_bytes) : 0;
+  std::size_t sent = 0;
+  while (sent != rest.size && has_room(0)) {
+    Cell& cell = next_cell(out_);
+    const ConstBytes piece = rest.part(sent, sizeof cell.contents);
+    copy_bytes(cell.contents.data(), piece.data, piece.size);
+    publish(cell, rest.size - sent, in_cell);
+    sent += piece.size;
+  }
+  return sent;
+}
+
+[[gnu::noinline]] std::size_t Channel::send_outside_cell(ConstBytes rest,
+                                                         std::size_t message_bytes) noexcept {
+  // The receiver starts as soon as the first piece is there, and both ends then copy at once.
+  const std::size_t piece =
+      std::max<std::size_t>(round_up(message_bytes / 8, line_bytes), 32 << 10);
+  std::size_t bytes =
+      std::min<std::size_t>(rest.size < piece * 3 / 2 ? rest.size : piece, block_bytes_);
+
+  Cell& cell = next_cell(out_);
+  unsigned place = in_ring;
+  if (const std::uint32_t held = blocks_received_.load(std::memory_order_acquire) ^ blocks_sent_) {
+    place = std::countr_zero(held);
+    blocks_sent_ ^= 1U << place;
+    block_writer_.copy(block(place), rest.data, bytes);
+  } else {
+    const std::uint32_t offset = out_.at.bytes & (capacity_ - 1);
+    bytes = std::min<std::size_t>(bytes, capacity_ - offset);
+    if (!has_room(round_up(bytes, line_bytes))) return 0;
+    ring_writer_.copy(out_.data + offset, rest.data, bytes);
+    out_.at.bytes += round_up(bytes, line_bytes);
+  }
+  std::memcpy(cell.contents.data(), &rest.size, sizeof rest.size);
+  publish(cell, bytes, place);
+  return bytes;
+}
+
+std::size_t Channel::receive_piece(Bytes rest) {
+  const Cell& cell = next_cell(in_);
+  if (cell.number.load(std::memory_order_acquire) != in_.at.pieces + 1) return 0;
+  std::size_t bytes = cell.bytes_and_place >> 8U;
+  const unsigned place = cell.bytes_and_place & 0xFFU;
+  std::size_t announced = bytes;
+  if (place != in_cell) std::memcpy(&announced, cell.contents.data(), sizeof announced);
+  if (announced != rest.size) refuse_size(announced, rest.size);
+  ++in_.at.pieces;
+  // More cells are likely to follow, since core sends an envelope ahead of each message.
+  __builtin_prefetch(&next_cell(in_));
+  if (place == in_cell) {
+    for (unsigned ahead = 1; ahead < most_cells_for_data; ++ahead)
+      __builtin_prefetch(&next_cell(in_, ahead));
+    bytes = std::min(bytes, sizeof cell.contents);
+    copy_bytes(rest.data, cell.contents.data(), bytes);
+  } else {
+    receive_outside_cell(rest, bytes, place);
+  }
+  in_.received->store(in_.at, std::memory_order_release);
+  peer_.notify_all();
+  return bytes;
+}
+
+[[gnu::noinline]] void Channel::receive_outside_cell(Bytes rest, std::size_t bytes,
+                                                     unsigned place) {
+  if (rest.data != run_end_) run_bytes_ = 0;
+  const std::byte* from =
+      place == in_ring ? in_.data + (in_.at.bytes & (capacity_ - 1)) : block(place);
+  result_writer_.copy_shared(rest.data, from, bytes, run_bytes_ + rest.size);
+  run_end_ = rest.data + bytes;
+  run_bytes_ += bytes;
+  if (place == in_ring) {
+    in_.at.bytes += round_up(bytes, line_bytes);
+  } else {
+    blocks_received_.store(blocks_received_.load(std::memory_order_relaxed) ^ (1U << place),
+                           std::memory_order_release);
+  }
+}
+
+}  // namespace cohort::shm
