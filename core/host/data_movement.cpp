@@ -87,8 +87,8 @@ void DataMovement::run(const Request& request, std::size_t block) {
   const bool is_all_to_all = request.traits().splits_input && request.traits().splits_output;
   const std::size_t largest_buffer = is_broadcast ? bytes : bytes * size;
   // The first test keeps the product in the second from overflowing.
-  if (check_.fits_eager_round(largest_buffer) &&
-      check_.fits_eager_round(is_all_to_all ? largest_buffer * size : largest_buffer)) {
+  if (check_.suits_eager_round(largest_buffer) &&
+      check_.suits_eager_round(is_all_to_all ? largest_buffer * size : largest_buffer)) {
     in_eager_round(routes);
   } else if (backend.has(request.operation) &&
              (is_broadcast || largest_buffer <= backend.max_bytes)) {

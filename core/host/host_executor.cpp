@@ -50,9 +50,15 @@ std::size_t HostExecutor::compare(const Request& request, const Execution& execu
   return block;
 }
 
+void HostExecutor::move(const Request& request, std::size_t block, std::int64_t timeout_ns) {
+  check_.begin(nullptr, nullptr, timeout_ns);
+  movement_.run(request, block);
+}
+
 void HostExecutor::free_scratch() {
   for (Scratch* scratch : {&scratch_, &widened_, &gathered_}) *scratch = {};
   movement_.free_scratch();
+  owners_.free_scratch();
 }
 
 // Returns the largest block of any rank. In an all_to_all_v no rank knows all the counts, so the
@@ -101,7 +107,7 @@ void HostExecutor::reduce(const Request& request) {
   const ConstBuffer in = view_as(request.in, type);
   const Buffer out = view_as(request.out, type);
   if (request.operation == Operation::all_reduce) return all_reduce_scaled(in, out, reduction);
-  if (try_native_partial_result(request, in, out, reduction)) return;
+  if (try_partial_result(request, in, out, reduction)) return;
 
   const int blocks_before = request.traits().splits_input ? transport_.topology().rank : 0;
   const std::size_t first =
@@ -113,10 +119,17 @@ void HostExecutor::reduce(const Request& request) {
 
 // For any type but bool and byte.
 void HostExecutor::all_reduce(const ConstBuffer& in, const Buffer& out, Op op) {
-  const bool is_small = check_.fits_eager_round(in.size_bytes());
+  // Among up to three ranks, the eager round moves no more than any all_reduce must.
+  const bool is_small =
+      check_.suits_eager_round(in.size_bytes()) ||
+      (check_.fits_eager_round(in.size_bytes()) && transport_.topology().size() <= 3);
   const bool is_native = !is_small && transport_.capabilities().reduces(in.type(), op);
   if (is_native) return reduce_in_chunks(Operation::all_reduce, in, out, op, 0);
-  if (op == Op::avg && in.type() == DataType::float16) return average_as_float32(in, out);
+  const bool is_float16_average = op == Op::avg && in.type() == DataType::float16;
+  const bool lacks_operator = !is_small && !native_operator(Operation::all_reduce, in.type(), op);
+  if ((is_float16_average || lacks_operator) && suits_owners(in.size_bytes()))
+    return reduce_by_owners({Operation::all_reduce, {}, in, out, op});
+  if (is_float16_average) return average_as_float32(in, out);
   if (op == Op::avg) {
     // Chunk by chunk, so that the division finds each one in the cache.
     const std::size_t chunk = transport_.capabilities().reduce_piece_bytes / size_of(in.type());
@@ -186,31 +199,101 @@ void HostExecutor::all_reduce_by_all_gather(const ConstBuffer& in, const Buffer&
   }
 }
 
-// For reduce and the reduce_scatters. Returns false, having done nothing, if the backend cannot run
-// the call, or the eager round is quicker.
-bool HostExecutor::try_native_partial_result(const Request& request, const ConstBuffer& in,
-                                             const Buffer& out, const Reduction& reduction) {
+// Whether a reduction that the backend lacks is best derived from exchanges.
+bool HostExecutor::suits_owners(std::size_t bytes) const {
+  return transport_.capabilities().has(COHORT_EXCHANGE) &&
+         bytes > small_call_bytes(transport_.topology().size());
+}
+
+void HostExecutor::reduce_by_owners(const Request& request) {
+  check_.compare_now();
+  const auto combine = [op = request.reduction.op](auto operands, const Buffer& result) {
+    kernels().reduce(std::array{result.data()}, operands, result.count(), result.type(), op);
+  };
+  owners_.run(request, check_.timeout_ns(), combine);
+}
+
+// The operator with which the backend can run the call, if there is one. It is a sum for an average
+// that core must divide.
+std::optional<Op> HostExecutor::native_operator(Operation operation, DataType type, Op op) const {
   const Capabilities& backend = transport_.capabilities();
-  const bool sums_first = reduction.op == Op::avg && !backend.reduces(in.type(), Op::avg) &&
-                          in.type() != DataType::float16;
-  const Op op = sums_first ? Op::sum : reduction.op;
-  if (!backend.has(request.operation) || !backend.reduces(in.type(), op) ||
-      reduction.prescale != 1 || check_.fits_eager_round(in.size_bytes())) {
+  if (op == Op::avg && !backend.reduces(type, op) && type != DataType::float16) op = Op::sum;
+  return backend.has(operation) && backend.reduces(type, op) ? std::optional(op) : std::nullopt;
+}
+
+// For reduce and the reduce_scatters, in which not every rank gets the whole result. Returns false,
+// having done nothing, if the call is small or the backend offers nothing better than all_reduce.
+bool HostExecutor::try_partial_result(const Request& request, const ConstBuffer& in,
+                                      const Buffer& out, const Reduction& reduction) {
+  if (check_.suits_eager_round(in.size_bytes())) return false;
+  if (!native_operator(request.operation, in.type(), reduction.op) &&
+      !suits_owners(in.size_bytes())) {
     return false;
   }
-  if (request.operation == Operation::reduce) {
-    reduce_in_chunks(Operation::reduce, in, out, op, request.root);
-  } else if (in.size_bytes() <= backend.max_bytes) {
-    cohort_call call = make_call(request.operation, in, out, request.block);
-    call.op = static_cast<int>(op);
+  const Request converted{.operation = request.operation,
+                          .options = request.options,
+                          .in = in,
+                          .out = out,
+                          .reduction = reduction,
+                          .root = request.root,
+                          .in_counts = request.in_counts,
+                          .block = request.block};
+  const bool is_too_large =
+      request.traits().splits_input && in.size_bytes() > transport_.capabilities().max_bytes;
+  if (reduction.prescale != 1 || is_too_large) {
+    reduce_partially_in_scratch(converted);
+  } else {
+    reduce_partially(converted);
+  }
+  return true;
+}
+
+// It ignores the prescale. A reduce_scatter's input must not be too large for the backend.
+void HostExecutor::reduce_partially(const Request& request) {
+  const auto op = native_operator(request.operation, request.in.type(), request.reduction.op);
+  if (!op) {
+    reduce_by_owners(request);
+  } else if (request.operation == Operation::reduce) {
+    reduce_in_chunks(Operation::reduce, request.in, request.out, *op, request.root);
+  } else {
+    cohort_call call = make_call(request.operation, request.in, request.out, request.block);
+    call.op = static_cast<int>(*op);
     call.input_counts = request.in_counts.empty() ? nullptr : request.in_counts.data();
     transport_.submit(check_.prepare(call));
-  } else {
-    return false;
   }
-  if (sums_first) kernels().divide(out, transport_.topology().size());
-  scale(out, out, reduction.postscale);
-  return true;
+  if (op && *op != request.reduction.op)
+    kernels().divide(request.out, transport_.topology().size());
+  scale(request.out, request.out, request.reduction.postscale);
+}
+
+// The same for any input. It is scaled into scratch memory a chunk at a time, since a call may
+// write nothing but its output.
+void HostExecutor::reduce_partially_in_scratch(const Request& request) {
+  const bool splits = request.traits().splits_input;
+  const int blocks = splits ? transport_.topology().size() : 1;
+  const int own_block = splits ? transport_.topology().rank : 0;
+  const DataType type = request.in.type();
+  const std::size_t limit =
+      std::min<std::size_t>(scratch_limit, transport_.capabilities().max_bytes) / size_of(type);
+  const auto chunks =
+      BlockChunks::with_chunk_limit(block_counts(request.in_counts, request.block, blocks), limit);
+  std::vector<std::size_t> counts(blocks);
+  Request part = request;
+  if (request.traits().is_uneven) part.in_counts = counts;
+  for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+    for (int block = 0; block < blocks; ++block) counts[block] = chunks.count(chunk, block);
+    part.block = std::ranges::max(counts);
+    if (part.block == 0) break;
+    const Buffer scaled = scratch_.get(std::reduce(counts.begin(), counts.end()), type);
+    std::size_t offset = 0;
+    for (int block = 0; block < blocks; offset += counts[block++]) {
+      scale(chunks.in_whole(request.in, chunk, block), scaled.slice(offset, counts[block]),
+            request.reduction.prescale);
+    }
+    part.in = scaled;
+    if (request.out.count() != 0) part.out = chunks.in_block(request.out, chunk, own_block);
+    reduce_partially(part);
+  }
 }
 
 // Reduces all of `in` in scratch memory, and keeps the elements from `first` on in `out`.

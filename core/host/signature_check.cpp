@@ -32,6 +32,8 @@ SignatureCheck::SignatureCheck(const Transport& transport, bool checks)
   header_of(their_message_) = {};
   if (!checks) skipped_bytes_ = sizeof(cohort_signature);
   eager_limit_ = payload + 1;
+  const bool spans_nodes = transport.topology().node_count > 1;
+  suitable_limit_ = (spans_nodes ? std::min(payload, small_call_bytes(size_)) : payload) + 1;
 }
 
 void SignatureCheck::compare() {

@@ -14,6 +14,10 @@
 
 namespace cohort::detail {
 
+/// Up to this size, a call across a network takes its time from the number of its steps rather than
+/// from its bytes. A method with few steps is then the better one, even if it moves more.
+constexpr std::size_t small_call_bytes(int ranks) { return std::size_t{4096} * ranks; }
+
 /// Whatever compares signatures throws `SignatureMismatch` on every rank if they differ.
 class SignatureCheck {
  public:
@@ -45,10 +49,15 @@ class SignatureCheck {
     return call;
   }
 
+  [[nodiscard]] std::int64_t timeout_ns() const { return timeout_ns_; }
+
   /// A barrier is a collective that consists of the comparison alone.
   void barrier();
 
   [[nodiscard]] bool fits_eager_round(std::size_t bytes) const { return bytes < eager_limit_; }
+  /// The round hands every rank the whole payload, which is more than most calls need to move.
+  /// Between nodes, that pays only for a small call.
+  [[nodiscard]] bool suits_eager_round(std::size_t bytes) const { return bytes < suitable_limit_; }
   /// Where the caller puts its contribution to the eager round, and finds the result.
   Buffer eager_payload(std::size_t count, DataType type);
   /// Reduces the ranks' payloads, and compares the signatures on the way.
@@ -63,8 +72,9 @@ class SignatureCheck {
   int rank_;
   int size_;
   bool backend_compares_;
-  std::size_t eager_limit_ = 0;    ///< One more than the largest payload; 0 if there is no round.
-  std::size_t skipped_bytes_ = 0;  ///< How much of the start of each message is not sent.
+  std::size_t eager_limit_ = 0;     ///< One more than the largest payload; 0 if there is no round.
+  std::size_t suitable_limit_ = 0;  ///< Likewise, for `suits_eager_round`.
+  std::size_t skipped_bytes_ = 0;   ///< How much of the start of each message is not sent.
   Scratch message_memory_;
   Buffer our_message_;
   Buffer their_message_;
