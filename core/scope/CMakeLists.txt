@@ -1,2 +1,3 @@
 target_sources(cohort_core PRIVATE
-  choice.cpp exit.cpp hierarchy.cpp join.cpp scope.cpp server_search.cpp spawner.cpp worker.cpp)
+  choice.cpp exit.cpp hierarchy.cpp hierarchy_parts.cpp hierarchy_reductions.cpp join.cpp rail_chunk.cpp
+  scope.cpp server_search.cpp spawner.cpp worker.cpp)
