@@ -41,9 +41,7 @@ class Hierarchy final : public DistModel {
     constexpr auto submitted = 1U << COHORT_SEND | 1U << COHORT_RECV | 1U << COHORT_EXCHANGE;
     capabilities.operations &= outer().operations | ~std::uint64_t{submitted};
     capabilities.flags = outer().flags & (COHORT_CLOSES_TOGETHER | Capabilities::slow_calls);
-    // The parts cut collectives to their own limits. So a limit is needed only if the chunks of a
-    // send would exceed it, since those reach the outer backend as they are.
-    capabilities.max_bytes = outer().max_bytes < staging_chunk_bytes ? outer().max_bytes : 0;
+    capabilities.max_bytes = max_bytes();
     capabilities.reduce_piece_bytes = chunk_bytes();
     capabilities.eager_bytes = std::min<std::size_t>(eager_bytes, outer().eager_bytes);
   }
@@ -92,7 +90,17 @@ class Hierarchy final : public DistModel {
   void barrier(const Call& call) override { parts_.all().run(call, {Operation::barrier, {}}); }
   void send(const Call& call) override { parts_.all().transport().submit(call.raw()); }
   void recv(const Call& call) override { parts_.all().transport().submit(call.raw()); }
-  void exchange(const Call& call) override { parts_.all().transport().submit(call.raw()); }
+  // Without a limit on calls, core derives nothing from exchanges. They then serve only the eager
+  // round, in which an exchange has a single peer.
+  void exchange(const Call& call) override {
+    const int peer = std::max(call.destination(), call.source());
+    const Capabilities& inner = parts_.node().transport().capabilities();
+    if (max_bytes() == 0 && parts_.topology().nodes[peer] == parts_.own_node() &&
+        inner.has(COHORT_SEND) && inner.has(COHORT_RECV) && inner.max_bytes >= 2 * eager_bytes) {
+      return parts_.node().exchange_by_transfers(call, parts_.local_rank_of(peer));
+    }
+    parts_.all().transport().submit(call.raw());
+  }
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     return parts_.node().instance().allocate(bytes);
   }
@@ -103,6 +111,11 @@ class Hierarchy final : public DistModel {
  private:
   [[nodiscard]] const Capabilities& outer() const {
     return parts_.all().transport().capabilities();
+  }
+  // The parts cut collectives to their own limits. So a limit is needed only if the chunks of a
+  // send would exceed it, since those reach the outer backend as they are.
+  [[nodiscard]] std::size_t max_bytes() const {
+    return outer().max_bytes < staging_chunk_bytes ? outer().max_bytes : 0;
   }
   [[nodiscard]] std::size_t chunk_bytes() const {
     return step_bytes * parts_.rail_count() * parts_.by_node().size();

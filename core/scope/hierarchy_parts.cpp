@@ -60,6 +60,31 @@ void HierarchyPart::forward(const Call& call) {
   executor_->move(request, call.block_count(), call.raw().timeout_ns);
 }
 
+void HierarchyPart::exchange_by_transfers(const Call& call, int peer) const {
+  const auto transfer = [&](Operation operation, const ConstBuffer& in, const Buffer& out) {
+    cohort_call step = make_call(operation, in, out, in.count() + out.count());
+    (operation == Operation::send ? step.destination : step.source) = peer;
+    step.timeout_ns = call.raw().timeout_ns;
+    transport().submit(step);
+  };
+  // A receive must know its length, whereas an exchange may bring less than it has room for.
+  const auto send = [&] {
+    const std::size_t length = call.input().count();
+    transfer(Operation::send, {&length, sizeof length, DataType::byte}, {});
+    transfer(Operation::send, call.input(), {});
+  };
+  // A send may wait for its receive, so the two ranks take turns. The higher one starts, because
+  // in the eager round a rank beyond a power of two gets an answer only to what it has sent.
+  const bool sends_first = instance_.topology().rank > peer;
+  if (call.destination() >= 0 && sends_first) send();
+  if (call.source() >= 0) {
+    std::size_t length = 0;
+    transfer(Operation::recv, {}, {&length, sizeof length, DataType::byte});
+    transfer(Operation::recv, {}, clip(call.output(), 0, length));
+  }
+  if (call.destination() >= 0 && !sends_first) send();
+}
+
 HierarchyParts::HierarchyParts(const BackendInstance& whole, const HierarchyParts* parent,
                                std::vector<int> parent_ranks)
     : topology_(whole.topology()), by_node_(topology_.node_count), rail_count_(most_rails) {

@@ -24,6 +24,8 @@ class HierarchyPart {
   void broadcast(const Call& cause, const Buffer& data, int root);
   /// Runs a gather, scatter or all_to_all as it is, on a part that has all ranks.
   void forward(const Call& call);
+  /// Runs a small exchange whose only peer is this part's rank `peer`, as sends and receives.
+  void exchange_by_transfers(const Call& call, int peer) const;
 
   [[nodiscard]] const BackendInstance& instance() const { return instance_; }
   [[nodiscard]] const Transport& transport() const {
