@@ -1,0 +1,8 @@
+if(NOT COHORT_HAS_MPI OR NOT COHORT_HAS_GLOO)
+  return()
+endif()
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED QUIET COMPONENTS CXX)
+add_executable(network_rank rank.cpp)
+target_link_libraries(network_rank PRIVATE cohort::core MPI::MPI_CXX)
+add_dependencies(network_rank cohort_gloo cohort_shm)
