@@ -36,13 +36,19 @@ std::string random_token() {
 }
 
 std::vector<int> allowed_cpus() {
-  std::array<cpu_set_t, 8> sets{};
+  std::array<cpu_set_t, cpu_limit / CPU_SETSIZE> sets{};
   std::vector<int> cpus;
   if (::sched_getaffinity(0, sizeof sets, sets.data()) != 0) return {0};
-  for (int cpu = 0; cpu < static_cast<int>(sizeof sets * 8); ++cpu) {
+  for (int cpu = 0; cpu < cpu_limit; ++cpu) {
     if (CPU_ISSET_S(cpu, sizeof sets, sets.data())) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+bool set_allowed_cpus(const std::vector<int>& cpus) noexcept {
+  std::array<cpu_set_t, cpu_limit / CPU_SETSIZE> sets{};
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof sets, sets.data());
+  return ::sched_setaffinity(0, sizeof sets, sets.data()) == 0;
 }
 
 }  // namespace cohort::detail

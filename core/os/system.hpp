@@ -19,7 +19,14 @@ std::string library_version();
 /// 128 random bits, as hexadecimal digits.
 std::string random_token();
 
+/// The most CPUs that Linux can be built for.
+inline constexpr int cpu_limit = 8192;
+
 /// The CPUs that this thread may run on.
 std::vector<int> allowed_cpus();
+
+/// Confines this thread, and those that it starts later, to these CPUs. It does not allocate.
+/// Returns false if the kernel refuses.
+bool set_allowed_cpus(const std::vector<int>& cpus) noexcept;
 
 }  // namespace cohort::detail
