@@ -50,6 +50,9 @@ constexpr std::array taken_flags{
          .help = "Start all workers again after a failure, at most so often (0)", .has_pet = true},
     Flag{.names = "--backend", .help = "What the backend \"auto\" means in the workers",
          .variable = "COHORT_BACKEND"},
+    Flag{.names = "--bind",
+         .help = "Bind each process to its own cores, or to a NUMA node: cores, numa or none (none)",
+         .variable = "COHORT_BIND"},
     Flag{.names = "--output-filename,--log-dir",
          .help = "Also add each rank's output to rank_N.log in this folder", .has_pet = true},
     Flag{.names = "-t,--tee",
@@ -104,11 +107,14 @@ constexpr std::array taken_flags{
 constexpr const char* instead_of_filters = "use --tee 3, and grep its files";
 
 // Options, separated by blanks, and what to do instead.
-constexpr std::array<std::pair<const char*, const char*>, 16> refused_flags{{
+constexpr std::array<std::pair<const char*, const char*>, 17> refused_flags{{
     {"--duplicate-stdout-filters --duplicate-stderr-filters", instead_of_filters},
     {"--logs-specs", "use --log-dir, --tee and --redirects"},
-    {"--numa-binding --binding-args --thread-affinity",
-     "run the program under numactl or taskset, from a script that reads LOCAL_RANK"},
+    {"--numa-binding",
+     "use --bind numa in place of node, or --bind cores in place of exclusive. They go by local "
+     "rank, not by where its GPU is; for that, run the program under numactl from a script that "
+     "reads LOCAL_RANK"},
+    {"--binding-args --thread-affinity --bind-to --cpu-bind", "use --bind cores or --bind numa"},
     {"--print-completion", "cohort run --help lists the flags"},
     {"-hostfile,--hostfile -p,--ssh-port -i,--ssh-identity-file",
      "it starts processes on this node only, so run it on each node with --nnodes, or use mpirun"},

@@ -35,7 +35,7 @@ JobOutcome supervise(const NodeJob& job, std::optional<Relay>& relay) {
   Supervisor supervisor(job.settings, job.plan.world_size());
   supervisor.forward(SIGUSR1);
   supervisor.forward(SIGUSR2);
-  std::vector<WorkerSpec> children = job.workers.describe(job.plan);
+  std::vector<WorkerSpec> children = job.workers.describe(job.plan, job.settings);
   for (int local_rank = 0; local_rank < job.plan.nproc_per_node; ++local_rank) {
     WorkerSpec& child = children[local_rank];
     const Relay::Ends ends =

@@ -8,6 +8,7 @@
 #include "cohort/error.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "spawn/binding.hpp"
 
 namespace cohort::cli {
 namespace {
@@ -81,12 +82,13 @@ Workers::Workers(const Flags& flags, Environment outer, int max_restarts)
   }
 }
 
-std::vector<WorkerSpec> Workers::describe(const NodePlan& plan) const {
+std::vector<WorkerSpec> Workers::describe(const NodePlan& plan, const Settings& settings) const {
+  const Binding binding(settings, plan.nproc_per_node);
   Environment common = common_;
   if (plan.nnodes == 1) common["COHORT_TOKEN"] = random_token();
   // Workers must not each take every core.
   if (plan.nproc_per_node > 1 && !outer_.contains("OMP_NUM_THREADS"))
-    common["OMP_NUM_THREADS"] = "1";
+    common["OMP_NUM_THREADS"] = std::to_string(binding.threads_per_worker().value_or(1));
 
   std::vector<WorkerSpec> children;
   for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
@@ -100,6 +102,7 @@ std::vector<WorkerSpec> Workers::describe(const NodePlan& plan) const {
                         .command = command_,
                         .environment = std::move(variables),
                         .own_session = true});
+    binding.apply(local_rank, children.back());
   }
   return children;
 }

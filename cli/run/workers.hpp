@@ -1,4 +1,4 @@
-// From the flags to each worker's command and variables.
+// From the flags to each worker's command, variables and CPUs.
 #pragma once
 
 #include <string>
@@ -16,7 +16,8 @@ class Workers {
   Workers(const Flags& flags, detail::Environment outer, int max_restarts);
 
   /// The workers of one attempt, by local rank.
-  [[nodiscard]] std::vector<detail::WorkerSpec> describe(const detail::NodePlan& plan) const;
+  [[nodiscard]] std::vector<detail::WorkerSpec> describe(const detail::NodePlan& plan,
+                                                         const detail::Settings& settings) const;
 
  private:
   detail::Environment outer_;

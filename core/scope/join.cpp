@@ -16,6 +16,7 @@
 #include "scope/choice.hpp"
 #include "scope/exit.hpp"
 #include "scope/server_search.hpp"
+#include "spawn/binding.hpp"
 #include "tracing/collection.hpp"
 
 namespace cohort::detail {
@@ -106,6 +107,7 @@ class Joiner {
     SupervisorLink::Joining joining(launch_.world_size, settings_);
     join_control_plane();
     joining.note_admission();
+    report_unused_binding(settings_, launch_);
 
     const StartupWatch watch(job_->watchdog, settings_.startup_timeout);
     try {

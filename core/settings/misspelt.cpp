@@ -11,7 +11,7 @@ namespace cohort::detail {
 namespace {
 
 // What other tools call a setting, by the first word after COHORT_.
-constexpr std::array<std::pair<std::string_view, const char*>, 12> synonyms{{
+constexpr std::array<std::pair<std::string_view, const char*>, 15> synonyms{{
     {"np", "nproc_per_node"},
     {"num", "nproc_per_node"},
     {"proc", "nproc_per_node"},
@@ -24,7 +24,13 @@ constexpr std::array<std::pair<std::string_view, const char*>, 12> synonyms{{
     {"ifname", "interface"},
     {"socket", "interface"},
     {"timeline", "trace"},
+    {"affinity", "bind"},
+    {"binding", "bind"},
+    {"numa", "bind"},
 }};
+
+// Scripts keep paths in these, which are only by chance a letter or two from COHORT_BIND.
+constexpr std::array<std::string_view, 2> names_of_paths{"COHORT_BIN", "COHORT_BUILD"};
 
 // The words of a name, in the singular, so that NPROCS matches NPROC.
 std::vector<std::string> words_of(std::string_view name) {
@@ -63,6 +69,7 @@ std::map<std::string, std::string> misspelt_variables(const Environment& environ
   for (const auto& [name, value] : environment) {
     if (uppercase(name.substr(0, prefix.size())) != prefix || value.empty()) continue;
     if (std::ranges::count(known, name) != 0 || describes_a_service(name, environment)) continue;
+    if (std::ranges::count(names_of_paths, name) != 0) continue;
     const std::vector<std::string> words = words_of(name.substr(prefix.size()));
     if (const std::string hint = suggest(name, known); !hint.empty()) {
       hints[name] = hint;

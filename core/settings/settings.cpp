@@ -108,6 +108,25 @@ void set_device_ids(Settings& settings, const Given& given) {
   }
 }
 
+// Also the words of mpirun's --bind-to and srun's --cpu-bind that mean the same. "node" is not one:
+// it is a NUMA node to some tools, and the whole machine here.
+void set_bind(Settings& settings, const Given& given) {
+  std::string word = lowercase(given.text);
+  std::erase_if(word, [](char letter) { return letter == '-' || letter == '_' || letter == ' '; });
+  const auto is_any_of = [&](std::initializer_list<std::string_view> words) {
+    return std::ranges::count(words, word) != 0;
+  };
+  const auto on = parse_switch(given.text);
+  if (on == true || is_any_of({"core", "cores"})) {
+    settings.bind = Bind::cores;
+  } else if (is_any_of({"numa", "numanode", "numanodes", "ldom", "ldoms"})) {
+    settings.bind = Bind::numa;
+  } else if (on != false && word != "none" && !given.text.empty()) {
+    given.refuse(
+        "none, cores (its own cores for each rank) or numa (all CPUs of the rank's NUMA node)");
+  }
+}
+
 void set_host_backend(Settings& settings, const Given& given) {
   if (given.text.empty()) return;
   const bool is_path = given.text.find('/') != std::string::npos;
@@ -147,6 +166,7 @@ constexpr std::array table{
     Entry{"backend", set_text<&Settings::backend>},
     Entry{"host_backend", set_host_backend},
     Entry{"device_ids", set_device_ids},
+    Entry{"bind", set_bind},
     Entry{"plugin_path", set_text<&Settings::plugin_path>},
     Entry{"interface", set_text<&Settings::interface>},
     Entry{"token", set_text<&Settings::token>},

@@ -15,6 +15,9 @@ namespace cohort::detail {
 /// The most ranks in a job.
 inline constexpr int rank_limit = 65536;
 
+/// What each worker of a spawn or of `cohort run` is confined to.
+enum class Bind { none, cores, numa };
+
 struct Settings {
   std::optional<int> nproc_per_node;
   std::optional<int> nnodes;
@@ -34,6 +37,7 @@ struct Settings {
   std::optional<std::string> backend;
   std::optional<std::string> host_backend;
   std::vector<int> device_ids;  ///< One for all ranks, or one for each local rank.
+  Bind bind = Bind::none;
   std::optional<std::string> plugin_path;
   std::optional<std::string> interface;
   std::optional<std::string> token;

@@ -20,6 +20,7 @@
 #include "os/text.hpp"
 #include "os/threads.hpp"
 #include "plugin/folders.hpp"
+#include "spawn/binding.hpp"
 #include "spawn/mpi_launcher.hpp"
 #include "spawn/supervisor.hpp"
 
@@ -116,12 +117,15 @@ WorkerSpec describe_worker(const WorkerProgram& program, const NodePlan& plan, i
 
 JobOutcome start_and_wait(const WorkerProgram& program, const NodePlan& plan,
                           const Settings& settings, Fd listener, std::optional<MpiLauncher>& mpi) {
+  const Binding binding(settings, plan.nproc_per_node);
   Supervisor supervisor(settings, plan.world_size());
   for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
     // Each socket is closed here once its worker has it, so that no later worker inherits it.
     const Fd server = std::exchange(listener, {});
     const Fd stub = mpi ? mpi->listen_for_stub(local_rank) : Fd();
-    supervisor.start(describe_worker(program, plan, local_rank, {server.get(), stub.get()}));
+    WorkerSpec worker = describe_worker(program, plan, local_rank, {server.get(), stub.get()});
+    binding.apply(local_rank, worker);
+    supervisor.start(worker);
   }
   if (mpi) mpi->start(supervisor);
   if (program.body) warn_of_threads(settings.log);

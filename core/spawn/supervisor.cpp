@@ -63,6 +63,10 @@ void Supervisor::start(const WorkerSpec& spec) {
     environment.merge(current_environment());
   }
   const ProcessImage image(spec.command, environment);
+  // Made here, since a forked child must not allocate.
+  const std::string unbound_warning = fmt::format(
+      "warning: rank {} runs unbound, since the system has refused to set its CPU affinity",
+      spec.rank);
   flush_output();
 
   const pid_t parent = ::getpid();
@@ -70,6 +74,8 @@ void Supervisor::start(const WorkerSpec& spec) {
   const pid_t pid = fork_with_signals_blocked(mask);
   if (pid == 0) {
     ours.reset();
+    const bool is_refused = !spec.cpus.empty() && !set_allowed_cpus(spec.cpus);
+    if (is_refused && settings_.log.level >= COHORT_LOG_WARNING) print_line(unbound_warning);
     become_worker(spec, image, theirs.get(), parent, mask);
   }
   if (pid < 0) throw_errno(fmt::format("cannot start rank {}", spec.rank));

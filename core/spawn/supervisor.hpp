@@ -37,7 +37,8 @@ struct WorkerSpec {
   std::vector<int> inherits{};
   /// Makes it a failure to exit, even with status 0, without having sent a result.
   bool must_send_result = false;
-  std::string folder{};  ///< Where `command` starts, if set and if it can be entered.
+  std::string folder{};     ///< Where `command` starts, if set and if it can be entered.
+  std::vector<int> cpus{};  ///< If not empty, it runs only on these from its start.
 };
 
 struct JobOutcome {

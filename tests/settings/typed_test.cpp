@@ -50,6 +50,21 @@ TEST(Typed, DeviceIdsAreReadAsPeopleListThem) {
   }
 }
 
+TEST(Typed, BindTakesOtherLaunchersWordsIfTheyMeanTheSame) {
+  using detail::Bind;
+  const auto read = [](const char* text) {
+    return detail::resolve_settings({.settings = {{"bind", text}}}, {}).bind;
+  };
+  for (const char* text : {"cores", "Core", " CORES\r", "on", "1", "true"})
+    EXPECT_EQ(read(text), Bind::cores) << text;
+  for (const char* text : {"numa", "NUMA", "numa-node", "numa_nodes", "ldoms"})
+    EXPECT_EQ(read(text), Bind::numa) << text;
+  for (const char* text : {"none", "None", "off", "0", "no", ""})
+    EXPECT_EQ(read(text), Bind::none) << text;
+  for (const char* text : {"socket", "node", "hwthread", "0-3", "2", "-1", "-"})
+    EXPECT_THAT(error_of([&] { read(text); }), HasSubstr("must be none, cores")) << text;
+}
+
 TEST(Typed, ABackendIsFoundInAnyCase) {
   expect_job(
       run_command(shell("launch_probe Auto nproc_per_node=2"), {{"COHORT_BACKEND", "SHM \r"}}),
@@ -62,12 +77,16 @@ TEST(Typed, AVariableThatWasMeantAsASettingGetsAHint) {
       {"COHORT_NPROC", "NPROC_PER_NODE"}, {"COHORT_NUM_PROCS", "NPROC_PER_NODE"},
       {"COHORT_LOG_LEVEL", "LOG"},        {"COHORT_TIMEOUT_SECONDS", "TIMEOUT"},
       {"COHORT_PORT", "MASTER_PORT"},     {"COHORT_PLUGIN_DIR", "PLUGIN_PATH"},
-      {"cohort_timeout", "TIMEOUT"},      {"COHORT_TIMOUT", "TIMEOUT"}};
+      {"cohort_timeout", "TIMEOUT"},      {"COHORT_TIMOUT", "TIMEOUT"},
+      {"COHORT_BIND_TO", "BIND"},         {"COHORT_AFFINITY", "BIND"}};
   auto hints = detail::misspelt_variables(meant);
   for (const auto& [name, setting] : meant)
     EXPECT_THAT(hints[name], HasSubstr("\"COHORT_" + setting + '"')) << name;
-  EXPECT_THAT(detail::misspelt_variables(
-                  {{"COHORT_HOME", "/x"}, {"COHORT_MAILBOX_TIMEOUT", "1"}, {"COHORT_RUN_ID", "1"}}),
+  EXPECT_THAT(detail::misspelt_variables({{"COHORT_HOME", "/x"},
+                                          {"COHORT_MAILBOX_TIMEOUT", "1"},
+                                          {"COHORT_RUN_ID", "1"},
+                                          {"COHORT_RUN_CPUS", "1"},
+                                          {"COHORT_BIN", "/x"}}),
               IsEmpty());
   const Ended ended = run_command(shell("COHORT_NPROC=2 launch_probe shm"));
   expect_job(ended, "shm", {0});

@@ -1,7 +1,8 @@
 cohort_add_job(supervised_job supervised_job.cpp)
 
 cohort_add_test(spawn_test
-  descriptors_test.cpp signals_test.cpp spawn_test.cpp supervision_test.cpp terminal.cpp)
+  binding_test.cpp descriptors_test.cpp signals_test.cpp spawn_test.cpp supervision_test.cpp
+  terminal.cpp)
 add_dependencies(spawn_test cohort_cli fault_job launch_probe supervised_job)
 
 find_package(OpenBLAS CONFIG QUIET)
