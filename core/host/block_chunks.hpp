@@ -14,12 +14,23 @@ namespace cohort::detail {
 /// are thus loaded in every chunk as they are in the whole call.
 class BlockChunks {
  public:
+  BlockChunks() = default;
+
   /// No chunk has more than `limit` elements, which must exceed the number of blocks.
-  static BlockChunks with_chunk_limit(std::vector<std::size_t> counts, std::size_t limit) {
-    const std::size_t total = std::reduce(counts.begin(), counts.end());
+  static BlockChunks with_chunk_limit(std::span<const std::size_t> counts, std::size_t limit) {
+    BlockChunks chunks;
+    chunks.cut_anew(counts, limit);
+    return chunks;
+  }
+
+  /// The same for another call, in the memory that this object has already.
+  void cut_anew(std::span<const std::size_t> counts, std::size_t limit) {
+    counts_.assign(counts.begin(), counts.end());
+    offsets_.resize(counts.size());
+    std::exclusive_scan(counts.begin(), counts.end(), offsets_.begin(), std::size_t{0});
     // Each piece is rounded up by less than one element.
-    const std::size_t size = divide_up(total, limit > counts.size() ? limit - counts.size() : 1);
-    return {std::move(counts), size};
+    size_ = divide_up(offsets_.back() + counts.back(),
+                      limit > counts.size() ? limit - counts.size() : 1);
   }
 
   /// No piece has more than `limit` elements.
@@ -61,7 +72,7 @@ class BlockChunks {
 
   std::vector<std::size_t> counts_;
   std::vector<std::size_t> offsets_;
-  std::size_t size_;
+  std::size_t size_ = 0;
 };
 
 /// The size of each rank's block: `counts` for an uneven call, and otherwise `block` for all.

@@ -275,9 +275,10 @@ void HostExecutor::reduce_partially_in_scratch(const Request& request) {
   const DataType type = request.in.type();
   const std::size_t limit =
       std::min<std::size_t>(scratch_limit, transport_.capabilities().max_bytes) / size_of(type);
-  const auto chunks =
-      BlockChunks::with_chunk_limit(block_counts(request.in_counts, request.block, blocks), limit);
-  std::vector<std::size_t> counts(blocks);
+  std::vector<std::size_t>& counts = scaled_counts_;
+  counts.assign(blocks, request.block);
+  BlockChunks& chunks = scaled_chunks_;
+  chunks.cut_anew(request.in_counts.empty() ? Counts(counts) : request.in_counts, limit);
   Request part = request;
   if (request.traits().is_uneven) part.in_counts = counts;
   for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {

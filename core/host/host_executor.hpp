@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "host/block_chunks.hpp"
 #include "host/data_movement.hpp"
 #include "host/executor.hpp"
 #include "host/owner_reduction.hpp"
@@ -67,6 +68,9 @@ class HostExecutor final : public Executor {
   Scratch scratch_, widened_, gathered_;
   std::vector<const void*> operands_;
   std::vector<std::size_t> announced_counts_;
+  // Kept between calls of `reduce_partially_in_scratch`, so that they allocate nothing.
+  std::vector<std::size_t> scaled_counts_;
+  BlockChunks scaled_chunks_;
 };
 
 }  // namespace cohort::detail

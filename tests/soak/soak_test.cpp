@@ -134,6 +134,7 @@ TEST(SteadyState, CallsOnShmAllocateNothing) {
       all_reduce_list(list);
       all_reduce_async(out).wait();
       reduce_scatter(in, std::span(out).first(100'000));
+      reduce_scatter(in, std::span(out).first(100'000), {Op::sum, 0.5});
       all_gather_v(std::span(in).first(100'000), out, counts);
       all_to_all_v(in, out, counts, counts);
       broadcast(in, 1);
