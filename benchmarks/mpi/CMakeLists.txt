@@ -1,4 +1,4 @@
-# compare.py builds this program once for each MPI. This target only keeps it compiling.
+# best_mpi.py builds this program once for each MPI. This target only keeps it compiling.
 if(NOT COHORT_HAS_MPI)
   return()
 endif()
@@ -6,4 +6,4 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED QUIET COMPONENTS CXX)
 add_executable(versus_mpi versus_mpi.cpp)
 target_link_libraries(versus_mpi PRIVATE cohort::core MPI::MPI_CXX)
-cohort_optimise_lightly(versus_mpi)
+target_compile_options(versus_mpi PRIVATE -O0)

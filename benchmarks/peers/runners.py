@@ -34,7 +34,7 @@ def output_of(command: Sequence[object], variables: Mapping[str, str] | None = N
 
 def cases_in(output: str) -> Times:
     rows = [json.loads(line) for line in output.splitlines() if line.startswith('{"case"')]
-    return {row["case"]: row.get("median_seconds", row.get("bytes")) for row in rows}
+    return {row["case"]: row["median_seconds"] for row in rows}
 
 
 @dataclass
@@ -92,9 +92,3 @@ class Runners:
 
     def idle_share(self, ranks: int) -> float:
         return float(output_of([self.programs / "idle_bench", ranks]))
-
-    def across_nodes(self, backend: str, size: int) -> Times:
-        """Nothing unless this is root. Also gives the bytes on the link for each call."""
-        if os.geteuid() != 0:
-            return {}
-        return cases_in(output_of([HERE / "two-nodes", self.programs, backend, size]))

@@ -120,6 +120,12 @@ def parse_arguments() -> argparse.Namespace:
         default="any",
         help="in a virtual machine, wait for the cores to be so, and drop the samples that are not",
     )
+    add(
+        "--barrier",
+        choices=["neutral", "mpi"],
+        default="neutral",
+        help="what lines the ranks up for each call; an MPI's own may let one rank go early",
+    )
     add("--times", action="store_true", help="also list the times, and the best MPI of each size")
     add("--build", type=Path, default=ROOT / "build/release", help="the build folder")
     add("--json", type=Path, help="write every sample there")
@@ -139,7 +145,7 @@ def main() -> None:
     print("Fetching the MPIs, and building with each", file=sys.stderr)
     mpis = [Mpi(name, options.build.resolve()) for name in options.mpis]
     arguments = [",".join(options.operations), "read" if options.read else "call", options.cores]
-    arguments += options.sizes
+    arguments += [options.barrier, *options.sizes]
     samples: list[Sample] = []
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", file=sys.stderr)
