@@ -17,6 +17,12 @@ set_target_properties(cohort_core PROPERTIES
   OUTPUT_NAME cohort EXPORT_NAME core VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_link_libraries(cohort_core PUBLIC cohort_headers PRIVATE cohort_internal)
 
+# g++ would clear each call's arguments with a string instruction, whose start takes a tenth of a
+# small call. clang's tools refuse this option, and read the commands of builds that are not unity.
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(cohort_core PRIVATE -mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+endif()
+
 # It registers exit and fork handlers, so it must stay loaded.
 target_link_options(cohort_core PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 

@@ -1,4 +1,4 @@
-// The sizes of cache lines, and a hint that fetches them ahead of their use.
+// The sizes of cache lines, and hints that fetch them ahead of their use.
 #pragma once
 
 #include <cstddef>
@@ -21,6 +21,16 @@ constexpr std::size_t round_up(std::size_t bytes, std::size_t unit) {
 /// Starts to fetch memory that this core will read.
 inline void prefetch_to_read(const std::byte* data, std::size_t bytes) noexcept {
   for (std::size_t at = 0; at < bytes; at += line_bytes) __builtin_prefetch(data + at);
+}
+
+/// Starts to take a line from all other caches, so that a later store need not wait for that.
+inline void prefetch_to_write(const void* line) noexcept {
+#if defined(__x86_64__)
+  // The builtin gives this instruction only with -mprfchw. CPUs that lack it ignore it.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
+#else
+  __builtin_prefetch(line, 1);
+#endif
 }
 
 /// Collectives report each access to memory that ranks may share. Only the program that counts

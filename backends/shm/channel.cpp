@@ -60,6 +60,9 @@ void Channel::publish(Cell& cell, std::size_t bytes, unsigned place) noexcept {
 std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noexcept {
   if (message_bytes > most_cells_for_data * sizeof Cell::contents)
     return has_room(0) ? send_outside_cell(rest, message_bytes) : 0;
+  // Core sends an envelope ahead of each message, so more cells are likely to follow.
+  for (unsigned ahead = 0; ahead < most_cells_for_data; ++ahead)
+    prefetch_to_write(&next_cell(out_, ahead));
   std::size_t sent = 0;
   while (sent != rest.size && has_room(0)) {
     Cell& cell = next_cell(out_);
@@ -98,27 +101,33 @@ std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noex
 }
 
 std::size_t Channel::receive_piece(Bytes rest) {
-  const Cell& cell = next_cell(in_);
-  if (cell.number.load(std::memory_order_acquire) != in_.at.pieces + 1) return 0;
-  std::size_t bytes = cell.bytes_and_place >> 8U;
-  const unsigned place = cell.bytes_and_place & 0xFFU;
-  std::size_t announced = bytes;
-  if (place != in_cell) std::memcpy(&announced, cell.contents.data(), sizeof announced);
-  if (announced != rest.size) refuse_size(announced, rest.size);
-  ++in_.at.pieces;
-  // More cells are likely to follow, since core sends an envelope ahead of each message.
-  __builtin_prefetch(&next_cell(in_));
-  if (place == in_cell) {
-    for (unsigned ahead = 1; ahead < most_cells_for_data; ++ahead)
-      __builtin_prefetch(&next_cell(in_, ahead));
-    bytes = std::min(bytes, sizeof cell.contents);
-    copy_bytes(rest.data, cell.contents.data(), bytes);
-  } else {
-    receive_outside_cell(rest, bytes, place);
-  }
+  const auto has_arrived = [this] {
+    return next_cell(in_).number.load(std::memory_order_acquire) == in_.at.pieces + 1;
+  };
+  if (!has_arrived()) return 0;
+  for (unsigned ahead = 1; ahead <= most_cells_for_data; ++ahead)
+    __builtin_prefetch(&next_cell(in_, ahead));
+  std::size_t received = 0;
+  unsigned place = in_cell;
+  do {
+    const Cell& cell = next_cell(in_);
+    std::size_t bytes = cell.bytes_and_place >> 8U;
+    place = cell.bytes_and_place & 0xFFU;
+    std::size_t announced = bytes;
+    if (place != in_cell) std::memcpy(&announced, cell.contents.data(), sizeof announced);
+    if (announced != rest.size - received) refuse_size(announced, rest.size);
+    if (place == in_cell) {
+      bytes = std::min(bytes, sizeof cell.contents);
+      copy_bytes(rest.data + received, cell.contents.data(), bytes);
+    } else {
+      receive_outside_cell(rest, bytes, place);
+    }
+    received += bytes;
+    ++in_.at.pieces;
+  } while (place == in_cell && received != rest.size && has_arrived());
   in_.received->store(in_.at, std::memory_order_release);
   peer_.notify_all();
-  return bytes;
+  return received;
 }
 
 [[gnu::noinline]] void Channel::receive_outside_cell(Bytes rest, std::size_t bytes,

@@ -64,7 +64,7 @@ void Collectives::reduce_to(const Call& call, int root) {
 
 // Each rank that wants the result reduces all of the data. The root of a `reduce` is the only
 // reader of its own input, and so does not copy it into its slot.
-void Collectives::reduce_whole(const Call& call, bool wants_result) {
+[[gnu::flatten]] void Collectives::reduce_whole(const Call& call, bool wants_result) {
   const ConstBytes in = bytes_of(call.input());
   for (std::size_t first = 0; first < in.size; first += chunk_bytes_) {
     const ConstBytes part = in.part(first, chunk_bytes_);
