@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "cohort/cohort.h"
+#include "cohort/detail/per_thread.hpp"
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
 #include "group/access.hpp"
@@ -22,13 +23,13 @@ struct LastError {
   std::string message;
   int rank = -1;
 };
-thread_local LastError last_error;
+LastError& last_error() { return cohort::detail::per_thread<LastError>(); }
 
 // A C caller cannot pass its file and line, and this file's would mislead.
 const CallOptions from_c{.file = "a call from C", .line = 0};
 
 int keep_error(int status, const Error& error) {
-  last_error = {error.what(), error.rank()};
+  last_error() = {error.what(), error.rank()};
   return status;
 }
 
@@ -116,8 +117,8 @@ using cohort::Communicator;
 using cohort::Operation;
 using namespace cohort::detail;
 
-const char* cohort_last_error() { return last_error.message.c_str(); }
-int cohort_last_error_rank() { return last_error.rank; }
+const char* cohort_last_error() { return last_error().message.c_str(); }
+int cohort_last_error_rank() { return last_error().rank; }
 
 int cohort_initialize(const char* backend, const char* const* settings) {
   return attempt([&] { cohort::initialize(required(backend, "backend"), options_of(settings)); });
@@ -133,10 +134,10 @@ int cohort_spawn(const char* backend, int nproc, const char* const* settings,
     cohort::Options options = options_of(settings);
     options.nproc_per_node = nproc;
     const auto body = [&](int local_rank) {
-      last_error = {};
+      last_error() = {};
       const int status = worker(local_rank, argument);
       if (status == 0) return;
-      const std::string& cause = last_error.message;
+      const std::string& cause = last_error().message;
       throw std::runtime_error(fmt::format("the worker returned {}{}{}", status,
                                            cause.empty() ? "" : " after this error: ", cause));
     };

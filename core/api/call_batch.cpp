@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "cohort/detail/per_thread.hpp"
 #include "group/access.hpp"
 
 namespace cohort {
@@ -22,9 +23,9 @@ struct CallBatch::State {
   // Running a call changes its request, so `run` gets copies. Their memory is kept for the next.
   template <class Run>
   auto with_members(const CallOptions& options, const Run& run) const {
-    thread_local std::vector<detail::Group::BatchMember> kept;
+    using Members = std::vector<detail::Group::BatchMember>;
     const auto clear = [](auto* members) { members->clear(); };
-    const std::unique_ptr<decltype(kept), decltype(clear)> members(&kept, clear);
+    const std::unique_ptr<Members, decltype(clear)> members(&detail::per_thread<Members>(), clear);
     for (const detail::Request& request : requests) {
       members->push_back({request});
       members->back().request.options = options;

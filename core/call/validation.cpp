@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "call/description.hpp"
+#include "cohort/detail/per_thread.hpp"
 
 namespace cohort::detail {
 namespace {
@@ -267,7 +268,7 @@ class Validator {
 }  // namespace
 
 bool any_overlap(std::span<const Buffer> buffers) {
-  thread_local std::vector<ConstBuffer> sorted;
+  auto& sorted = per_thread<std::vector<ConstBuffer>>();
   sorted.clear();
   for (const Buffer& buffer : buffers) {
     if (buffer.count() != 0) sorted.push_back(buffer);
@@ -287,7 +288,7 @@ void validate_batch(std::span<Request* const> calls, int rank, int size) {
     std::size_t call;
     bool writes;
   };
-  thread_local std::vector<Use> uses;
+  auto& uses = per_thread<std::vector<Use>>();
   uses.clear();
   const auto is_collective = [](const Request* call) { return call->traits().is_collective; };
   const auto collectives = static_cast<std::size_t>(std::ranges::count_if(calls, is_collective));

@@ -7,6 +7,7 @@
 
 #include "call/buffers.hpp"
 #include "call/request.hpp"
+#include "cohort/detail/per_thread.hpp"
 #include "plugin/capabilities.hpp"
 
 namespace cohort::detail {
@@ -47,7 +48,7 @@ class Chunks {
   /// The chunk as a call on a staging buffer. It keeps the whole call's signature. Its counts are
   /// valid until this thread asks for another chunk.
   [[nodiscard]] Request request(std::size_t chunk, void* staged) const {
-    thread_local std::array<std::vector<std::size_t>, 2> counts;
+    auto& counts = per_thread<std::array<std::vector<std::size_t>, 2>, Chunks>();
     const auto nothing = [](ConstBuffer /*part*/, std::size_t /*offset*/) {};
     const DataType type = whole_.in.type();
     Request part = whole_;

@@ -157,7 +157,7 @@ void* submit_directly(const BackendInstance& instance, std::span<const Request* 
     return submit_one(instance, call, wants_handle);
   }
 
-  thread_local CallList list;
+  auto& list = per_thread<CallList>();
   list.clear();
   for (const Request* request : requests) list.add(instance, *request);
   for (cohort_call& call : list.calls) {

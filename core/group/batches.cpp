@@ -6,6 +6,7 @@
 #include <list>
 
 #include "call/validation.hpp"
+#include "cohort/detail/per_thread.hpp"
 #include "group/group.hpp"
 #include "group/recorded_call.hpp"
 #include "os/threads.hpp"
@@ -88,7 +89,7 @@ PendingCall::Ptr Group::start_send_recv(Request& send, Request& recv, bool is_bl
 }
 
 PendingCall::Ptr Group::start_batch(std::span<BatchMember> members, bool is_blocking) {
-  thread_local std::vector<Request*> requests;
+  auto& requests = per_thread<std::vector<Request*>>();
   requests.clear();
   for (BatchMember& member : members) requests.push_back(&member.request);
   validate_batch(requests, topology_.rank, topology_.size());

@@ -10,6 +10,8 @@
 #include <exception>
 #include <type_traits>
 
+#include "cohort/detail/per_thread.hpp"
+
 namespace cohort {
 
 inline void DistModel::dispatch(const Call& call) {
@@ -144,7 +146,7 @@ int allocate_with(void* instance, std::uint64_t bytes, void** data, void** handl
 inline int submit_batch(void* instance, const cohort_call* const* calls, std::size_t count,
                         void** request, cohort_text* error) noexcept {
   return guarded(error, [&] {
-    thread_local std::vector<Call> views;
+    auto& views = per_thread<std::vector<Call>>();
     views.clear();
     for (const cohort_call* call : std::span(calls, count)) views.emplace_back(*call);
     model_of(instance).submit_batch(views);
@@ -171,7 +173,7 @@ inline void add_requests(cohort_plugin& table) noexcept {
 
 template <class Model>
 void add_polled_transfers(cohort_plugin& table) noexcept {
-  static_assert(COHORT_OVERRIDES(await_transfers, void(const std::function<bool()>&)),
+  static_assert(COHORT_OVERRIDES(await_transfers, void(const std::function<bool()>&) noexcept),
                 "a backend with advance_transfer also needs a public await_transfers");
   table.advance_transfer = [](void* instance, const cohort_call* call, std::uint64_t* moved,
                               cohort_text* error) -> int {
@@ -182,10 +184,7 @@ void add_polled_transfers(cohort_plugin& table) noexcept {
     return has_ended ? status : COHORT_PLUGIN_PENDING;
   };
   table.await_transfers = [](void* instance, int (*poll)(void*), void* context) {
-    cohort_text ignored;
-    guarded(&ignored, [&] {
-      static_cast<Model&>(model_of(instance)).await_transfers([=] { return poll(context) != 0; });
-    });
+    static_cast<Model&>(model_of(instance)).await_transfers([=] { return poll(context) != 0; });
   };
 }
 
