@@ -139,7 +139,7 @@ void MpiModel::wait_for(Requests& requests) {
   poll_until([&] { return test(requests); }, [&] { return requests.is_small(); });
 }
 
-void MpiModel::await_transfers(const std::function<bool()>& has_advanced) {
+void MpiModel::await_transfers(const std::function<bool()>& has_advanced) noexcept {
   poll_until(has_advanced, [this] { return large_advancing_ == 0; });
 }
 

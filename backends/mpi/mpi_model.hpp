@@ -57,7 +57,7 @@ class MpiModel : public DistModel {
   void recv(const Call& call) override { transfer(call, message_tag); }
   void exchange(const Call& call) override { transfer(call, exchange_tag); }
   bool advance_transfer(const Call& call, std::uint64_t& moved) override;
-  void await_transfers(const std::function<bool()>& has_advanced) override;
+  void await_transfers(const std::function<bool()>& has_advanced) noexcept override;
 
   void abort() noexcept override;
   void finalize() override {}

@@ -108,8 +108,11 @@ std::size_t ShmModel::move_piece(const Call& call, std::size_t moved) {
   return false;
 }
 
-void ShmModel::await_transfers(const std::function<bool()>& has_advanced) {
-  own_transfer_event_.wait(wait_state_, has_advanced);
+void ShmModel::await_transfers(const std::function<bool()>& has_advanced) noexcept {
+  try {
+    own_transfer_event_.wait(wait_state_, has_advanced);
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): each transfer aborts too.
+  }
 }
 
 // One segment holds every rank's part. Each part has pages of its own, so that its owner touches

@@ -41,7 +41,7 @@ class ShmModel final : public DistModel {
   void send(const Call& call) override { transfer(call); }
   void recv(const Call& call) override { transfer(call); }
   bool advance_transfer(const Call& call, std::uint64_t& moved) override;
-  void await_transfers(const std::function<bool()>& has_advanced) override;
+  void await_transfers(const std::function<bool()>& has_advanced) noexcept override;
 
   std::shared_ptr<void> allocate(std::size_t bytes) override;
   void abort() noexcept override;

@@ -59,11 +59,17 @@ class BackendInstance final : public Transport {
     if (status != COHORT_PLUGIN_OK && status != COHORT_PLUGIN_PENDING) raise(status, error);
     return status == COHORT_PLUGIN_OK;
   }
-  /// Calls `has_advanced()`, which must not throw, until it is true. It may return earlier.
+  /// Calls `has_advanced()`, which must not throw, until it is true.
   template <class Poll>
-  void await_transfers(Poll has_advanced) const {
-    const auto poll = [](void* context) { return (*static_cast<Poll*>(context))() ? 1 : 0; };
-    backend_.table.await_transfers(handle_, poll, &has_advanced);
+  void await_transfers(const Poll& has_advanced) const {
+    bool is_done = false;
+    auto poll = [&] { return is_done = is_done || has_advanced(); };
+    const auto call = [](void* context) {
+      return (*static_cast<decltype(poll)*>(context))() ? 1 : 0;
+    };
+    do {
+      backend_.table.await_transfers(handle_, call, &poll);
+    } while (!poll());
   }
 
   // For a stream-ordered backend. `request` is the plugin's handle for an enqueued call.

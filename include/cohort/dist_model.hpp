@@ -94,13 +94,15 @@ class DistModel {
   /// Called on a rank that is in none of the groups that are being made from this instance.
   virtual void skip_group() {}
 
-  /// Advances a send or recv without waiting, and returns whether it has ended. Override both this
-  /// and the next, or neither.
+  /// Advances a send or recv without waiting, and returns whether it has ended. It raises `moved`,
+  /// which is 0 at first, whenever it gets further, and throws after `abort`. Override it together
+  /// with the next, and with `send` and `recv`, which still serve blocking calls.
   virtual bool advance_transfer(const Call& /*call*/, std::uint64_t& /*moved*/) {
     throw_unsupported();
   }
-  /// Calls `has_advanced` until it returns true, and may sleep while no transfer could advance.
-  virtual void await_transfers(const std::function<bool()>& /*has_advanced*/) {}
+  /// Calls `has_advanced` until it returns true, and may sleep while no transfer could advance. It
+  /// may return early, and leaves any error for `advance_transfer` to throw.
+  virtual void await_transfers(const std::function<bool()>& /*has_advanced*/) noexcept {}
 
   /// For a stream-ordered backend: enqueues the calls so that they advance together, usually by
   /// calling `dispatch` for each between the library's group start and group end.

@@ -365,8 +365,8 @@ typedef struct cohort_plugin {
    *
    * `await_transfers` calls `poll`, which advances transfers, until that returns other than 0. In
    * between it may sleep, as long as no pending transfer of this instance could advance; that
-   * includes those which other threads begin meanwhile. It may also return early. Several threads
-   * may be in it at once. */
+   * includes those which other threads begin meanwhile. It may also return early, as it should on
+   * an error, which `advance_transfer` reports. Several threads may be in it at once. */
   int (*advance_transfer)(void* instance, const cohort_call* call, uint64_t* moved,
                           cohort_text* error);
   void (*await_transfers)(void* instance, int (*poll)(void* context), void* context);
