@@ -12,7 +12,7 @@ std::size_t capacity_for(int ranks) {
 }
 
 // The receiver's position, the cells and the data.
-std::size_t rings_bytes(std::size_t capacity) { return line_pair_bytes + (capacity * 3 / 2); }
+std::size_t rings_bytes(std::size_t capacity) { return line_pair_bytes + (2 * capacity); }
 
 [[noreturn, gnu::noinline]] void refuse_size(std::size_t sent, std::size_t expected) {
   throw std::runtime_error("a message has " + std::to_string(sent) + " bytes, but " +
@@ -28,11 +28,11 @@ std::size_t Channel::bytes_for(int ranks) {
 Channel::Rings::Rings(std::byte* memory, std::size_t capacity)
     : received(reinterpret_cast<std::atomic<Position>*>(memory)),
       cells(reinterpret_cast<Cell*>(memory + line_pair_bytes)),
-      data(memory + line_pair_bytes + (capacity / 2)) {}
+      data(memory + line_pair_bytes + capacity) {}
 
 Channel::Channel(std::byte* memory, int ranks, int side, EventCount& peer)
     : capacity_(capacity_for(ranks)),
-      cell_count_(capacity_ / 2 / sizeof(Cell)),
+      cell_count_(capacity_ / sizeof(Cell)),
       block_bytes_(2 * capacity_ / block_count),
       blocks_(memory + (2 * rings_bytes(capacity_))),
       peer_(peer),
@@ -41,14 +41,21 @@ Channel::Channel(std::byte* memory, int ranks, int side, EventCount& peer)
       in_(memory + ((1 - side) * rings_bytes(capacity_)), capacity_),
       result_writer_(ranks) {}
 
-bool Channel::has_room(std::size_t ring_bytes) noexcept {
-  const auto seems_so = [&] {
-    return out_.at.pieces - known_received_.pieces < cell_count_ &&
-           out_.at.bytes - known_received_.bytes + ring_bytes <= capacity_;
-  };
-  if (seems_so()) return true;
+template <class Condition>
+bool Channel::holds_for_receiver(const Condition& condition) noexcept {
+  if (condition()) return true;
   known_received_ = out_.received->load(std::memory_order_acquire);
-  return seems_so();
+  return condition();
+}
+
+bool Channel::has_cells(std::uint32_t count) noexcept {
+  return holds_for_receiver(
+      [&] { return out_.at.pieces - known_received_.pieces + count <= cell_count_; });
+}
+
+bool Channel::has_room(std::size_t ring_bytes) noexcept {
+  return holds_for_receiver(
+      [&] { return out_.at.bytes - known_received_.bytes + ring_bytes <= capacity_; });
 }
 
 void Channel::publish(Cell& cell, std::size_t bytes, unsigned place) noexcept {
@@ -58,13 +65,16 @@ void Channel::publish(Cell& cell, std::size_t bytes, unsigned place) noexcept {
 }
 
 std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noexcept {
-  if (message_bytes > most_cells_for_data * sizeof Cell::contents)
-    return has_room(0) ? send_outside_cell(rest, message_bytes) : 0;
+  // Several cells for one message would leave room for fewer of those that are sent far ahead.
+  if (message_bytes > sizeof Cell::contents &&
+      (message_bytes > most_cells_for_data * sizeof Cell::contents ||
+       !has_cells(cell_count_ / 16 * 15)))
+    return has_cells(1) ? send_outside_cell(rest, message_bytes) : 0;
   // Core sends an envelope ahead of each message, so more cells are likely to follow.
   for (unsigned ahead = 0; ahead < most_cells_for_data; ++ahead)
     prefetch_to_write(&next_cell(out_, ahead));
   std::size_t sent = 0;
-  while (sent != rest.size && has_room(0)) {
+  while (sent != rest.size && has_cells(1)) {
     Cell& cell = next_cell(out_);
     const ConstBytes piece = rest.part(sent, sizeof cell.contents);
     copy_bytes(cell.contents.data(), piece.data, piece.size);
@@ -120,7 +130,7 @@ std::size_t Channel::receive_piece(Bytes rest) {
       bytes = std::min(bytes, sizeof cell.contents);
       copy_bytes(rest.data + received, cell.contents.data(), bytes);
     } else {
-      receive_outside_cell(rest, bytes, place);
+      receive_outside_cell(rest.part(received, rest.size), bytes, place);
     }
     received += bytes;
     ++in_.at.pieces;

@@ -22,7 +22,8 @@ namespace cohort::shm {
 class Channel {
  public:
   /// The shared memory for one channel, whose pages are touched only as they are used. It shrinks
-  /// as the number of ranks grows, so that those of one rank hold about 10 MiB at most.
+  /// as the number of ranks grows, so that a rank's half of its channels is 6 MiB at most, up to
+  /// 512 ranks.
   static std::size_t bytes_for(int ranks);
 
   /// Borrows `bytes_for(ranks)` bytes of shared memory, which are zero before their first use, and
@@ -75,6 +76,9 @@ class Channel {
   [[nodiscard]] std::byte* block(unsigned index) const noexcept {
     return blocks_ + (index * std::size_t{block_bytes_});
   }
+  template <class Condition>
+  bool holds_for_receiver(const Condition& condition) noexcept;
+  [[nodiscard]] bool has_cells(std::uint32_t count) noexcept;
   [[nodiscard]] bool has_room(std::size_t ring_bytes) noexcept;
   void publish(Cell& cell, std::size_t bytes, unsigned place) noexcept;
   std::size_t send_outside_cell(ConstBytes rest, std::size_t message_bytes) noexcept;

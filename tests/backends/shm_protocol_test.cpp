@@ -151,6 +151,14 @@ TEST(ShmMessages, ThousandsOfSmallOnesFitBeforeTheFirstIsReceived) {
         ASSERT_TRUE(received == (std::array{1 - rank, i}));
       }
       barrier();
+      // The first of these lie in cells, and the later ones in the ring.
+      for (int i = 0; i < 2100; ++i) send(message(100, rank + i), 1 - rank);
+      for (int i = 0; i < 2100; ++i) {
+        std::string received(100, '?');
+        recv(received, 1 - rank);
+        ASSERT_TRUE(received == message(100, 1 - rank + i));
+      }
+      barrier();
     }
   });
 }
