@@ -59,6 +59,7 @@ bool Group::try_polling_pair(Request& send, Request& recv) {
     sends.give_up_turn();
     return false;
   }
+  job_->watchdog.activity.count_wait();
   const pid_t caller = this_thread_id();
   sends.recorder.set_caller(caller);
   receives.recorder.set_caller(caller);

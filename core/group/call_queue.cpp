@@ -18,11 +18,13 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
   }
 
   void poll() override {
-    if (queue_.funnel_ == nullptr && !queue_.is_offered_) return;
+    // A thread that polls in a loop would keep the background thread off its core.
+    if (queue_.funnel_ == nullptr && !queue_.is_offered_) return std::this_thread::yield();
     Lock lock(queue_.mutex_);
     if (queue_.funnel_ != nullptr) return queue_.funnel_->poll_while_waiting(lock);
     // This thread will not run the call, so the background thread must.
     queue_.is_offered_ = false;
+    queue_.standby_.distrust();
     queue_.standby_.wake();
   }
 
@@ -56,7 +58,8 @@ CallQueue::CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdo
       watchdog_(watchdog),
       watched_(watchdog.watch(recorder)),
       funnel_(funnel),
-      perform_(std::move(perform)) {}
+      perform_(std::move(perform)),
+      standby_(watchdog.activity) {}
 
 CallQueue::~CallQueue() { close(); }
 
@@ -161,8 +164,7 @@ void CallQueue::hand_over(Lock& lock, std::size_t site) noexcept {
   // A thread that waits for a transfer often needs another queue's to advance too.
   if (funnel_ != nullptr || recorder.identity().kind != CallKind::collective)
     return standby_.wake();
-  is_offered_.store(true, std::memory_order_relaxed);
-  standby_.offer(lock, site);
+  is_offered_.store(standby_.offer(lock, site), std::memory_order_relaxed);
 }
 
 template <class Condition>

@@ -60,6 +60,7 @@ void Group::call(Request&& request, const FollowUp* follow_up) {
     return start(executor, request, queue, nullptr)->wait();
   {
     const CallQueue::Turn turn(queue);
+    job_->watchdog.activity.count_wait();
     queue.recorder.set_caller(this_thread_id());
     perform(executor, request, queue, device_work.get(), follow_up);
   }

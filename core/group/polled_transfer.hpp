@@ -31,6 +31,10 @@ class PolledTransfer {
   }
 
   [[nodiscard]] bool has_ended() const noexcept { return has_ended_; }
+  /// The size of what the backend has at present, which at first is only the envelope.
+  [[nodiscard]] std::size_t pending_bytes() const noexcept {
+    return transfer_ && transfer_->call() != nullptr ? transfer_->call()->block_count : 0;
+  }
   /// What the call should throw, if it has ended.
   [[nodiscard]] const std::exception_ptr& error() const noexcept { return error_; }
 

@@ -10,10 +10,7 @@ namespace {
 constexpr std::chrono::microseconds at_once(10);
 
 // From this streak on, the thread is left asleep.
-constexpr std::int8_t trusted_streak = 2;
-// Where a streak starts again after the thread has found a call by itself. That delay may have
-// stalled other ranks.
-constexpr std::int8_t streak_after_delay = -30;
+constexpr int trusted_streak = 2;
 
 // Reading the clock twice takes a tenth of a small call, so a trusted site is timed only so often.
 constexpr unsigned calls_between_timings = 8;
@@ -23,10 +20,11 @@ constexpr int looks_after_last_offer = 4;
 
 }  // namespace
 
-void Standby::offer(Lock& lock, std::size_t site) noexcept {
+bool Standby::offer(Lock& lock, std::size_t site) noexcept {
   const auto now = [] { return Clock::now().time_since_epoch().count(); };
   if (streak_ == nullptr) {
     streak_ = &streaks_[site % streaks_.size()];
+    waits_before_ = activity_.waits();
     is_timed_ = *streak_ < trusted_streak || claims_ % calls_between_timings == 0;
     if (is_timed_) offered_at_.store(now(), std::memory_order_relaxed);
   }
@@ -35,21 +33,32 @@ void Standby::offer(Lock& lock, std::size_t site) noexcept {
   const bool notifies =
       is_quiet ? !std::exchange(is_looking_, true) : !std::exchange(is_wanted_, true);
   lock.unlock();
-  if (!notifies) return;
+  if (!notifies) return is_quiet;
   // The thread may take this core, and run the whole call before the notification returns.
   const Clock::rep before = now();
   woken_.notify_one();
   offered_at_.fetch_add(now() - before, std::memory_order_relaxed);
+  return is_quiet;
 }
 
 void Standby::learn() noexcept {
-  std::int8_t& streak = *std::exchange(streak_, nullptr);
+  int& streak = *std::exchange(streak_, nullptr);
   ++claims_;
-  if (!is_timed_) return;
+  // Another wait may depend on this work, however quickly it has ended.
+  const bool is_first_wait = activity_.waits() == waits_before_;
+  if (is_first_wait && !is_timed_) return;
   const Clock::time_point offered(Clock::duration(offered_at_.load(std::memory_order_relaxed)));
-  const bool is_at_once = Clock::now() - offered < at_once;
-  streak = is_at_once ? std::min<std::int8_t>(streak + 1, trusted_streak)
-                      : std::min<std::int8_t>(streak, 0);
+  const bool is_at_once = is_first_wait && Clock::now() - offered < at_once;
+  streak = is_at_once ? std::min(streak + 1, trusted_streak) : std::min(streak, 0);
+}
+
+// The delay may have stalled other ranks, so a site that misleads again and again is hardly
+// trusted.
+void Standby::distrust() noexcept {
+  constexpr int longest_setback = 4096;
+  if (streak_ == nullptr || *streak_ < trusted_streak) return;
+  setback_ = std::min(2 * setback_, longest_setback);
+  *streak_ = -setback_;
 }
 
 void Standby::wake() noexcept {
@@ -78,7 +87,7 @@ bool Standby::is_left_alone(Lock& lock, const std::function<bool()>& has_work) {
   const unsigned claims_before = claims_;
   if (woken_.wait_for(lock, 5 * at_once, [this] { return is_wanted_; })) return true;
   if (claims_ != claims_before || !has_work()) return false;
-  if (streak_ != nullptr) *streak_ = streak_after_delay;
+  distrust();
   return true;
 }
 

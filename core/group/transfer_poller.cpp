@@ -47,7 +47,10 @@ class TransferPoller::Call final : public PendingCall::Driver {
 };
 
 TransferPoller::TransferPoller(Job& job, const BackendInstance& instance)
-    : job_(job), instance_(instance), funnel_(instance.funnel().get()) {}
+    : job_(job),
+      instance_(instance),
+      funnel_(instance.funnel().get()),
+      standby_(job.watchdog.activity) {}
 
 TransferPoller::~TransferPoller() { close(); }
 
@@ -107,7 +110,8 @@ void TransferPoller::ensure_thread() {
 // Leaves the calls that remain to the background thread. It may release the lock.
 void TransferPoller::hand_over(Lock& lock, std::size_t site) noexcept {
   if (lines_.empty() || waiting_threads_ != 0) return;
-  funnel_ != nullptr ? standby_.wake() : standby_.offer(lock, site);
+  if (funnel_ != nullptr) return standby_.wake();
+  standby_.offer(lock, site);
 }
 
 // Both return false only if nothing can advance until another rank acts.
@@ -170,8 +174,7 @@ void TransferPoller::poll_through_funnel(Lock& lock) noexcept {
     Lock again = lock_to_poll();
     advance_all(again);
     are_small = std::ranges::all_of(lines_, [](const Line& line) {
-      return line.first->request.block * size_of(line.first->request.in.type()) <=
-             Funnel::small_bytes;
+      return line.first->transfer->pending_bytes() <= Funnel::small_bytes;
     });
     return lines_.empty();
   };

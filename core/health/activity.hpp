@@ -53,6 +53,10 @@ class Activity {
     Activity& activity_;
   };
 
+  /// Counts a blocking call or a wait of the application's. A count may be lost between threads.
+  void count_wait() noexcept { waits_.store(waits() + 1, std::memory_order_relaxed); }
+  [[nodiscard]] unsigned waits() const noexcept { return waits_.load(std::memory_order_relaxed); }
+
   /// Stands still while the process is stopped. The watchdog reads it often enough for that.
   RunningClock clock;
 
@@ -73,6 +77,7 @@ class Activity {
 
  private:
   std::array<std::atomic<pid_t>, 128> waiting_{};
+  std::atomic<unsigned> waits_ = 0;
   std::atomic<int> working_ = 0;
   std::atomic<std::uint64_t> work_done_ = 0;
 };

@@ -20,10 +20,11 @@ class Standbys : public testing::Test {
     standby_.wake();
   }
 
-  void offer(std::size_t site) {
+  // Returns whether the thread was left asleep.
+  bool offer(std::size_t site) {
     Standby::Lock lock(mutex_);
     has_work_ = true;
-    standby_.offer(lock, site);
+    return standby_.offer(lock, site);
   }
 
   void claim() {
@@ -35,9 +36,11 @@ class Standbys : public testing::Test {
   [[nodiscard]] bool is_taken() const { return !has_work_; }
   [[nodiscard]] int looks() const { return looks_; }
 
+  detail::Activity activity;
+
  private:
   std::mutex mutex_;
-  Standby standby_;
+  Standby standby_{activity};
   bool has_ended_ = false;
   std::atomic<bool> has_work_ = false;
   std::atomic<int> looks_ = 0;
@@ -64,6 +67,14 @@ TEST_F(Standbys, LeaveTheThreadAsleepForWorkThatIsClaimedAtOnce) {
   EXPECT_LT(looks(), offers / 4);
 }
 #endif
+
+TEST_F(Standbys, AlwaysWakeTheThreadIfAnotherWaitComesFirst) {
+  for (int i = 0; i < 200; ++i) {
+    ASSERT_FALSE(offer(2));
+    activity.count_wait();
+    claim();
+  }
+}
 
 TEST_F(Standbys, FindWorkThatIsLeftAloneAgainstExpectation) {
   for (const auto pause : {0, 30}) {
