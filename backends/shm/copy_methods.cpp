@@ -12,8 +12,9 @@
 namespace cohort::shm {
 namespace {
 
-// Calls `copy_line` for each whole cache line of the destination, and prefetches the source.
-template <class CopyLine>
+// Calls `copy_line` for each whole cache line of the destination. It prefetches the source, and the
+// destination too if the stores go to the cache.
+template <bool is_cached, class CopyLine>
 [[gnu::always_inline]] inline void copy_lines(std::byte* to, const std::byte* from,
                                               std::size_t bytes, const CopyLine& copy_line) {
   constexpr std::size_t lead = 4096;
@@ -22,6 +23,7 @@ template <class CopyLine>
   copy_bytes(to, from, at);
   for (; at + lead < bytes; at += line_bytes) {
     __builtin_prefetch(from + at + lead);
+    if (is_cached) prefetch_to_write(to + at + (lead / 2));
     copy_line(to + at, from + at);
   }
   for (; at + line_bytes <= bytes; at += line_bytes) copy_line(to + at, from + at);
@@ -43,7 +45,7 @@ void copy_by_string(std::byte* to, const std::byte* from, std::size_t bytes) {
 }
 
 void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
-  copy_lines(to, from, bytes, [](std::byte* line, const std::byte* source) {
+  copy_lines<false>(to, from, bytes, [](std::byte* line, const std::byte* source) {
     for (int i = 0; i < 4; ++i) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(line) + i,
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(source) + i));
@@ -54,7 +56,7 @@ void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 [[gnu::target("avx512f")]] void copy_with_avx512(std::byte* to, const std::byte* from,
                                                  std::size_t bytes) {
-  copy_lines(to, from, bytes, CopyAsVector());
+  copy_lines<true>(to, from, bytes, CopyAsVector());
 }
 
 #endif
@@ -69,7 +71,7 @@ void copy_with(CopyMethod method, std::byte* to, const std::byte* from,
   if (method == CopyMethod::prefetching && __builtin_cpu_supports("avx512f"))
     return copy_with_avx512(to, from, bytes);
 #endif
-  method == CopyMethod::prefetching ? copy_lines(to, from, bytes, CopyAsVector())
+  method == CopyMethod::prefetching ? copy_lines<true>(to, from, bytes, CopyAsVector())
                                     : copy_bytes(to, from, bytes);
 }
 

@@ -12,7 +12,7 @@ enum class CopyMethod : std::uint8_t {
   ordinary,      ///< `memcpy`.
   string,        ///< x86's `rep movsb`, which on recent CPUs replaces whole lines unfetched.
   non_temporal,  ///< x86's stores past the caches, to memory.
-  prefetching,   ///< Asks for the source a page ahead, which hides a distant cache's latency.
+  prefetching,   ///< Asks for both sides' lines ahead, which hides a distant cache's latency.
 };
 
 /// A later release store publishes the copy, whatever the method. Where the CPU lacks a method, the

@@ -20,14 +20,15 @@ void await_stores() {
 }
 
 // Copies `part` bytes with each method.
-WriteChoice::Times run_trial(std::byte* to, const std::byte* from, std::size_t part) {
+WriteChoice::Times run_trial(const WriteChoice::Methods& methods, std::byte* to,
+                             const std::byte* from, std::size_t part) {
   WriteChoice::Times times{};
   // Otherwise the first method would pay for fetching the others' input.
   prefetch_to_read(from, part * times.size());
   await_stores();
   Clock::time_point start = Clock::now();
   for (std::size_t i = 0; i < times.size(); ++i) {
-    copy_with(WriteChoice::methods.at(i), to + (i * part), from + (i * part), part);
+    copy_with(methods.at(i), to + (i * part), from + (i * part), part);
     await_stores();
     const Clock::time_point end = Clock::now();
     times.at(i) = Seconds(end - std::exchange(start, end)).count();
@@ -52,11 +53,11 @@ void WriteChoice::add_trial(const Times& times) noexcept {
   // Non-temporal stores leave the reader to fetch from memory, so they have to win clearly.
   constexpr float cost_to_reader = 1.3F;
   const auto cost = [&](std::size_t i) {
-    return times.at(i) * (methods.at(i) == CopyMethod::non_temporal ? cost_to_reader : 1) *
+    return times.at(i) * (methods_.at(i) == CopyMethod::non_temporal ? cost_to_reader : 1) *
            (i == best_ ? 1 : margin);
   };
   std::size_t winner = 0;
-  for (std::size_t i = 1; i < methods.size(); ++i) {
+  for (std::size_t i = 1; i < methods_.size(); ++i) {
     if (cost(i) < cost(winner)) winner = i;
   }
   interval_ = winner == best_ ? std::min(2 * interval_, longest_interval) : 2;
@@ -66,9 +67,8 @@ void WriteChoice::add_trial(const Times& times) noexcept {
 
 ReadChoice::Turn ReadChoice::next() noexcept {
   constexpr unsigned period = 7;  // No message's number of pieces is likely to be a multiple.
-  const bool is_timed = ++copies_ % period == 0;
-  const bool prefetches = is_timed ? copies_ % 2 == 0 : prefetching_ < ordinary_;
-  return {prefetches ? CopyMethod::prefetching : CopyMethod::ordinary, is_timed};
+  if (++copies_ % period != 0) return {best(), false};
+  return {copies_ % 2 == 0 ? CopyMethod::prefetching : CopyMethod::ordinary, true};
 }
 
 // A time that an interrupt has lengthened counts as no more than half as long again as the average.
@@ -84,19 +84,19 @@ void SharedWriter::copy_tuned(std::byte* to, const std::byte* from, std::size_t 
   WriteChoice& choice = bytes < least_large_bytes ? for_small_ : for_large_;
   std::size_t done = 0;
   if (choice.is_trial_due()) {
-    constexpr std::size_t parts = WriteChoice::methods.size();
+    const std::size_t parts = choice.methods().size();
     const std::size_t part =
         std::min<std::size_t>(bytes / parts, 16 << 10) / line_bytes * line_bytes;
-    choice.add_trial(run_trial(to, from, part));
+    choice.add_trial(run_trial(choice.methods(), to, from, part));
     done = part * parts;
   }
   copy_with(choice.best(), to + done, from + done, bytes - done);
 }
 
-// The inputs need as much room as the results, and up to eight cores are taken to share the cache.
+// Up to eight cores are taken to share the cache.
 ResultWriter::ResultWriter(int ranks) {
   static const std::size_t cache_bytes = last_level_cache_bytes();
-  least_uncached_bytes_ = std::max<std::size_t>(cache_bytes / 2 / std::min(ranks, 8), 2 << 20);
+  least_uncached_bytes_ = std::max<std::size_t>(cache_bytes / std::min(ranks, 8), 2 << 20);
 }
 
 void ResultWriter::copy_tuned(std::byte* to, const std::byte* from, std::size_t bytes,

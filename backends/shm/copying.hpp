@@ -12,20 +12,25 @@
 
 namespace cohort::shm {
 
-/// Picks how to write shared memory. An ordinary store first fetches its line from the core that
+/// Picks how to write shared memory. A cached store first fetches its line from the core that
 /// read it last, and the other two methods do not. In a trial, each copies an equal part.
 class WriteChoice {
  public:
-  static constexpr std::array methods{CopyMethod::ordinary, CopyMethod::string,
-                                      CopyMethod::non_temporal};
-  using Times = std::array<float, methods.size()>;
+  using Methods = std::array<CopyMethod, 3>;
+  using Times = std::array<float, 3>;
 
-  [[nodiscard]] CopyMethod best() const noexcept { return methods[best_]; }
+  /// It begins with `cached`, the method with cached stores.
+  explicit WriteChoice(CopyMethod cached)
+      : methods_{cached, CopyMethod::string, CopyMethod::non_temporal} {}
+
+  [[nodiscard]] const Methods& methods() const noexcept { return methods_; }
+  [[nodiscard]] CopyMethod best() const noexcept { return methods_[best_]; }
   /// Counts a copy, and returns whether it should begin with a trial.
   bool is_trial_due() noexcept { return copies_until_trial_-- == 0; }
   void add_trial(const Times& times) noexcept;
 
  private:
+  Methods methods_;
   std::size_t best_ = 0;
   std::size_t last_winner_ = 0;
   int copies_until_trial_ = 2;  // The first copies include page faults.
@@ -41,6 +46,9 @@ class ReadChoice {
     bool is_timed;
   };
 
+  [[nodiscard]] CopyMethod best() const noexcept {
+    return prefetching_ < ordinary_ ? CopyMethod::prefetching : CopyMethod::ordinary;
+  }
   Turn next() noexcept;
   void add_time(CopyMethod method, float seconds_per_byte) noexcept;
 
@@ -65,8 +73,8 @@ class SharedWriter {
   void copy_tuned(std::byte* to, const std::byte* from, std::size_t bytes) noexcept;
 
   // A small copy has to wait for its last store, and a large one needs bandwidth.
-  WriteChoice for_small_;
-  WriteChoice for_large_;
+  WriteChoice for_small_{CopyMethod::ordinary};
+  WriteChoice for_large_{CopyMethod::prefetching};
 };
 
 /// Copies parts of a call's result. One thread at a time may use it.
@@ -92,8 +100,9 @@ class ResultWriter {
   void copy_own(std::byte* to, const std::byte* from, std::size_t bytes,
                 std::size_t result_bytes) const noexcept {
     if (from == to) return;
-    exceeds_cache(result_bytes) ? copy_with(CopyMethod::non_temporal, to, from, bytes)
-                                : copy_bytes(to, from, bytes);
+    if (exceeds_cache(result_bytes)) return copy_with(CopyMethod::non_temporal, to, from, bytes);
+    bytes < least_tuned_bytes ? copy_bytes(to, from, bytes)
+                              : copy_with(choice_.best(), to, from, bytes);
   }
 
  private:

@@ -59,7 +59,7 @@ void make_copies(shm::WriteChoice& choice, int copies, const shm::WriteChoice::T
 }
 
 TEST(ShmCopying, AWriterFollowsTheCoresAsTheyMove) {
-  shm::WriteChoice choice;
+  shm::WriteChoice choice(CopyMethod::ordinary);
   make_copies(choice, 500, {1, 1, 3});
   EXPECT_EQ(choice.best(), CopyMethod::ordinary);
   make_copies(choice, 70, {9, 9, 3});
@@ -69,7 +69,7 @@ TEST(ShmCopying, AWriterFollowsTheCoresAsTheyMove) {
 }
 
 TEST(ShmCopying, AWriterIgnoresOneSpoiltTrialAndANarrowWinPastTheCaches) {
-  shm::WriteChoice choice;
+  shm::WriteChoice choice(CopyMethod::ordinary);
   make_copies(choice, 100, {1, 2, 3});
   choice.add_trial({50, 2, 3});
   EXPECT_EQ(choice.best(), CopyMethod::ordinary);
