@@ -1,6 +1,7 @@
 #include "backends/shm/channel.hpp"
 
 #include <bit>
+#include <chrono>
 #include <string>
 
 namespace cohort::shm {
@@ -11,7 +12,7 @@ std::size_t capacity_for(int ranks) {
                                  512 << 10);
 }
 
-// The receiver's position, the cells and the data.
+// The receiver's reply, the cells and the data.
 std::size_t rings_bytes(std::size_t capacity) { return line_pair_bytes + (2 * capacity); }
 
 [[noreturn, gnu::noinline]] void refuse_size(std::size_t sent, std::size_t expected) {
@@ -26,7 +27,7 @@ std::size_t Channel::bytes_for(int ranks) {
 }
 
 Channel::Rings::Rings(std::byte* memory, std::size_t capacity)
-    : received(reinterpret_cast<std::atomic<Position>*>(memory)),
+    : reply(reinterpret_cast<Reply*>(memory)),
       cells(reinterpret_cast<Cell*>(memory + line_pair_bytes)),
       data(memory + line_pair_bytes + capacity) {}
 
@@ -44,7 +45,7 @@ Channel::Channel(std::byte* memory, int ranks, int side, EventCount& peer)
 template <class Condition>
 bool Channel::holds_for_receiver(const Condition& condition) noexcept {
   if (condition()) return true;
-  known_received_ = out_.received->load(std::memory_order_acquire);
+  known_received_ = out_.reply->position.load(std::memory_order_acquire);
   return condition();
 }
 
@@ -64,12 +65,13 @@ void Channel::publish(Cell& cell, std::size_t bytes, unsigned place) noexcept {
   peer_.notify_all();
 }
 
-std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noexcept {
+std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes,
+                                const Lender* lender) noexcept {
   // Several cells for one message would leave room for fewer of those that are sent far ahead.
   if (message_bytes > sizeof Cell::contents &&
       (message_bytes > most_cells_for_data * sizeof Cell::contents ||
        !has_cells(cell_count_ / 16 * 15)))
-    return has_cells(1) ? send_outside_cell(rest, message_bytes) : 0;
+    return has_cells(1) ? send_outside_cell(rest, message_bytes, lender) : 0;
   // Core sends an envelope ahead of each message, so more cells are likely to follow.
   for (unsigned ahead = 0; ahead < most_cells_for_data; ++ahead)
     prefetch_to_write(&next_cell(out_, ahead));
@@ -84,8 +86,18 @@ std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noex
   return sent;
 }
 
-[[gnu::noinline]] std::size_t Channel::send_outside_cell(ConstBytes rest,
-                                                         std::size_t message_bytes) noexcept {
+[[gnu::noinline]] std::size_t Channel::send_outside_cell(ConstBytes rest, std::size_t message_bytes,
+                                                         const Lender* lender) noexcept {
+  if (is_lending_) {
+    if (!has_cells(cell_count_)) return 0;
+    is_lending_ = false;
+    if (!out_.reply->has_refused_loan.load(std::memory_order_relaxed)) return rest.size;
+  } else if (lender != nullptr && Loan::suits(rest.size) &&
+             out_.reply->wants_loans.load(std::memory_order_relaxed)) {
+    lend(rest, *lender);
+    return 0;
+  }
+
   // The receiver starts as soon as the first piece is there, and both ends then copy at once.
   const std::size_t piece =
       std::max<std::size_t>(round_up(message_bytes / 8, line_bytes), 32 << 10);
@@ -110,6 +122,16 @@ std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes) noex
   return bytes;
 }
 
+void Channel::lend(ConstBytes rest, const Lender& lender) noexcept {
+  Cell& cell = next_cell(out_);
+  const Loan loan = lender.lend(rest.data);
+  static_assert(sizeof rest.size + sizeof loan <= sizeof cell.contents);
+  std::memcpy(cell.contents.data(), &rest.size, sizeof rest.size);
+  std::memcpy(cell.contents.data() + sizeof rest.size, &loan, sizeof loan);
+  is_lending_ = true;
+  publish(cell, rest.size, on_loan);
+}
+
 std::size_t Channel::receive_piece(Bytes rest) {
   const auto has_arrived = [this] {
     return next_cell(in_).number.load(std::memory_order_acquire) == in_.at.pieces + 1;
@@ -123,6 +145,8 @@ std::size_t Channel::receive_piece(Bytes rest) {
     const Cell& cell = next_cell(in_);
     std::size_t bytes = cell.bytes_and_place >> 8U;
     place = cell.bytes_and_place & 0xFFU;
+    // Copying a loan takes long, so this rank first gets a chance to give the other rank one.
+    if (place == on_loan && (has_seen_loan_ = !has_seen_loan_)) return 0;
     std::size_t announced = bytes;
     if (place != in_cell) std::memcpy(&announced, cell.contents.data(), sizeof announced);
     if (announced != rest.size - received) refuse_size(announced, rest.size);
@@ -130,18 +154,44 @@ std::size_t Channel::receive_piece(Bytes rest) {
       bytes = std::min(bytes, sizeof cell.contents);
       copy_bytes(rest.data + received, cell.contents.data(), bytes);
     } else {
-      receive_outside_cell(rest.part(received, rest.size), bytes, place);
+      bytes = receive_outside_cell(rest.part(received, rest.size), bytes, place);
     }
     received += bytes;
     ++in_.at.pieces;
   } while (place == in_cell && received != rest.size && has_arrived());
-  in_.received->store(in_.at, std::memory_order_release);
+  in_.reply->position.store(in_.at, std::memory_order_release);
   peer_.notify_all();
   return received;
 }
 
-[[gnu::noinline]] void Channel::receive_outside_cell(Bytes rest, std::size_t bytes,
-                                                     unsigned place) {
+// Returns `bytes`, or 0 for a loan that it cannot read.
+[[gnu::noinline]] std::size_t Channel::receive_outside_cell(Bytes rest, std::size_t bytes,
+                                                            unsigned place) {
+  if (!Loan::suits(rest.size)) {
+    copy_piece(rest, bytes, place);
+    return bytes;
+  }
+  const auto seconds = [start = std::chrono::steady_clock::now()] {
+    return std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
+  };
+  if (place != on_loan) {
+    copy_piece(rest, bytes, place);
+    loan_choice_.add_shared_copy(bytes, seconds());
+  } else {
+    Loan loan{};
+    std::memcpy(&loan, next_cell(in_).contents.data() + sizeof rest.size, sizeof loan);
+    const bool is_copied = copy_loan(loan, rest);
+    is_copied ? loan_choice_.add_loan(bytes, seconds()) : loan_choice_.give_up();
+    in_.reply->has_refused_loan.store(!is_copied, std::memory_order_relaxed);
+    if (!is_copied) bytes = 0;
+  }
+  // A needless store would take the line from the sender.
+  if (in_.reply->wants_loans.load(std::memory_order_relaxed) != loan_choice_.wants_loans())
+    in_.reply->wants_loans.store(loan_choice_.wants_loans(), std::memory_order_relaxed);
+  return bytes;
+}
+
+void Channel::copy_piece(Bytes rest, std::size_t bytes, unsigned place) {
   if (rest.data != run_end_) run_bytes_ = 0;
   const std::byte* from =
       place == in_ring ? in_.data + (in_.at.bytes & (capacity_ - 1)) : block(place);

@@ -45,6 +45,12 @@ std::size_t last_level_cache_bytes() {
 
 }  // namespace
 
+// A time that an interrupt has lengthened counts as no more than half as long again as the average.
+void add_to_average(float& average, float time) noexcept {
+  const bool is_far_lower = average == 0 || time < average / 2;
+  average = is_far_lower ? time : average + ((std::min(time, 1.5F * average) - average) / 4);
+}
+
 // A method takes over when it wins two trials in a row, since an interrupt can spoil one. Trials
 // become rarer while they agree.
 void WriteChoice::add_trial(const Times& times) noexcept {
@@ -71,12 +77,8 @@ ReadChoice::Turn ReadChoice::next() noexcept {
   return {copies_ % 2 == 0 ? CopyMethod::prefetching : CopyMethod::ordinary, true};
 }
 
-// A time that an interrupt has lengthened counts as no more than half as long again as the average.
 void ReadChoice::add_time(CopyMethod method, float seconds_per_byte) noexcept {
-  float& average = method == CopyMethod::ordinary ? ordinary_ : prefetching_;
-  const bool is_far_lower = average == 0 || seconds_per_byte < average / 2;
-  average = is_far_lower ? seconds_per_byte
-                         : average + ((std::min(seconds_per_byte, 1.5F * average) - average) / 4);
+  add_to_average(method == CopyMethod::ordinary ? ordinary_ : prefetching_, seconds_per_byte);
 }
 
 void SharedWriter::copy_tuned(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {

@@ -12,6 +12,9 @@
 
 namespace cohort::shm {
 
+/// Updates a running average of times, which is 0 before the first.
+void add_to_average(float& average, float time) noexcept;
+
 /// Picks how to write shared memory. A cached store first fetches its line from the core that
 /// read it last, and the other two methods do not. In a trial, each copies an equal part.
 class WriteChoice {

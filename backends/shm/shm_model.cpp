@@ -61,6 +61,7 @@ void ShmModel::capabilities(cohort_capabilities& capabilities) const {
 // A thread that sleeps in the middle of a broadcast is not woken, but sees the abort when its sleep
 // times out after 0.2 s.
 void ShmModel::abort() noexcept {
+  lender_.withdraw();
   wait_state_.aborted = true;
   slots_.wake();
   own_transfer_event_.notify_all();
@@ -81,10 +82,17 @@ std::size_t ShmModel::move_piece(const Call& call, std::size_t moved) {
   const std::size_t bytes = call.block_count();
   if (call.destination() >= 0) {
     const auto* data = static_cast<const std::byte*>(call.input().data());
-    return channels_[call.destination()]->send_piece({data + moved, bytes - moved}, bytes);
+    // A loan pays only while this rank is busy with one too. Otherwise two cores can copy at once.
+    const bool lends = Loan::suits(bytes) && expects_loan_.load(std::memory_order_relaxed);
+    return channels_[call.destination()]->send_piece({data + moved, bytes - moved}, bytes,
+                                                     lends ? &lender_ : nullptr);
   }
   auto* data = static_cast<std::byte*>(call.output().data());
-  return channels_[call.source()]->receive_piece({data + moved, bytes - moved});
+  Channel& channel = *channels_[call.source()];
+  const std::size_t piece = channel.receive_piece({data + moved, bytes - moved});
+  if (Loan::suits(bytes))
+    expects_loan_.store(moved + piece != bytes && channel.wants_loans(), std::memory_order_relaxed);
+  return piece;
 }
 
 [[gnu::flatten]] void ShmModel::transfer(const Call& call) {

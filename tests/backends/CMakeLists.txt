@@ -1,9 +1,11 @@
 cohort_add_test(backends_test conformance_test.cpp gloo_test.cpp shm_test.cpp)
 add_dependencies(backends_test cohort_cli cohort_template)
 
-# The plugin does not export its ways of copying, so the test has a copy.
-target_sources(backends_test PRIVATE shm_copying_test.cpp shm_protocol_test.cpp
-  ${PROJECT_SOURCE_DIR}/backends/shm/copy_methods.cpp ${PROJECT_SOURCE_DIR}/backends/shm/copying.cpp)
+# The plugin does not export its parts, so the test has a copy of some.
+target_sources(backends_test PRIVATE shm_copying_test.cpp shm_loans_test.cpp shm_protocol_test.cpp)
+foreach(part channel copy_methods copying loans)
+  target_sources(backends_test PRIVATE ${PROJECT_SOURCE_DIR}/backends/shm/${part}.cpp)
+endforeach()
 target_include_directories(backends_test PRIVATE ${PROJECT_SOURCE_DIR})
 
 if(COHORT_HAS_MPI)
