@@ -3,6 +3,7 @@
 #include <bit>
 #include <chrono>
 #include <string>
+#include <tuple>
 
 namespace cohort::shm {
 namespace {
@@ -106,10 +107,11 @@ std::size_t Channel::send_piece(ConstBytes rest, std::size_t message_bytes,
 
   Cell& cell = next_cell(out_);
   unsigned place = in_ring;
-  if (const std::uint32_t held = blocks_received_.load(std::memory_order_acquire) ^ blocks_sent_) {
+  const std::uint32_t blocks_sent = blocks_sent_.load(std::memory_order_relaxed);
+  if (const std::uint32_t held = blocks_received_.load(std::memory_order_acquire) ^ blocks_sent) {
     place = std::countr_zero(held);
-    blocks_sent_ ^= 1U << place;
     block_writer_.copy(block(place), rest.data, bytes);
+    blocks_sent_.store(blocks_sent ^ (1U << place), std::memory_order_release);
   } else {
     const std::uint32_t offset = out_.at.bytes & (capacity_ - 1);
     bytes = std::min<std::size_t>(bytes, capacity_ - offset);
@@ -145,8 +147,11 @@ std::size_t Channel::receive_piece(Bytes rest) {
     const Cell& cell = next_cell(in_);
     std::size_t bytes = cell.bytes_and_place >> 8U;
     place = cell.bytes_and_place & 0xFFU;
-    // Copying a loan takes long, so this rank first gets a chance to give the other rank one.
-    if (place == on_loan && (has_seen_loan_ = !has_seen_loan_)) return 0;
+    if (place == on_loan) {
+      // Copying a loan takes long, so this rank first gets a chance to give the other rank one.
+      has_seen_loan_ = !has_seen_loan_;
+      if (has_seen_loan_) return 0;
+    }
     std::size_t announced = bytes;
     if (place != in_cell) std::memcpy(&announced, cell.contents.data(), sizeof announced);
     if (announced != rest.size - received) refuse_size(announced, rest.size);
@@ -192,6 +197,9 @@ std::size_t Channel::receive_piece(Bytes rest) {
 }
 
 void Channel::copy_piece(Bytes rest, std::size_t bytes, unsigned place) {
+  // The other rank orders this end's write of a block before its read, which ThreadSanitizer cannot
+  // see.
+  std::ignore = blocks_sent_.load(std::memory_order_acquire);
   if (rest.data != run_end_) run_bytes_ = 0;
   const std::byte* from =
       place == in_ring ? in_.data + (in_.at.bytes & (capacity_ - 1)) : block(place);

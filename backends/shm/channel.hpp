@@ -110,7 +110,7 @@ class Channel {
   // This end holds the blocks whose bits differ in these two. Each has one writer, since an atomic
   // update would wait until the stores before it have reached the other core.
   std::atomic<std::uint32_t> blocks_received_;
-  std::uint32_t blocks_sent_ = 0;
+  std::atomic<std::uint32_t> blocks_sent_ = 0;
 
   Rings out_;
   Position known_received_;  // It is read again only when the rings seem full.

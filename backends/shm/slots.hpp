@@ -100,7 +100,8 @@ class Slots {
     for (std::size_t done = 0;;) {
       if (ready != bytes) __builtin_prefetch(&theirs.streamed);
       drain(done, ready - done);
-      if ((done = ready) == bytes) return Votes::none;
+      if (ready == bytes) return Votes::none;
+      done = ready;
       count_access(&theirs.streamed, line_bytes);
       theirs.streamed_more.wait(wait_state_, [&] {
         ready = theirs.streamed.load(std::memory_order_acquire);

@@ -7,6 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "cohort/detail/per_thread.hpp"
+
 namespace cohort::detail {
 namespace {
 
