@@ -1,7 +1,6 @@
 #include "backends/shm/channel.hpp"
 
 #include <bit>
-#include <chrono>
 #include <string>
 #include <tuple>
 
@@ -176,17 +175,16 @@ std::size_t Channel::receive_piece(Bytes rest) {
     copy_piece(rest, bytes, place);
     return bytes;
   }
-  const auto seconds = [start = std::chrono::steady_clock::now()] {
-    return std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
-  };
+  const Stopwatch stopwatch;
   if (place != on_loan) {
     copy_piece(rest, bytes, place);
-    loan_choice_.add_shared_copy(bytes, seconds());
+    loan_choice_.add_shared_copy(bytes, stopwatch.seconds());
   } else {
     Loan loan{};
     std::memcpy(&loan, next_cell(in_).contents.data() + sizeof rest.size, sizeof loan);
     const bool is_copied = copy_loan(loan, rest);
-    is_copied ? loan_choice_.add_loan(bytes, seconds()) : loan_choice_.give_up();
+    is_copied ? loan_choice_.add_loan(loan_choice_.is_slow(bytes, stopwatch.seconds()))
+              : loan_choice_.give_up();
     in_.reply->has_refused_loan.store(!is_copied, std::memory_order_relaxed);
     if (!is_copied) bytes = 0;
   }

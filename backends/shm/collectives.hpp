@@ -1,5 +1,6 @@
 // The collectives of the shm backend. Data goes through `Slots`, except that buffers from
-// `allocate` are shared already, so other ranks access them directly.
+// `allocate` are shared already, so other ranks access them directly, and that large blocks may be
+// lent.
 #pragma once
 
 #include <span>
@@ -7,6 +8,7 @@
 
 #include "backends/shm/byte_range.hpp"
 #include "backends/shm/copying.hpp"
+#include "backends/shm/loans.hpp"
 #include "backends/shm/slots.hpp"
 
 namespace cohort::shm {
@@ -17,14 +19,15 @@ class Collectives {
  public:
   static constexpr int everyone = -1;  ///< As a root: every rank has that role.
 
-  /// Borrows the slots.
-  Collectives(const Host& host, Slots& slots)
+  /// Borrows the slots and the lender.
+  Collectives(const Host& host, Slots& slots, const Lender& lender)
       : host_(host),
         rank_(host.rank()),
         size_(host.world_size()),
         chunk_bytes_(Slots::chunk_bytes_for(size_)),
         sharing_threshold_(std::max<std::size_t>(4 << 10, size_ * std::size_t{256})),
         slots_(slots),
+        lender_(lender),
         result_writer_(size_),
         inputs_(size_),
         outputs_(size_) {}
@@ -48,6 +51,11 @@ class Collectives {
   void combine_into_result(const Call& call, Bytes result);
 
   void gather_on_leader(const Call& call);
+
+  // These are in borrowing.cpp.
+  [[nodiscard]] bool suits_loans(const Call& call) const noexcept;
+  bool exchange_by_loans(const Call& call);
+  void take_timed(const std::byte* from, Bytes to, std::size_t whole);
 
   // The rest is in collectives.cpp.
 
@@ -73,7 +81,7 @@ class Collectives {
   }
 
   // Fills the outbox and takes a step. A vote in that step means that some rank was still in
-  // `locate_shared_buffers` and sent no data, so the step is repeated.
+  // `locate_shared_buffers` or `exchange_by_loans` and sent no data, so the step is repeated.
   template <class Fill, class Action = void (*)()>
   void fill_and_step(std::size_t bytes, const Fill& fill, const Action& as_leader = [] {}) {
     do {
@@ -89,6 +97,9 @@ class Collectives {
   /// of shared buffers.
   std::size_t sharing_threshold_;
   Slots& slots_;
+  const Lender& lender_;
+  LoanChoice loan_choice_;
+  unsigned calls_that_suit_loans_ = 0;
   SharedWriter writer_;
   ResultWriter result_writer_;
   std::byte* shared_base_ = nullptr;  ///< The segment that `locate_shared_buffers` has found.

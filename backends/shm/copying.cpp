@@ -2,15 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <fstream>
 #include <utility>
 
 namespace cohort::shm {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<float>;
 
 // Waits until this core's stores are complete. ThreadSanitizer does not support fences.
 void await_stores() {
@@ -26,12 +22,13 @@ WriteChoice::Times run_trial(const WriteChoice::Methods& methods, std::byte* to,
   // Otherwise the first method would pay for fetching the others' input.
   prefetch_to_read(from, part * times.size());
   await_stores();
-  Clock::time_point start = Clock::now();
+  const Stopwatch stopwatch;
+  float start = 0;
   for (std::size_t i = 0; i < times.size(); ++i) {
     copy_with(methods.at(i), to + (i * part), from + (i * part), part);
     await_stores();
-    const Clock::time_point end = Clock::now();
-    times.at(i) = Seconds(end - std::exchange(start, end)).count();
+    const float end = stopwatch.seconds();
+    times.at(i) = end - std::exchange(start, end);
   }
   return times;
 }
@@ -106,9 +103,9 @@ void ResultWriter::copy_tuned(std::byte* to, const std::byte* from, std::size_t 
   if (exceeds_cache(result_bytes)) return copy_with(CopyMethod::non_temporal, to, from, bytes);
   const auto [method, is_timed] = choice_.next();
   if (!is_timed) return copy_with(method, to, from, bytes);
-  const Clock::time_point start = Clock::now();
+  const Stopwatch stopwatch;
   copy_with(method, to, from, bytes);
-  choice_.add_time(method, Seconds(Clock::now() - start).count() / static_cast<float>(bytes));
+  choice_.add_time(method, stopwatch.seconds() / static_cast<float>(bytes));
 }
 
 }  // namespace cohort::shm

@@ -6,11 +6,23 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 
 #include "backends/shm/cache.hpp"
 #include "backends/shm/copy_methods.hpp"
 
 namespace cohort::shm {
+
+/// It starts when it is made.
+class Stopwatch {
+ public:
+  [[nodiscard]] float seconds() const noexcept {
+    return std::chrono::duration<float>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 /// Updates a running average of times, which is 0 before the first.
 void add_to_average(float& average, float time) noexcept;

@@ -26,7 +26,7 @@ bool copy_loan(const Loan& loan, Bytes to) noexcept {
   std::uint64_t seal = 0;
   const std::array<iovec, 2> ours{{{to.data, to.size}, {&seal, sizeof seal}}};
   const std::array<iovec, 2> theirs{
-      {{const_cast<void*>(loan.data), to.size}, {const_cast<void*>(loan.seal), sizeof seal}}};
+      {{const_cast<std::byte*>(loan.data), to.size}, {const_cast<void*>(loan.seal), sizeof seal}}};
   const ssize_t copied =
       ::process_vm_readv(loan.process, ours.data(), ours.size(), theirs.data(), theirs.size(), 0);
   return std::cmp_equal(copied, to.size + sizeof seal) && seal == loan.intact_seal;
@@ -37,12 +37,16 @@ void LoanChoice::add_shared_copy(std::size_t bytes, float seconds) noexcept {
   bytes_until_retry_ -= std::min<std::uint64_t>(bytes, bytes_until_retry_);
 }
 
-// One loss may be due to an interrupt. Each further one doubles the pause, from 16 MiB to 1 GiB.
-void LoanChoice::add_loan(std::size_t bytes, float seconds) noexcept {
-  // A loan also saves the copy into shared memory, which is somewhat quicker than the one out.
+// A loan also saves the copy into shared memory, which is somewhat quicker than the one out.
+bool LoanChoice::is_slow(std::size_t bytes, float seconds) const noexcept {
   constexpr float both_copies = 1.75F;
+  return seconds > both_copies * shared_seconds_per_byte_ * static_cast<float>(bytes);
+}
+
+// One loss may be due to an interrupt. Each further one doubles the pause, from 16 MiB to 1 GiB.
+void LoanChoice::add_loan(bool was_slow) noexcept {
   constexpr int most_losses = 8;
-  if (seconds < both_copies * shared_seconds_per_byte_ * static_cast<float>(bytes)) {
+  if (!was_slow) {
     losses_ /= 2;
     return;
   }

@@ -23,7 +23,7 @@ struct Loan {
   }
 
   pid_t process;
-  const void* data;
+  const std::byte* data;
   const void* seal;
   std::uint64_t intact_seal;  ///< What `seal` points to for as long as the loan holds.
 };
@@ -57,7 +57,9 @@ class LoanChoice {
   }
 
   void add_shared_copy(std::size_t bytes, float seconds) noexcept;
-  void add_loan(std::size_t bytes, float seconds) noexcept;
+  /// Whether a loan that has taken so long was slower than two copies.
+  [[nodiscard]] bool is_slow(std::size_t bytes, float seconds) const noexcept;
+  void add_loan(bool was_slow) noexcept;
   void give_up() noexcept { bytes_until_retry_ = UINT64_MAX; }
 
  private:

@@ -5,6 +5,8 @@ namespace cohort::shm {
 
 void Collectives::scatter_from(const Call& call, int root) {
   slots_.begin(call);
+  const bool may_lend = suits_loans(call);
+  if (may_lend && exchange_by_loans(call)) return;
   const Bytes out = bytes_of(call.output());
   const bool is_source = root == everyone || root == rank_;
   std::size_t own = 0;
@@ -21,6 +23,7 @@ void Collectives::scatter_from(const Call& call, int root) {
       const Bytes block = root == everyone ? out.part(offset, call.output_count(rank)) : out;
       const Bytes part = block.part(first, section);
       rank == rank_ ? keep(bytes_of(call.input()).part(own + first, 0).data, part, out.size)
+      : may_lend    ? take_timed(section_from(rank, section), part, out.size)
                     : take(section_from(rank, section), part, out.size);
       offset += block.size;
     }
@@ -53,6 +56,8 @@ void Collectives::gather_to(const Call& call, int root) {
     slots_.step(0);
     return;
   }
+  const bool may_lend = suits_loans(call);
+  if (may_lend && exchange_by_loans(call)) return;
   // Every rank reads every chunk, so chunks do not grow with the ranks as they do for slicing.
   const std::size_t chunk = Slots::chunk_bytes_for(std::min(size_, 3));
   for (std::size_t first = 0; first < block; first += chunk) {
@@ -63,6 +68,7 @@ void Collectives::gather_to(const Call& call, int root) {
     });
     for_each_block(first, length, [&](int rank, Bytes part) {
       rank == rank_ ? keep(ours.data, part, out.size)
+      : may_lend    ? take_timed(slots_.inbox(rank, length), part, out.size)
                     : take(slots_.inbox(rank, length), part, out.size);
     });
   }

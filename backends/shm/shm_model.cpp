@@ -36,7 +36,7 @@ ShmModel::ShmModel(const Host& host)
       wait_state_{host.crowded()},
       segment_(host, slots_key, channel_offset(size_, 0, size_)),
       slots_(segment_.data(), rank_, size_, wait_state_),
-      collectives_(host, slots_),
+      collectives_(host, slots_, lender_),
       own_transfer_event_(transfer_event(rank_)),
       channels_(size_) {
   for (int peer = 0; peer < size_; ++peer) {

@@ -60,11 +60,11 @@ class ShmModel final : public DistModel {
   WaitState wait_state_;
   Segment segment_;  // Holds the slots, each rank's `transfer_event`, and the channels.
   Slots slots_;
+  Lender lender_;
   Collectives collectives_;
   EventCount& own_transfer_event_;
   std::vector<std::optional<Channel>> channels_;  // By peer.
-  Lender lender_;
-  std::atomic<bool> expects_loan_ = false;  // A receive is under way that would take one.
+  std::atomic<bool> expects_loan_ = false;        // A receive is under way that would take one.
   int segments_made_ = 0;              ///< Gives each segment of `allocate` a store key of its own.
   std::weak_ptr<const Segment> pool_;  ///< The segment that small allocations are cut from.
   std::size_t pool_used_ = 0;

@@ -9,6 +9,7 @@ mean is over a row's cells, and so lies between the lowest and the highest of th
 import argparse
 import dataclasses
 import json
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -157,7 +158,9 @@ def main() -> None:
     if not samples:
         sys.exit(f"The cores were never {options.cores}.")
     distance = statistics.median(sample.distances[0] for sample in samples) * 1e9
-    print_table(f"{options.ranks} ranks, {distance:.0f} ns from core to core", samples)
+    has_cores = options.ranks <= len(os.sched_getaffinity(0))
+    cores = f"{distance:.0f} ns from core to core" if has_cores else "more than there are cores"
+    print_table(f"{options.ranks} ranks, {cores}", samples)
     if options.times:
         print_times(samples)
     if options.plot:

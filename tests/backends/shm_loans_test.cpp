@@ -1,4 +1,4 @@
-// Large messages that the receiver copies straight from the sender's buffer.
+// Large messages and blocks that the receiver copies straight from the sender's buffer.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -92,11 +92,11 @@ TEST(ShmLoanChoice, PausesEverLongerWhileLoansAreSlow) {
   };
   EXPECT_EQ(length_of_pause(), 1);
   for (const int pause : {0, 16, 32, 64, 128, 256, 512, 1024, 1024}) {
-    choice.add_loan(mib, 3);
+    choice.add_loan(choice.is_slow(mib, 3));
     EXPECT_EQ(length_of_pause(), pause);
   }
-  for (int loan = 0; loan < 4; ++loan) choice.add_loan(mib, 1.5F);
-  choice.add_loan(mib, 3);
+  for (int loan = 0; loan < 4; ++loan) choice.add_loan(choice.is_slow(mib, 1.5F));
+  choice.add_loan(choice.is_slow(mib, 3));
   EXPECT_TRUE(choice.wants_loans());
 }
 
@@ -126,6 +126,40 @@ TEST(ShmMessages, LargeOnesGoRoundARingInWhichOneRankMayNotReadOthers) {
       ASSERT_TRUE(theirs == ours) << count << " elements";
     }
   });
+}
+
+// The third call is the first that may lend. In the fourth, rank 0's input is shared memory.
+void expect_large_blocks_arrive(int rank, int ranks) {
+  constexpr std::size_t block = 100'001;
+  const auto value = [](int call, std::size_t source, std::size_t i) {
+    return static_cast<int>((call * 7) + (source * 1'000'000) + i);
+  };
+  Allocation<int> shared = allocate<int>(block * ranks);
+  std::vector<int> plain(shared.size());
+  std::vector<int> out(shared.size());
+  for (int call = 0; call < 10; ++call) {
+    const std::span<int> in =
+        rank == 0 && call == 3 ? std::span(shared.data(), shared.size()) : plain;
+    std::iota(in.begin(), in.end(), value(call, rank, 0));
+    const bool gathers = call % 2 == 1;
+    gathers ? all_gather(in.first(block), out) : all_to_all(in, out);
+    std::ranges::fill(in, -1);
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < out.size(); ++i)
+      wrong += out[i] != value(call, i / block, (gathers ? 0 : rank * block) + (i % block));
+    EXPECT_EQ(wrong, 0) << "call " << call;
+  }
+}
+
+TEST(ShmCollectives, LargeBlocksArriveWhetherOrNotARankMayReadOthers) {
+  for (const int ranks : {2, 3, 9}) {
+    for (const bool is_forbidden : {false, true}) {
+      on_ranks("shm", ranks, [&](int rank) {
+        if (is_forbidden && rank == 1) forbid_reading_other_processes();
+        expect_large_blocks_arrive(rank, ranks);
+      });
+    }
+  }
 }
 
 }  // namespace
