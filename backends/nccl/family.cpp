@@ -125,6 +125,9 @@ void Family::poll(const Comm& comm) {
   if (!lock || comm.handle == nullptr) return;
   ncclResult_t state = ncclSuccess;
   const ncclResult_t result = ncclCommGetAsyncError(comm.handle, &state);
+  // A failed call sets that state too, and this thread may get to report it before the caller does.
+  if (state != ncclSuccess && state != ncclInProgress && !comm.failed_call.empty())
+    throw std::runtime_error(comm.failed_call);
   lock.unlock();
   check(result, "ncclCommGetAsyncError");
   check(state, "an enqueued NCCL call");

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "backends/nccl/library.hpp"
@@ -23,6 +24,8 @@ class Family;
 struct Comm {
   /// Null once it has ended. The family's lock guards it.
   ncclComm_t handle = nullptr;
+  /// The error of the last call that could not be enqueued. The lock guards it too.
+  std::string failed_call;
   std::shared_ptr<LiveGraphs> graphs;
   Links links;
   std::atomic<int> users = 1;
@@ -60,16 +63,13 @@ class Family : public std::enable_shared_from_this<Family> {
   template <class Calls>
   void enqueue(const Host& host, Comm& comm, bool as_group, const Calls& calls) {
     const auto lock = lock_for_call();
-    if (!as_group) return finish(&host, comm, calls(comm.handle), "an NCCL call");
-    check(ncclGroupStart(), "ncclGroupStart");
     try {
-      calls(comm.handle);
-    } catch (...) {
-      // If the NCCL group stayed open, this thread's later calls would join it and never start.
-      if (ncclGroupEnd() == ncclInProgress) finish(&host, comm, ncclInProgress, "ncclGroupEnd");
+      as_group ? enqueue_group(host, comm, calls)
+               : finish(&host, comm, calls(comm.handle), "an NCCL call");
+    } catch (const std::runtime_error& error) {
+      comm.failed_call = error.what();
       throw;
     }
-    finish(&host, comm, ncclGroupEnd(), "ncclGroupEnd");
   }
 
   /// Runs `call(ncclComm_t)`, which enqueues nothing, unless the communicator has ended.
@@ -103,6 +103,18 @@ class Family : public std::enable_shared_from_this<Family> {
   // The methods from here to `end_all` need the lock. `host` is null on a teardown thread.
 
   std::shared_ptr<Comm> add_comm();
+  template <class Calls>
+  void enqueue_group(const Host& host, Comm& comm, const Calls& calls) {
+    check(ncclGroupStart(), "ncclGroupStart");
+    try {
+      calls(comm.handle);
+    } catch (...) {
+      // If the NCCL group stayed open, this thread's later calls would join it and never start.
+      if (ncclGroupEnd() == ncclInProgress) finish(&host, comm, ncclInProgress, "ncclGroupEnd");
+      throw;
+    }
+    finish(&host, comm, ncclGroupEnd(), "ncclGroupEnd");
+  }
   void run_split(const Host& host, Comm& parent, int color, Comm& child);
   // Completes the non-blocking call that has returned `result`, and throws if it fails.
   void finish(const Host* host, Comm& comm, ncclResult_t result, const char* call,
