@@ -16,14 +16,6 @@ struct Outcome {
   bool is_slow = false;
 };
 
-template <class Payload>
-Payload payload_of(const Slots& slots, int rank) {
-  Payload payload;
-  count_access(slots.inbox(rank, sizeof payload), sizeof payload);
-  std::memcpy(&payload, slots.inbox(rank, sizeof payload), sizeof payload);
-  return payload;
-}
-
 bool overlap(ConstBytes in, Bytes out) {
   return std::less()(in.data, out.data + out.size) && std::less()(out.data, in.data + in.size);
 }
@@ -50,8 +42,7 @@ bool Collectives::exchange_by_loans(const Call& call) {
   if (is_all_to_all && overlap(in, out)) return false;
 
   const Offer offer{.loan = lender_.lend(in.data)};
-  std::memcpy(slots_.outbox(sizeof offer), &offer, sizeof offer);
-  if (slots_.step(sizeof offer, true) != Slots::Votes::agreed) return false;
+  if (slots_.step_with(offer, true) != Slots::Votes::agreed) return false;
 
   const std::size_t own = is_all_to_all ? rank_ * block : 0;
   keep(in.data + own, out.part(rank_ * block, block), out.size);
@@ -59,18 +50,17 @@ bool Collectives::exchange_by_loans(const Call& call) {
   const Stopwatch stopwatch;
   for (int distance = 1; distance < size_ && ours.is_copied; ++distance) {
     const int source = (rank_ + distance) % size_;
-    Loan loan = payload_of<Offer>(slots_, source).loan;
+    Loan loan = slots_.value_from<Offer>(source).loan;
     loan.data += own;
     ours.is_copied = copy_loan(loan, out.part(source * block, block));
   }
   ours.is_slow = loan_choice_.is_slow(block * (size_ - 1), stopwatch.seconds());
 
   // No rank may return while its input is in use.
-  std::memcpy(slots_.outbox(sizeof ours), &ours, sizeof ours);
-  slots_.step(sizeof ours);
+  slots_.step_with(ours, false);
   Outcome all;
   for (int rank = 0; rank < size_; ++rank) {
-    const auto theirs = payload_of<Outcome>(slots_, rank);
+    const auto theirs = slots_.value_from<Outcome>(rank);
     all = {all.is_copied && theirs.is_copied, all.is_slow || theirs.is_slow};
   }
   all.is_copied ? loan_choice_.add_loan(all.is_slow) : loan_choice_.give_up();

@@ -13,13 +13,6 @@ struct BufferLocation {
   std::ptrdiff_t output;
 };
 
-BufferLocation location_of(const Slots& slots, int rank) {
-  BufferLocation location{};
-  count_access(slots.inbox(rank, sizeof location), sizeof location);
-  std::memcpy(&location, slots.inbox(rank, sizeof location), sizeof location);
-  return location;
-}
-
 }  // namespace
 
 // Returns whether every rank's buffers lie in the same segment from `allocate`. If so, the next two
@@ -34,16 +27,15 @@ bool Collectives::vote_on_shared_buffers(const Call& call, bool with_output) {
   shared_base_ = segment->data();
   const BufferLocation ours{segment->id(), bytes_of(in).data - shared_base_,
                             bytes_of(out).data - shared_base_};
-  std::memcpy(slots_.outbox(sizeof ours), &ours, sizeof ours);
-  return slots_.step(sizeof ours, true) == Slots::Votes::agreed;
+  return slots_.step_with(ours, true) == Slots::Votes::agreed;
 }
 
 std::byte* Collectives::shared_input(int rank) const {
-  return shared_base_ + location_of(slots_, rank).input;
+  return shared_base_ + slots_.value_from<BufferLocation>(rank).input;
 }
 
 std::byte* Collectives::shared_output(int rank) const {
-  return shared_base_ + location_of(slots_, rank).output;
+  return shared_base_ + slots_.value_from<BufferLocation>(rank).output;
 }
 
 // In an operation that sends different bytes to each rank, the outbox has one section for each

@@ -130,13 +130,14 @@ void ShmModel::await_transfers(const std::function<bool()>& has_advanced) noexce
 std::shared_ptr<void> ShmModel::allocate(std::size_t bytes) {
   std::shared_ptr<const Segment> segment = pool_.lock();
   const std::size_t ours = round_up(std::max<std::size_t>(bytes, 1), page_bytes);
-  const std::array<std::size_t, 2> payload{0, ours};  // Votes agree if the first words do.
-  std::memcpy(slots_.outbox(sizeof payload), payload.data(), sizeof payload);
+  struct Wish {
+    std::uint64_t purpose = 0;  // Votes agree if the first words do.
+    std::size_t bytes = 0;
+  };
   const bool all_have_pool =
-      slots_.step(sizeof payload, segment != nullptr) == Slots::Votes::agreed;
+      slots_.step_with(Wish{.bytes = ours}, segment != nullptr) == Slots::Votes::agreed;
   std::vector<std::size_t> sizes(size_);
-  for (int rank = 0; rank < size_; ++rank)
-    std::memcpy(&sizes[rank], slots_.inbox(rank, sizeof payload) + sizeof ours, sizeof ours);
+  for (int rank = 0; rank < size_; ++rank) sizes[rank] = slots_.value_from<Wish>(rank).bytes;
 
   const auto sum_below = [&](int rank) {
     return std::accumulate(sizes.begin(), sizes.begin() + rank, std::size_t{0});

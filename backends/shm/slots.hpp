@@ -10,6 +10,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/shm/barrier.hpp"
 
@@ -69,6 +70,22 @@ class Slots {
   Votes step(std::size_t bytes, bool vote = false, const Action& as_leader = [] {}) {
     barrier_.arrive(vote, as_leader);
     return end_step(bytes);
+  }
+
+  /// A step whose payload is one small value.
+  template <class Value>
+  Votes step_with(const Value& value, bool vote) {
+    static_assert(sizeof value <= small_bytes);
+    std::memcpy(outbox(sizeof value), &value, sizeof value);
+    return step(sizeof value, vote);
+  }
+  /// The value that `rank` passed to the last step.
+  template <class Value>
+  [[nodiscard]] Value value_from(int rank) const noexcept {
+    Value value{};
+    count_access(inbox(rank, sizeof value), sizeof value);
+    std::memcpy(&value, inbox(rank, sizeof value), sizeof value);
+    return value;
   }
 
   /// A step in which the others begin to read this rank's slot while it still fills it.
