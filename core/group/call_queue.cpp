@@ -14,7 +14,7 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
     Lock lock(queue_.mutex_);
     is_claimed = true;
     queue_.run_calls_until(lock, [this] { return pending.is_finished(); });
-    queue_.hand_over(lock, site_after_wait());
+    queue_.hand_over(lock, Standby::site_after_wait(request.get().options));
   }
 
   void poll() override {
@@ -35,7 +35,7 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
     node.next = std::exchange(queue_.spare_, &node);
     if (std::exchange(is_claimed, false)) return;
     queue_.standby_.claim();
-    queue_.hand_over(lock, site_after_wait());
+    queue_.hand_over(lock, Standby::site_after_wait(request.get().options));
   }
 
   Node node{this};
@@ -45,10 +45,6 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
   bool is_claimed = false;  // A thread has waited for it.
 
  private:
-  [[nodiscard]] std::size_t site_after_wait() const {
-    return Standby::site_after(Standby::site_of(request.get().options));
-  }
-
   CallQueue& queue_;
 };
 

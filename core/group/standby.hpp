@@ -31,8 +31,10 @@ class Standby {
   static std::size_t site_of(const CallOptions& options) noexcept {
     return reinterpret_cast<std::uintptr_t>(options.file) + (2 * std::size_t(options.line));
   }
-  /// Stands for the return from a wait for a call from `site`, while other calls are left.
-  static std::size_t site_after(std::size_t site) noexcept { return site + 1; }
+  /// Stands for the return from a wait for such a call, while other calls are left.
+  static std::size_t site_after_wait(const CallOptions& options) noexcept {
+    return site_of(options) + 1;
+  }
 
   /// There is work that no thread is doing. Until the next `claim`, further offers are treated as
   /// the first. It releases the lock, and returns whether it has left the thread asleep.

@@ -15,7 +15,7 @@ class TransferPoller::Call final : public PendingCall::Driver {
     Lock lock = poller_.lock_ahead_of_pollers();
     is_claimed = true;
     poller_.wait_until(lock, [this] { return pending.is_finished(); });
-    poller_.hand_over(lock, Standby::site_after(Standby::site_of(request.options)));
+    poller_.hand_over(lock, Standby::site_after_wait(request.options));
   }
 
   void poll() override {
@@ -32,7 +32,7 @@ class TransferPoller::Call final : public PendingCall::Driver {
     next = std::exchange(poller_.spare_, this);
     if (std::exchange(is_claimed, false)) return;
     poller_.standby_.claim();
-    poller_.hand_over(lock, Standby::site_after(Standby::site_of(request.options)));
+    poller_.hand_over(lock, Standby::site_after_wait(request.options));
   }
 
   Request request{Operation::send, {}};

@@ -26,8 +26,7 @@ class BlockChunks {
   /// The same for another call, in the memory that this object has already.
   void cut_anew(std::span<const std::size_t> counts, std::size_t limit) {
     counts_.assign(counts.begin(), counts.end());
-    offsets_.resize(counts.size());
-    std::exclusive_scan(counts.begin(), counts.end(), offsets_.begin(), std::size_t{0});
+    find_offsets();
     // Each piece is rounded up by less than one element.
     size_ = divide_up(offsets_.back() + counts.back(),
                       limit > counts.size() ? limit - counts.size() : 1);
@@ -59,7 +58,12 @@ class BlockChunks {
 
  private:
   BlockChunks(std::vector<std::size_t> counts, std::size_t size)
-      : counts_(std::move(counts)), offsets_(counts_.size()), size_(size) {
+      : counts_(std::move(counts)), size_(size) {
+    find_offsets();
+  }
+
+  void find_offsets() {
+    offsets_.resize(counts_.size());
     std::exclusive_scan(counts_.begin(), counts_.end(), offsets_.begin(), std::size_t{0});
   }
 
