@@ -14,6 +14,7 @@ dependencies:
   - libhwy
   - cli11
   - nlohmann_json
+  - nettle
   - zlib
   - openblas
   - openmpi

@@ -34,6 +34,20 @@ cohort_require(fmt libfmt-dev "${fmt_VERSION}" 9.1)
 find_package(nlohmann_json QUIET)
 cohort_require(nlohmann_json nlohmann-json3-dev "${nlohmann_json_VERSION}" 3.11)
 
+# Nettle has no CMake package.
+find_path(NETTLE_INCLUDE_DIR nettle/hmac.h)
+find_library(NETTLE_LIBRARY nettle)
+set(found "")
+if(NETTLE_LIBRARY)
+  cohort_read_macro(major NETTLE_VERSION_MAJOR "${NETTLE_INCLUDE_DIR}" nettle/version.h)
+  cohort_read_macro(minor NETTLE_VERSION_MINOR "${NETTLE_INCLUDE_DIR}" nettle/version.h)
+  string(JOIN . found ${major} ${minor})
+endif()
+cohort_require(Nettle nettle-dev "${found}" 3.8)
+add_library(cohort_nettle UNKNOWN IMPORTED)
+set_target_properties(cohort_nettle PROPERTIES
+  IMPORTED_LOCATION ${NETTLE_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NETTLE_INCLUDE_DIR})
+
 if(COHORT_BUILD_CLI OR COHORT_BUILD_TESTS)
   find_package(CLI11 QUIET)
   cohort_require(CLI11 libcli11-dev "${CLI11_VERSION}" 2.1)

@@ -9,6 +9,7 @@ target_include_directories(cohort_headers INTERFACE
 add_library(cohort_internal STATIC)
 target_include_directories(cohort_internal PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(cohort_internal PUBLIC cohort_headers fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(cohort_internal PRIVATE cohort_nettle)
 cohort_optimise_lightly(cohort_internal)
 
 add_library(cohort_core SHARED)

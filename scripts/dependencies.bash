@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
 debian_packages() {
-  echo g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev pkg-config \
+  echo g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev nettle-dev pkg-config \
     zlib1g-dev libopenblas-dev dataset-fashion-mnist
   [[ $1 != demo ]] || return 0
   echo libcli11-dev libgloo-dev libopenmpi-dev openmpi-bin openssh-client libgtest-dev libgmock-dev \

@@ -58,12 +58,10 @@ void ShmModel::capabilities(cohort_capabilities& capabilities) const {
   capabilities.flags = COHORT_CHECKS_SIGNATURES;
 }
 
-// A thread that sleeps in the middle of a broadcast is not woken, but sees the abort when its sleep
-// times out after 0.2 s.
 void ShmModel::abort() noexcept {
   lender_.withdraw();
   wait_state_.aborted = true;
-  slots_.wake();
+  slots_.wake(size_);
   own_transfer_event_.notify_all();
 }
 

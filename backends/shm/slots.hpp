@@ -128,8 +128,11 @@ class Slots {
     }
   }
 
-  /// Wakes this rank if it sleeps in a step, so that it notices an abort.
-  void wake() noexcept { barrier_.wake(); }
+  /// Wakes this rank if it sleeps in a step of so many ranks, so that it notices an abort.
+  void wake(int ranks) noexcept {
+    barrier_.wake();
+    for (int source = 0; source < ranks; ++source) front(source).streamed_more.notify_all();
+  }
 
  private:
   // The first page of a rank's memory. Its two slots follow.

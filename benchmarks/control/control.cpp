@@ -5,6 +5,7 @@
 // The server has a process to itself. Its clients connect over loopback TCP, eight to a node, and
 // do what ranks do: join, put an address in the store, read a neighbour's, report once, and leave.
 #include <fmt/format.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@
 #include <fstream>
 
 #include "cohort/error.hpp"
+#include "control/handshake.hpp"
 #include "control/messages.hpp"
 #include "control/server.hpp"
 #include "os/frames.hpp"
@@ -80,8 +82,11 @@ std::vector<Fd> run_job(const Endpoint& server, int clients) {
     std::string reason;
     ranks[rank] = try_connect(server, soon(), reason);
     if (!ranks[rank]) throw cohort::Error("cannot connect: " + reason);
-    send(ranks[rank], Hello{.token = token,
-                            .rank = rank,
+    const auto await_input = [&] { return wait_for(ranks[rank].get(), POLLIN, soon()) != 0; };
+    if (call_with_token(ranks[rank].get(), token, {}, await_input).state() !=
+        Handshake::State::proven)
+      throw cohort::Error("the server has refused the token");
+    send(ranks[rank], Hello{.rank = rank,
                             .world_size = clients,
                             .hostname = fmt::format("node{}", rank / 8),
                             .cpus = {0, 1, 2, 3, 4, 5, 6, 7}});

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "control/handshake.hpp"
 #include "launch/interfaces.hpp"
 #include "os/frames.hpp"
 #include "os/records.hpp"
@@ -23,25 +24,35 @@ constexpr auto attempt_timeout = 2s;
 
 // What a node tells the server about itself.
 struct Offer {
-  std::string job;  ///< The protocol's version, the job's id and the token.
+  int least_nodes = 0;
   int nnodes = 0;
   int nproc = 0;
   int wanted_node_rank = 0;
   std::string name;
   std::string address;  ///< Empty for the endpoint's.
   int port = 0;
-  auto fields() { return std::tie(job, nnodes, nproc, wanted_node_rank, name, address, port); }
+  auto fields() {
+    return std::tie(least_nodes, nnodes, nproc, wanted_node_rank, name, address, port);
+  }
+
+  [[nodiscard]] std::string name_range() const {
+    return least_nodes == nnodes ? std::to_string(nnodes)
+                                 : fmt::format("{}:{}", least_nodes, nnodes);
+  }
 };
 
 // The server's answer: a refusal, or the node's place in the job.
 struct Assignment {
   std::string refusal;
-  bool may_retry = false;
+  bool is_job_running = false;  ///< If so, this node has no place but as a newcomer.
+  int nnodes = 1;
   int node_rank = 0;
   std::pair<int, int> other_ranks;  ///< How many ranks are on the nodes before, and after.
   std::string address;              ///< With `port`, the master.
   int port = 0;
-  auto fields() { return std::tie(refusal, may_retry, node_rank, other_ranks, address, port); }
+  auto fields() {
+    return std::tie(refusal, is_job_running, nnodes, node_rank, other_ranks, address, port);
+  }
 };
 
 template <class Record>
@@ -61,7 +72,8 @@ class RendezvousParticipant {
                         const Settings& settings)
       : rendezvous_(rendezvous),
         settings_(settings),
-        offer_{fmt::format("cohort-nodes-1 {} {}", plan.job_id, settings.token.value_or("")),
+        token_(token_of_nodes(plan, settings)),
+        offer_{rendezvous.least_nodes.value_or(plan.nnodes),
                plan.nnodes,
                plan.nproc_per_node,
                rendezvous.wanted_node_rank.value_or(0),
@@ -105,26 +117,40 @@ class RendezvousParticipant {
   Assignment serve(Fd listener) {
     std::vector<Arrival> arrivals;
     arrivals.push_back({offer_, {}});
-    while (std::ssize(arrivals) < offer_.nnodes) {
-      note_delay(name_arrivals(arrivals));
-      Fd connection = accept_from(listener.get(), std::min(deadline_, deadline_in(1s)));
-      const auto offer = connection ? receive_record<Offer>(connection) : std::nullopt;
+    std::vector<Service> services{{Service::Kind::nodes}};
+    // The ranks of an elastic job call here if they have lost the node that listened before.
+    if (rendezvous_.least_nodes) services.push_back({Service::Kind::membership});
+    for (Deadline start_at = deadline_in(rendezvous_.last_call);
+         std::ssize(arrivals) < offer_.nnodes;) {
+      const bool has_enough = std::ssize(arrivals) >= offer_.least_nodes;
+      if (has_enough && Clock::now() >= std::min(start_at, deadline_)) break;
+      if (!has_enough) note_delay(name_arrivals(arrivals));
+      Fd connection =
+          accept_from(listener.get(),
+                      std::min({deadline_, deadline_in(1s), has_enough ? start_at : deadline_}));
+      std::optional<Offer> offer;
+      if (connection) {
+        const Handshake handshake =
+            answer_with_token(connection.get(), token_, services, deadline_in(attempt_timeout));
+        const bool is_proven = handshake.state() == Handshake::State::proven;
+        if (is_proven && handshake.service().kind == Service::Kind::membership)
+          return as_newcomer();
+        if (is_proven) offer = receive_record<Offer>(connection);
+      }
       // A node sends nothing after its offer, so a readable connection has been closed. That node
       // may come again.
       std::erase_if(arrivals, [](const Arrival& arrival) {
         return arrival.connection && wait_for(arrival.connection.get(), POLLIN, Clock::now());
       });
       if (!offer) continue;
-      if (offer->job != offer_.job) {
-        send_record(connection,
-                    refusal("the nodes there have another --rdzv-id or COHORT_TOKEN", true));
-        continue;
-      }
+      start_at = deadline_in(rendezvous_.last_call);
       reserve_descriptors(1);
       arrivals.push_back({*offer, std::move(connection)});
-      if (offer->nnodes != offer_.nnodes || offer->nproc < 1 || offer->nproc > rank_limit) {
-        refuse_all(arrivals, fmt::format("--nnodes is {} on {}, but {} on {}", offer_.nnodes,
-                                         quote(offer_.name), offer->nnodes, quote(offer->name)));
+      if (offer->name_range() != offer_.name_range() || offer->nproc < 1 ||
+          offer->nproc > rank_limit) {
+        refuse_all(arrivals,
+                   fmt::format("--nnodes is {} on {}, but {} on {}", offer_.name_range(),
+                               quote(offer_.name), offer->name_range(), quote(offer->name)));
       }
     }
     // The workers may listen on this very port.
@@ -132,24 +158,22 @@ class RendezvousParticipant {
     return assign(arrivals);
   }
 
-  static Assignment refusal(std::string why, bool may_retry) {
-    Assignment assignment;
-    assignment.refusal = std::move(why);
-    assignment.may_retry = may_retry;
-    return assignment;
-  }
+  [[nodiscard]] Assignment as_newcomer() const { return {"", true, 1, 0, {0, 0}, "", offer_.port}; }
 
   [[noreturn]] static void refuse_all(const std::vector<Arrival>& arrivals,
                                       const std::string& why) {
     for (const Arrival& arrival : arrivals) {
-      if (arrival.connection) send_record(arrival.connection, refusal(why, false));
+      if (arrival.connection)
+        send_record(arrival.connection, Assignment{why, false, 1, 0, {}, "", 0});
     }
     throw Error(why);
   }
 
   // Answers every node, and returns the assignment of the server's own.
-  static Assignment assign(std::vector<Arrival>& arrivals) {
-    std::ranges::sort(arrivals, {}, [](const Arrival& arrival) {
+  Assignment assign(std::vector<Arrival>& arrivals) const {
+    // An elastic job's rank 0 listens at the endpoint, so the server's node must be the first.
+    const auto first = arrivals.begin() + (rendezvous_.least_nodes ? 1 : 0);
+    std::ranges::sort(first, arrivals.end(), {}, [](const Arrival& arrival) {
       return std::tuple(arrival.offer.wanted_node_rank, arrival.connection.get() >= 0,
                         arrival.offer.name);
     });
@@ -162,6 +186,7 @@ class RendezvousParticipant {
     Assignment own;
     Assignment next{"",
                     false,
+                    static_cast<int>(arrivals.size()),
                     0,
                     {0, static_cast<int>(total)},
                     arrivals[0].offer.address,
@@ -179,24 +204,51 @@ class RendezvousParticipant {
     return own;
   }
 
-  std::optional<Assignment> ask_server(std::string& reason) {
-    const Fd connection = try_connect(rendezvous_.endpoint,
-                                      std::min(deadline_, deadline_in(attempt_timeout)), reason);
+  // Returns a connection on which both ends have proven the token.
+  Fd call_server(Service::Kind kind, std::string& reason) {
+    is_other_service_ = false;
+    Fd connection = try_connect(rendezvous_.endpoint,
+                                std::min(deadline_, deadline_in(attempt_timeout)), reason);
     if (!connection) {
       if (errno == ECONNREFUSED && !is_loopback(rendezvous_.endpoint.host)) reason += loopback_hint;
-      return std::nullopt;
+      return {};
+    }
+    const Handshake handshake = call_with_token(connection.get(), token_, {kind}, [&] {
+      return wait_for(connection.get(), POLLIN,
+                      std::min(deadline_, deadline_in(attempt_timeout))) != 0;
+    });
+    if (handshake.state() == Handshake::State::proven) return connection;
+    const Refusal& refusal = handshake.refusal();
+    is_other_service_ = refusal.retry;
+    if (handshake.state() != Handshake::State::refused) {
+      reason = "what listens there is no `cohort run`";
+    } else {
+      reason = refusal.retry ? refusal.reason
+                             : "the nodes there have another --rdzv-id, COHORT_TOKEN or release";
+    }
+    return {};
+  }
+
+  std::optional<Assignment> ask_server(std::string& reason) {
+    const Fd connection = call_server(Service::Kind::nodes, reason);
+    if (!connection) {
+      // The rendezvous itself would take such a call for a sign that the job runs.
+      const bool may_run = rendezvous_.least_nodes && is_other_service_;
+      return may_run && call_server(Service::Kind::membership, reason)
+                 ? std::optional(as_newcomer())
+                 : std::nullopt;
     }
     Offer offer = offer_;
     const std::string toward_server = local_endpoint(connection.get()).host;
     if (offer.address.empty() && !is_loopback(toward_server)) offer.address = toward_server;
     send_record(connection, offer);
     while (!wait_for(connection.get(), POLLIN, std::min(deadline_, deadline_in(1s)))) {
-      note_delay("not all have come, or what listens there is no `cohort run`");
+      note_delay("not all have come");
     }
     auto assignment = receive_record<Assignment>(connection);
     if (assignment && assignment->refusal.empty()) return assignment;
-    if (assignment && !assignment->may_retry) throw Error(assignment->refusal);
-    reason = assignment ? assignment->refusal : "what listens there has hung up";
+    if (assignment) throw Error(assignment->refusal);
+    reason = "what listens there has hung up";
     return std::nullopt;
   }
 
@@ -212,7 +264,8 @@ class RendezvousParticipant {
   void note_delay(const std::string& reason) {
     const auto text = [&](const char* state, Seconds time) {
       return fmt::format("start-up {} {}, waiting for {} nodes to meet at {}: {}", state,
-                         name_duration(time), offer_.nnodes, rendezvous_.endpoint.text(), reason);
+                         name_duration(time), offer_.least_nodes, rendezvous_.endpoint.text(),
+                         reason);
     };
     if (Clock::now() >= deadline_)
       throw TimeoutError(text("timed out after", settings_.startup_timeout));
@@ -225,15 +278,29 @@ class RendezvousParticipant {
   const Settings& settings_;
   Deadline deadline_ = deadline_in(settings_.startup_timeout);
   Deadline warning_at_ = deadline_in(settings_.stall_warning);
+  std::string token_;
+  bool is_other_service_ = false;  ///< Whether that is why the last call was refused.
   Offer offer_;
   Fd reserved_port_;  ///< Keeps the offered port free until the rendezvous ends.
 };
 
 }  // namespace
 
+std::string token_of_nodes(const NodePlan& plan, const Settings& settings) {
+  return fmt::format("job {} token {} end", plan.job_id, settings.token.value_or(""));
+}
+
 NodePlan join_node_rendezvous(const NodeRendezvous& rendezvous, NodePlan plan,
                               const Settings& settings) {
   const Assignment assignment = RendezvousParticipant(rendezvous, plan, settings).join_others();
+  if (const auto least = rendezvous.least_nodes) {
+    plan.elastic = {.door = rendezvous.endpoint,
+                    .min_ranks = *least * plan.nproc_per_node,
+                    .max_nodes = plan.nnodes,
+                    .node = random_token().substr(0, 16),
+                    .is_newcomer = assignment.is_job_running};
+  }
+  plan.nnodes = assignment.nnodes;
   plan.node_rank = assignment.node_rank;
   plan.other_ranks = assignment.other_ranks;
   plan.master_addr = assignment.address.empty() ? rendezvous.endpoint.host : assignment.address;

@@ -21,10 +21,17 @@ struct NodeRendezvous {
   std::string own_address;
   /// The master's port, should this become node 0. 0 means any free port.
   int master_port = 0;
+  /// Set for an elastic job, which starts with at least so many nodes, once no more have come for
+  /// `last_call`. Those that come later join it while it runs.
+  std::optional<int> least_nodes;
+  Seconds last_call{3};
 };
 
-/// Waits for all `plan.nnodes` nodes with the same `plan.job_id`, which may differ in their counts
-/// of processes, and completes the plan. Throws `Error`, or `TimeoutError` at the setting
+/// What nodes prove to each other, and in an elastic job what their workers do.
+std::string token_of_nodes(const detail::NodePlan& plan, const detail::Settings& settings);
+
+/// Waits for up to `plan.nnodes` nodes with the same `plan.job_id`, which may differ in their
+/// counts of processes, and completes the plan. Throws `Error`, or `TimeoutError` at the setting
 /// `startup_timeout`.
 detail::NodePlan join_node_rendezvous(const NodeRendezvous& rendezvous, detail::NodePlan plan,
                                       const detail::Settings& settings);

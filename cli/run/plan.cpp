@@ -83,6 +83,8 @@ class Planner {
     if (!is_standalone_) read_addresses();
     if (plan_.nnodes == 1) {
       place_alone();
+    } else if (least_nodes_) {
+      return join_node_rendezvous(describe_elastic_rendezvous(), plan_, settings_);
     } else if (is_dynamic_ && endpoint_ && !is_placed_by_operator()) {
       return join_node_rendezvous(describe_rendezvous(), plan_, settings_);
     } else {
@@ -120,12 +122,7 @@ class Planner {
       throw Error(fmt::format("{}, but {} means one node; leave out one of them", given->phrase(),
                               standalone.value().source));
     }
-    if (range.least != range.most) {
-      throw Error(fmt::format(
-          "{}, but a job keeps its number of nodes; give one, as in --nnodes={}, and use "
-          "--max-restarts to resume from a checkpoint",
-          given->phrase(), range.most));
-    }
+    if (range.least != range.most) least_nodes_ = range.least;
     return range.most;
   }
 
@@ -147,6 +144,7 @@ class Planner {
   [[nodiscard]] int count_processes() const {
     const auto given = flags_.get("nproc-per-node");
     if (const auto total = flags_.number("num-proc", 1, rank_limit)) {
+      if (least_nodes_) throw Error("an elastic job has no fixed -np; give --nproc-per-node");
       if (given && given->is_typed) throw Error("give -np or --nproc-per-node, not both");
       if (*total % plan_.nnodes != 0 || *total / plan_.nnodes > most_per_node) {
         throw Error(fmt::format("-np is {}, but must be {} node(s) times a number from 1 to {}",
@@ -232,7 +230,28 @@ class Planner {
             .is_server = parse_switch(lookup(rendezvous_options(flags_), "is_host").value_or("")),
             .wanted_node_rank = flags_.number("node-rank", 0, rank_limit - 1),
             .own_address = address ? parse_address(address->source, address->text).host : "",
-            .master_port = port_.value_or(0)};
+            .master_port = port_.value_or(0),
+            .least_nodes = least_nodes_};
+  }
+
+  // The nodes of an elastic job always meet, if need be at the master's address.
+  [[nodiscard]] NodeRendezvous describe_elastic_rendezvous() {
+    if (!is_dynamic_ || !endpoint_) {
+      Launch master = outer_;
+      if (!master.master_addr) read_master(Variables(environment_), master);
+      if (!address_ && !master.master_addr) {
+        throw Error(flags_.get("nnodes").value().phrase() +
+                    ", so the nodes need a place to meet; give --rdzv-endpoint or --master-addr");
+      }
+      endpoint_ = {address_.value_or(master.master_addr.value_or("")),
+                   port_.value_or(master.master_port.value_or(default_master_port))};
+    }
+    // The job's ranks go on listening at the endpoint, so a script's own master needs another port.
+    if (port_ == endpoint_->port) port_.reset();
+    NodeRendezvous rendezvous = describe_rendezvous();
+    if (const auto time = lookup(rendezvous_options(flags_), "last_call_timeout"))
+      rendezvous.last_call = parse_time("--rdzv-conf's last_call_timeout", *time);
+    return rendezvous;
   }
 
   // A launcher that started one `cohort run` on each node knows what the flags leave out.
@@ -270,6 +289,7 @@ class Planner {
   bool is_under_service_ = false;  ///< `outer_` counts the nodes of a cloud's job.
   bool is_standalone_ = false;
   bool is_dynamic_ = false;
+  std::optional<int> least_nodes_;  ///< Only for an elastic job.
   std::optional<std::string> address_;
   std::optional<int> port_;
   std::optional<Endpoint> endpoint_;

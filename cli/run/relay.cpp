@@ -75,6 +75,18 @@ Relay::Ends Relay::add(const Route& output, const Route& errors) {
   return {add_stream(STDOUT_FILENO, output), add_stream(STDERR_FILENO, errors)};
 }
 
+Relay::Ends Relay::renew(std::size_t worker) {
+  const auto renew_stream = [&](std::size_t index) {
+    auto [ours, theirs] = make_channel(streams_.at(index).first_sink);
+    const std::lock_guard lock(renewing_);
+    renewals_.emplace_back(index, std::move(ours));
+    return std::move(theirs);
+  };
+  Ends ends{renew_stream(2 * worker), renew_stream((2 * worker) + 1)};
+  detail::send_all(main_end_.get(), "r", detail::deadline_in(Seconds(0)));
+  return ends;
+}
+
 void Relay::start(detail::Supervisor& supervisor) {
   thread_ = detail::start_thread("cohort-relay", [this] {
     accept_interrupts();
@@ -109,7 +121,8 @@ Fd Relay::add_stream(int console, const Route& route) {
   for (const std::filesystem::path& path : route.files) logs.push_back(&open_log(path));
   const int sink = route.to_console ? console : -1;
   auto [ours, theirs] = make_channel(sink);
-  streams_.push_back({std::move(ours), sink, ::isatty(sink) == 1, route.prefix, std::move(logs)});
+  streams_.push_back(
+      {std::move(ours), sink, sink, ::isatty(sink) == 1, route.prefix, std::move(logs)});
   return std::move(theirs);
 }
 
@@ -130,20 +143,37 @@ Relay::Log& Relay::open_log(const std::filesystem::path& path) {
 
 void Relay::serve() {
   std::vector<pollfd> entries(streams_.size() + 1, {thread_end_.get(), POLLIN, 0});
-  while (entries.back().revents == 0) {
+  while (entries.back().revents == 0 || take_renewals()) {
     for (std::size_t i = 0; i < streams_.size(); ++i) entries[i].fd = streams_[i].source.get();
+    entries.back().revents = 0;
     if (::poll(entries.data(), entries.size(), -1) < 0) continue;
     for (std::size_t i = 0; i < streams_.size(); ++i) {
       if (entries[i].revents != 0) pump(streams_[i]);
     }
   }
+  for (Stream& stream : streams_) drain(stream);
+}
+
+// Reads one byte from the main thread. Returns false if that asks this thread to finish.
+bool Relay::take_renewals() {
+  char request = 0;
+  detail::receive_all(thread_end_.get(), &request, 1, detail::deadline_in(detail::forever));
+  std::unique_lock lock(renewing_);
+  auto renewals = std::exchange(renewals_, {});
+  lock.unlock();
+  for (auto& [index, source] : renewals) {
+    drain(streams_[index]);
+    streams_[index].source = std::move(source);
+  }
+  return request == 'r';
+}
+
+void Relay::drain(Stream& stream) {
   // A daemon that a worker left behind may write for ever, but a pipe holds only so much.
   constexpr int most_reads = 256;
-  for (Stream& stream : streams_) {
-    int reads = 0;
-    while (stream.source && reads < most_reads && pump(stream)) ++reads;
-    close(stream);
-  }
+  int reads = 0;
+  while (stream.source && reads < most_reads && pump(stream)) ++reads;
+  close(stream);
 }
 
 // Reads once. False if there was nothing.

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -45,6 +46,10 @@ class Relay {
   /// Only before `start`. Throws `Error` if a file cannot be opened.
   Ends add(const Route& output, const Route& errors);
 
+  /// New descriptors for a worker that takes the place of the one that was added as number
+  /// `worker`, and has ended. Throws `Error`.
+  Ends renew(std::size_t worker);
+
   /// Starts the thread. Output that has nowhere left to go fails the supervisor's job.
   void start(detail::Supervisor& supervisor);
 
@@ -60,6 +65,7 @@ class Relay {
 
   struct Stream {
     detail::Fd source;
+    int first_sink;  ///< Unlike `sink`, it never changes.
     int sink;  ///< A standard stream of this process; -1 if there is none, or nobody reads it.
     bool on_terminal;
     std::string prefix;
@@ -70,6 +76,8 @@ class Relay {
   detail::Fd add_stream(int console, const Route& route);
   Log& open_log(const std::filesystem::path& path);
   void serve();
+  bool take_renewals();
+  void drain(Stream& stream);
   bool pump(Stream& stream);
   void emit(Stream& stream, std::size_t size);
   void close(Stream& stream);
@@ -80,8 +88,11 @@ class Relay {
 
   std::map<std::filesystem::path, Log> logs_;
   std::vector<Stream> streams_;
-  /// A pair of sockets. The main thread sends a byte to make the relay's thread finish. The relay's
-  /// thread sends the message of a loss that must end the job, and shuts its end when it is done.
+  std::mutex renewing_;
+  std::vector<std::pair<std::size_t, detail::Fd>> renewals_;  ///< New sources, by their streams.
+  /// A pair of sockets. The main thread sends a byte to make the relay's thread renew or finish.
+  /// The relay's thread sends the message of a loss that must end the job, and shuts its end when
+  /// it is done.
   detail::Fd main_end_;
   detail::Fd thread_end_;
   std::optional<Loss> loss_;

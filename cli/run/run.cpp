@@ -32,18 +32,26 @@ void print_if_read(const std::string& message, Seconds timeout) {
 }
 
 JobOutcome supervise(const NodeJob& job, std::optional<Relay>& relay) {
-  Supervisor supervisor(job.settings, job.plan.world_size());
+  Supervisor supervisor(job.settings, job.plan);
   supervisor.forward(SIGUSR1);
   supervisor.forward(SIGUSR2);
   std::vector<WorkerSpec> children = job.workers.describe(job.plan, job.settings);
-  for (int local_rank = 0; local_rank < job.plan.nproc_per_node; ++local_rank) {
-    WorkerSpec& child = children[local_rank];
-    const Relay::Ends ends =
-        relay ? job.output.connect(*relay, job.plan, local_rank) : Relay::Ends{};
+  const auto start = [&](WorkerSpec& child, const Relay::Ends& ends) {
     child.output = ends.output.get();
     child.errors = ends.errors.get();
     supervisor.start(child);
+  };
+  for (int local_rank = 0; local_rank < job.plan.nproc_per_node; ++local_rank) {
+    start(children[local_rank],
+          relay ? job.output.connect(*relay, job.plan, local_rank) : Relay::Ends{});
   }
+  supervisor.on_replace([&](int rank, const ElasticLaunch& launch) {
+    const int local_rank = rank - job.plan.first_rank();
+    WorkerSpec& child = children[local_rank];
+    child.environment[elastic_variable] = launch.text();
+    child.is_newcomer = launch.is_newcomer;
+    start(child, relay ? relay->renew(local_rank) : Relay::Ends{});
+  });
   if (relay) relay->start(supervisor);
   return supervisor.wait();
 }
@@ -100,6 +108,12 @@ int run(Flags& flags) {
     print_if_read(
         fmt::format("{}; restart {} of {}", failure.message, plan.restart_count + 1, max_restarts),
         settings.grace);
+    // The nodes of an elastic job may be others by now, or may have gone on without this one.
+    if (plan.elastic.door) {
+      const int restart_count = plan.restart_count;
+      plan = make_plan(flags, settings, environment);
+      plan.restart_count = restart_count;
+    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include "cohort/error.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
+#include "run/node_rendezvous.hpp"
 #include "spawn/binding.hpp"
 
 namespace cohort::cli {
@@ -85,7 +86,11 @@ Workers::Workers(const Flags& flags, Environment outer, int max_restarts)
 std::vector<WorkerSpec> Workers::describe(const NodePlan& plan, const Settings& settings) const {
   const Binding binding(settings, plan.nproc_per_node);
   Environment common = common_;
-  if (plan.nnodes == 1) common["COHORT_TOKEN"] = random_token();
+  if (plan.elastic.door) {
+    common["COHORT_TOKEN"] = token_of_nodes(plan, settings);
+  } else if (plan.nnodes == 1) {
+    common["COHORT_TOKEN"] = random_token();
+  }
   // Workers must not each take every core.
   if (plan.nproc_per_node > 1 && !outer_.contains("OMP_NUM_THREADS"))
     common["OMP_NUM_THREADS"] = std::to_string(binding.threads_per_worker().value_or(1));
@@ -101,7 +106,8 @@ std::vector<WorkerSpec> Workers::describe(const NodePlan& plan, const Settings& 
     children.push_back({.rank = plan.first_rank() + local_rank,
                         .command = command_,
                         .environment = std::move(variables),
-                        .own_session = true});
+                        .own_session = true,
+                        .is_newcomer = plan.elastic.is_newcomer});
     binding.apply(local_rank, children.back());
   }
   return children;

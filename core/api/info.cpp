@@ -67,9 +67,9 @@ void show_config() {
 
 std::string job_report() {
   using namespace detail;
-  const std::shared_ptr<Group> open = current_world();
+  const std::shared_ptr<Scope> open = current_scope();
   if (open == nullptr) return "no scope is open in this process";
-  Client& client = open->job().control;
+  Client& client = open->world().job().control;
   const std::uint64_t request = client.new_request();
   client.send(Inquiry{Inquiry::Reason::report, request});
   if (auto report = client.await_reply(request, deadline_in(std::chrono::seconds(2))))

@@ -49,18 +49,18 @@ std::pair<Settings, Launch> prepare_scope(const std::string& backend, const Opti
   return {std::move(settings), current_launch()};
 }
 
-std::shared_ptr<Group> join(const std::string& backend, const Settings& settings,
+std::shared_ptr<Scope> join(const std::string& backend, const Settings& settings,
                             const Launch& launch) {
   const Launch placed = apply_settings(launch, settings);
   for (const std::string& warning : placed.warnings) settings.log.warning(warning);
-  return open_scope(backend, settings, placed, nullptr);
+  return Scope::open(backend, settings, placed, nullptr);
 }
 
 }  // namespace
 
 struct Parallel::State {
   std::optional<Spawner> spawner;
-  std::shared_ptr<Group> world;
+  std::shared_ptr<Scope> scope;
   int exceptions_at_start = std::uncaught_exceptions();
 };
 
@@ -71,7 +71,7 @@ Parallel::Parallel(const std::string& backend, const Options& options)
     state_->spawner.emplace(backend, settings, launch);
     spawning_process = ::getpid();
   } else {
-    state_->world = join(backend, settings, launch);
+    state_->scope = join(backend, settings, launch);
   }
 }
 
@@ -79,7 +79,7 @@ Parallel::~Parallel() {
   if (state_->spawner) {
     spawning_process = 0;
   } else {
-    close_scope_quietly(*state_->world, std::uncaught_exceptions() > state_->exceptions_at_start);
+    state_->scope->close_quietly(std::uncaught_exceptions() > state_->exceptions_at_start);
   }
 }
 
@@ -90,12 +90,12 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
     refuse_nested_scope();
     return state_->spawner->run(body, has_result, worker, arguments);
   }
-  Group& world = *state_->world;
-  if (world.is_closed()) throw_scope_ended();
+  Scope& scope = *state_->scope;
+  if (scope.world().is_closed()) throw_scope_ended();
   const std::string result =
-      run_in_scope(world, [&] { return body(world.job().placement.local_rank); });
-  world.job().failure.raise_if_untold();
-  return has_result ? gather_results(world, result) : std::vector<std::string>();
+      scope.run([&] { return body(scope.world().job().placement.device_rank); });
+  scope.raise_if_untold();
+  return has_result ? scope.gather_results(result) : std::vector<std::string>();
 }
 
 void initialize(const std::string& backend, const Options& options) {
@@ -115,10 +115,10 @@ ForcedExitHandler set_forced_exit_handler(ForcedExitHandler handler) noexcept {
 }
 
 void finalize() {
-  const std::shared_ptr<Group> world = current_world();
-  if (world == nullptr) return;
-  close_scope(*world);
-  world->job().failure.raise_if_untold();
+  const std::shared_ptr<Scope> scope = current_scope();
+  if (scope == nullptr) return;
+  scope->close();
+  scope->raise_if_untold();
 }
 
 }  // namespace cohort

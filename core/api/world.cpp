@@ -10,13 +10,18 @@ namespace {
 detail::DeviceRuntime select_runtime() {
   detail::Job& job = detail::Access::group(detail::current()).job();
   // Outside a scope, this refuses a process that a launcher has made one rank of several.
-  job.check();
+  job.require_real_world();
   return job.select_device();
 }
 
 }  // namespace
 
 const Communicator& detail::current() { return current_communicator(); }
+
+std::uint64_t generation() {
+  const std::shared_ptr<detail::Scope> scope = detail::current_scope();
+  return scope != nullptr && scope->generations() != nullptr ? scope->generations()->number() : 0;
+}
 
 Device select_device() { return select_runtime().device(); }
 

@@ -14,8 +14,10 @@ inline constexpr std::string_view world_id = "world";
 struct Placement {
   int rank = 0;
   std::vector<int> nodes{0};  ///< The node of each world rank.
-  /// As the launcher numbers this node's ranks, which is what GPUs are assigned by.
-  int local_rank = 0;
+  int local_rank = 0;         ///< As the launcher numbers this node's ranks.
+  /// What GPUs are assigned by. It is `local_rank`, except that it stays when an elastic job
+  /// regroups.
+  int device_rank = 0;
   bool is_oversubscribed = false;     ///< This node has more ranks than CPUs.
   std::string address = "127.0.0.1";  ///< Where the other ranks can reach this node.
   std::string launcher = "none";

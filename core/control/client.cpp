@@ -21,34 +21,6 @@ constexpr auto tick_period = 50ms;
 
 }  // namespace
 
-bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,
-                 Deadline deadline, std::string& reason) {
-  const auto not_cohort = [&] {
-    reason = fmt::format("what listens on {} is not a cohort job", server);
-    // An address that came with a rendezvous id may be stale, and the server rank will replace it.
-    if (hello.rendezvous_id.empty())
-      throw Error(reason + "; choose another port with COHORT_MASTER_PORT");
-    return false;
-  };
-  FrameReader reader(frame_limit);
-  const auto body = reader.await(connection.get(), deadline);
-  if (!body && !reader.next_length()) {
-    reason = "it accepted the connection but did not answer";
-    return false;
-  }
-  const auto answer = body ? decode_message(*body) : std::nullopt;
-  if (!answer) return not_cohort();
-  if (std::holds_alternative<Admitted>(*answer)) return true;
-  if (const auto* failed = std::get_if<Failed>(&*answer)) failed->failure.raise();
-  const auto* refusal = std::get_if<Refusal>(&*answer);
-  if (refusal == nullptr) return not_cohort();
-  if (!refusal->retry) {
-    throw Error(fmt::format("rank {} was refused at {}: {}", hello.rank, server, refusal->reason));
-  }
-  reason = refusal->reason;
-  return false;
-}
-
 Client::~Client() { stop(); }
 
 void Client::start(Fd connection, int rank, int server_rank, Seconds node_timeout, Log log,
@@ -60,8 +32,12 @@ void Client::start(Fd connection, int rank, int server_rank, Seconds node_timeou
   keepalive_.emplace(connection_.get(), node_timeout);
   log_ = log;
   observer_ = &observer;
-  wake_.reset(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!wake_) throw_errno("cannot make an eventfd");
+  {
+    // It starts signalled, in case an interruption has come already.
+    const std::lock_guard lock(sending_);
+    wake_.reset(::eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!wake_) throw_errno("cannot make an eventfd");
+  }
   try {
     thread_ = start_thread("cohort-watch", [this] { run(); });
   } catch (const Error&) {
@@ -133,6 +109,13 @@ const Failure& Client::await_failure() {
   return failure_.get();
 }
 
+void Client::interrupt(const Failure& cause) {
+  const std::lock_guard lock(mutex_);
+  if (!interruption_) interruption_ = cause;
+  const std::lock_guard also(sending_);
+  if (wake_) ::eventfd_write(wake_.get(), 1);
+}
+
 void Client::run() {
   bool connected = true;
   Deadline next_tick = Clock::now() + tick_period;
@@ -150,12 +133,20 @@ void Client::run() {
       connected = false;
       lose_server(keepalive_->explains_end(errno));
     }
+    obey_interruption();
     if (Clock::now() < next_tick) continue;
     next_tick = Clock::now() + tick_period;
     observer_->tick();
     if (connected) keepalive_->look();
     check_server();
   }
+}
+
+void Client::obey_interruption() {
+  std::unique_lock lock(mutex_);
+  const auto cause = std::exchange(interruption_, std::nullopt);
+  lock.unlock();
+  if (cause) set_failure(*cause, false);
 }
 
 void Client::check_server() {
@@ -174,7 +165,7 @@ void Client::lose_server(bool is_unreachable) {
   if (has_server_left_) return;
   const std::string server = name_ranks({server_rank_});
   if (!is_unreachable) {
-    return set_failure({Failure::Kind::peer, server_rank_, server + " died or lost its connection"},
+    return set_failure(Failure::loss(server_rank_, server + " died or lost its connection"),
                        rank_ == deputy_of(server_rank_));
   }
   if (membership_ == nullptr)

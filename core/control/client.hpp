@@ -23,11 +23,6 @@ namespace cohort::detail {
 /// server gives the ranks to answer its poll.
 inline constexpr std::chrono::seconds server_answer_timeout{2};
 
-/// Reads the answer to `hello`. Returns false and sets `reason` if it is worth trying again, and
-/// throws if the rank is refused for good. `server` names the other end in messages.
-bool is_admitted(const Fd& connection, const Hello& hello, const std::string& server,
-                 Deadline deadline, std::string& reason);
-
 /// Any thread may use it. A thread of its own reads the connection and calls the observer.
 class Client {
  public:
@@ -73,6 +68,10 @@ class Client {
   /// Waits until the latch is set, which follows `send_fatal`.
   const Failure& await_failure();
 
+  /// Has the client's thread set the latch to a cause that the server need not know. It does not
+  /// wait, and may come before `start`.
+  void interrupt(const Failure& cause);
+
   [[nodiscard]] FailureLatch& failure() const noexcept { return failure_; }
   [[nodiscard]] bool has_started() const noexcept { return observer_ != nullptr; }
   [[nodiscard]] int rank() const noexcept { return rank_; }
@@ -87,6 +86,7 @@ class Client {
   void run();
   bool read_messages();
   void handle(Message& message);
+  void obey_interruption();
   void check_server();
   void lose_server(bool is_unreachable);
   void set_failure(const Failure& failure, bool must_print);
@@ -101,7 +101,7 @@ class Client {
   Observer* observer_ = nullptr;
   FrameReader input_{frame_limit};
 
-  std::mutex sending_;  // Guards `output_`.
+  std::mutex sending_;  // Guards `output_`, and `wake_` against other threads.
   FrameWriter output_;
 
   std::mutex mutex_;  // Guards the fields down to `fallback_`.
@@ -109,6 +109,7 @@ class Client {
   std::shared_ptr<const Membership> membership_;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, std::optional<std::string>> replies_;
+  std::optional<Failure> interruption_;
   std::optional<std::pair<Deadline, Failure>> fallback_;
   std::atomic<bool> has_server_left_ = false;
   std::atomic<bool> stopping_ = false;

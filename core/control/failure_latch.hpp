@@ -54,10 +54,16 @@ class FailureLatch {
   /// Throws the failure if there is one, and counts that as telling the application. It waits for
   /// one that is about to be set, since the abort may already have woken the application.
   void check() const {
+    if (await_if_failing()) [[unlikely]]
+      raise();
+  }
+
+  /// Whether it is set, after waiting for a failure that is about to be.
+  [[nodiscard]] bool await_if_failing() const {
     if (!is_failing()) [[likely]]
-      return;
+      return false;
     while (!is_set()) std::this_thread::yield();
-    raise();
+    return true;
   }
 
   [[noreturn]] void raise() const {
@@ -69,6 +75,8 @@ class FailureLatch {
   void mark_told() const noexcept {
     if (CaughtInternally::depth_ == 0 && !is_cohort_thread()) is_told_ = true;
   }
+
+  [[nodiscard]] bool is_told() const noexcept { return is_told_; }
 
   /// `handler` runs when the latch is set, or at once if it has been. Each backend instance
   /// registers one that aborts it, which gets the calls in progress out of the backend.
@@ -93,6 +101,10 @@ class FailureLatch {
   /// otherwise the closing error, if there is one.
   void raise_if_untold() {
     if (!is_told_) check();
+    raise_closing_error();
+  }
+
+  void raise_closing_error() {
     const std::lock_guard lock(mutex_);
     if (!closing_error_.message.empty()) std::exchange(closing_error_, {}).raise();
   }

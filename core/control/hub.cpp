@@ -64,9 +64,8 @@ void Hub::disconnected(ConnectionId connection) {
   ranks_[rank].connection.reset();
   inquiries_.stop_awaiting(rank);
   if (ranks_[rank].left) return;
-  fail(Failure{Failure::Kind::peer, rank,
-               fmt::format("rank {} died or lost its connection [host {}]{}", rank,
-                           ranks_[rank].hostname, name_last_call(ranks_[rank]))});
+  fail(Failure::loss(rank, fmt::format("rank {} died or lost its connection [host {}]{}", rank,
+                                       ranks_[rank].hostname, name_last_call(ranks_[rank]))));
 }
 
 void Hub::tick(Deadline now) {
@@ -164,7 +163,9 @@ void Hub::admit(ConnectionId connection, Hello hello) {
   unauthenticated_.erase(connection);
   send(rank, Admitted{});
   limit_unauthenticated();
-  if (roster_.missing() == 0) send_to_all(Welcome{roster_.make_membership()});
+  if (roster_.missing() != 0) return;
+  if (admission_.shares_listener) output_.stop_admitting();
+  send_to_all(Welcome{roster_.make_membership()});
 }
 
 bool Hub::handle(int rank, const Set& set) {
@@ -284,6 +285,7 @@ void Hub::conclude(const Inquiries::Open& asked) {
 void Hub::fail(const std::optional<Failure>& failure) {
   if (!failure || failure_) return;
   failure_ = failure;
+  if (admission_.shares_listener) output_.stop_admitting();
   output_.failed(*failure);
   send_to_all(Failed{*failure});
 }

@@ -31,6 +31,8 @@ class Hub {
     /// All ranks have left, so the server must stop listening. This comes before they are told, so
     /// that none of them can reach this server in its next scope.
     virtual void finished() = 0;
+    /// Only with a shared listener: no more ranks are to be accepted on it.
+    virtual void stop_admitting() {}
   };
 
   Hub(Admission admission, Output& output) : admission_(std::move(admission)), output_(output) {}
@@ -43,6 +45,7 @@ class Hub {
   /// The connection of the server rank. It cannot be made again, so it is never dropped as
   /// unauthenticated, however late its `Hello` comes.
   void connected_to_own_rank(ConnectionId connection) { peers_[connection] = {}; }
+  /// A message that follows the connection's handshake.
   void received(ConnectionId connection, std::string_view body, Deadline now);
   void disconnected(ConnectionId connection);
 
@@ -65,7 +68,9 @@ class Hub {
   }
 
   /// Whether the job has failed at start-up, and some rank has yet to arrive and learn of it.
-  [[nodiscard]] bool has_news_for_latecomers() const { return failure_ && roster_.missing() != 0; }
+  [[nodiscard]] bool has_news_for_latecomers() const {
+    return failure_ && roster_.missing() != 0 && !admission_.shares_listener;
+  }
 
  private:
   struct Peer {

@@ -76,9 +76,9 @@ Inquiries::Verdict Inquiries::judge(const Open& asked) {
     case Inquiry::Reason::mismatch:
       return {explain_mismatch(ranks_, inquiry.wait)};
     case Inquiry::Reason::transport:
-      return {Failure{Failure::Kind::other, asked.rank,
-                      fmt::format("{} failed on rank {}: {}", name_wait(inquiry.wait), asked.rank,
-                                  inquiry.text)}};
+      return {Failure::in_backend(
+          asked.rank, fmt::format("{} failed on rank {}: {}", name_wait(inquiry.wait), asked.rank,
+                                  inquiry.text))};
     default:
       return judge_wait(asked.rank, inquiry.wait, inquiry.reason == Inquiry::Reason::timeout);
   }

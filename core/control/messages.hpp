@@ -19,9 +19,9 @@
 namespace cohort::detail {
 
 /// Raise it with any change below, or in what ranks send each other through a backend.
-inline constexpr std::uint32_t protocol_version = 4;
+inline constexpr std::uint32_t protocol_version = 5;
 
-/// The longest frame on an unauthenticated connection, and on an admitted rank's.
+/// The longest frame on a connection before its rank is admitted, and after.
 inline constexpr std::size_t hello_limit = 64 << 10;
 inline constexpr std::size_t frame_limit = COHORT_STORE_VALUE_LIMIT + (64 << 10);
 
@@ -94,14 +94,10 @@ struct History {
 
 // From a rank to the server.
 
-/// The first message. Its type byte, the offset of `version`, and all of `Refusal` never change, so
-/// that any two releases can tell each other apart.
+/// The first message after the handshake of control/handshake.hpp.
 struct Hello {
-  std::uint32_t version = protocol_version;
   // These are compared with the server's `Admission`.
   std::uint64_t generation = 0;
-  std::string rendezvous_id{};
-  std::string token{};
   int rank = 0;
   int world_size = 1;
   std::string shared_settings{};
@@ -113,8 +109,8 @@ struct Hello {
   std::vector<int> cpus{};
   double cpu_quota = 0;
   auto fields() {
-    return std::tie(version, generation, rendezvous_id, token, rank, world_size, shared_settings,
-                    hostname, launcher_node, launcher_local_rank, backends, cpus, cpu_quota);
+    return std::tie(generation, rank, world_size, shared_settings, hostname, launcher_node,
+                    launcher_local_rank, backends, cpus, cpu_quota);
   }
 };
 
@@ -250,7 +246,7 @@ using Message = std::variant<Hello, Refusal, Admitted, Welcome, Set, Get, Erase,
 /// Returns a frame's body.
 std::string encode_message(const Message& message);
 
-/// None if the bytes are not a message. A `Hello` of another version has only its version set.
+/// None if the bytes are not a message.
 std::optional<Message> decode_message(std::string_view bytes);
 
 }  // namespace cohort::detail

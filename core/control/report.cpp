@@ -154,7 +154,10 @@ Failure explain_wait(const RankViews& ranks, const CallWait& wait, bool timed_ou
   }
   text += describe_states(ranks, shown);
   if (wait.kind == CallKind::collective) text += describe_histories(ranks, members, wait.group);
-  return {Failure::Kind::timeout, awaited.empty() ? -1 : choose_culprit(ranks, shown), text};
+  Failure failure = Failure::delay(awaited.empty() ? -1 : choose_culprit(ranks, shown), text);
+  if (failure.rank >= 0 && (ranks[failure.rank].unresponsive || ranks[failure.rank].waits.empty()))
+    failure.recovery = Failure::Recovery::drop_rank;
+  return failure;
 }
 
 Failure explain_mismatch(const RankViews& ranks, const CallWait& wait) {
@@ -194,11 +197,12 @@ Failure explain_mismatch(const RankViews& ranks, const CallWait& wait) {
 
 Failure explain_unreachable(const std::vector<int>& lost, const std::string& hostnames,
                             Seconds time) {
-  return {Failure::Kind::peer, lost.front(),
-          fmt::format("{} {} been unreachable for {} [host {}]: the node or the network to it is "
-                      "down; node_timeout sets how long to wait",
-                      name_ranks(lost), lost.size() == 1 ? "has" : "have", name_duration(time),
-                      hostnames)};
+  return Failure::loss(
+      lost.front(),
+      fmt::format("{} {} been unreachable for {} [host {}]: the node or the network to it is "
+                  "down; node_timeout sets how long to wait",
+                  name_ranks(lost), lost.size() == 1 ? "has" : "have", name_duration(time),
+                  hostnames));
 }
 
 std::string describe_job(const RankViews& ranks) {

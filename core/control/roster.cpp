@@ -13,15 +13,6 @@
 namespace cohort::detail {
 namespace {
 
-// It takes the same time wherever the first difference is.
-bool same_secret(std::string_view given, std::string_view expected) {
-  unsigned difference = given.size() == expected.size() ? 0 : 1;
-  for (std::size_t i = 0; i < std::min(given.size(), expected.size()); ++i) {
-    difference |= static_cast<unsigned char>(given[i] ^ expected[i]);
-  }
-  return difference == 0;
-}
-
 // What the ranks of one node have said about it.
 struct NodeSummary {
   int ranks = 0;
@@ -46,17 +37,6 @@ struct NodeSummary {
 }  // namespace
 
 std::optional<Refusal> Roster::find_refusal(const Hello& hello, bool has_failed) const {
-  if (hello.version != protocol_version) {
-    return Refusal{false,
-                   fmt::format("rank {} speaks version {} of cohort's protocol and this rank "
-                               "speaks version {}; run the same release everywhere",
-                               admission_.server_rank, protocol_version, hello.version)};
-  }
-  if (hello.rendezvous_id != admission_.rendezvous_id)
-    return Refusal{true, "the address is left over from an earlier job"};
-  if (!same_secret(hello.token, admission_.token))
-    return Refusal{false,
-                   "another job is listening there, or COHORT_TOKEN differs between the ranks"};
   if (hello.generation != admission_.generation) {
     // The server of a later generation may yet take this address. An earlier one is over for good.
     return Refusal{hello.generation > admission_.generation,

@@ -22,6 +22,9 @@ struct Admission {
   Seconds node_timeout{60};
   /// How many connections may be unauthenticated at once, beyond one for each missing rank.
   std::size_t spare_connections = 256;
+  /// Whether the listener is a copy of one that later generations of an elastic job use too. The
+  /// server then accepts nothing after start-up, so that their ranks wait in its backlog.
+  bool shares_listener = false;
 };
 
 class Roster {

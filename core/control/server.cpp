@@ -8,15 +8,16 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <thread>
 #include <unordered_map>
 #include <utility>
 
 #include "cohort/detail/limits.hpp"
+#include "control/handshake.hpp"
 #include "control/hub.hpp"
 #include "os/frames.hpp"
 #include "os/keepalive.hpp"
+#include "os/private_descriptors.hpp"
 #include "os/system.hpp"
 #include "os/threads.hpp"
 
@@ -48,9 +49,9 @@ Admission within_descriptor_limit(Admission admission) {
 class Server::Loop final : Hub::Output {
  public:
   Loop(Fd listener, const Admission& admission, std::function<void(const Failure&)> on_failure)
-      : is_open_(std::max(listener.get(), 0) + (2 * admission.world_size) + spare_descriptors),
+      : sockets_(std::max(listener.get(), 0) + (2 * admission.world_size) + spare_descriptors),
         hub_(within_descriptor_limit(admission), *this),
-        node_timeout_(admission.node_timeout),
+        admission_(admission),
         on_failure_(std::move(on_failure)),
         rank_listener_(std::move(listener)) {
     if (!epoll_ || !stop_event_) throw_errno("cannot start the job's server");
@@ -78,11 +79,7 @@ class Server::Loop final : Hub::Output {
 
   Fd take_own_connection() { return std::move(own_connection_); }
 
-  void close_in_child() noexcept {
-    for (std::size_t fd = 0; fd < is_open_.size(); ++fd) {
-      if (is_open_[fd].exchange(false)) ::close(static_cast<int>(fd));
-    }
-  }
+  void close_in_child() noexcept { sockets_.close_in_child(); }
 
  private:
   // An epoll event carries one of these keys, or a connection's id. Ids are never reused, so an
@@ -94,6 +91,7 @@ class Server::Loop final : Hub::Output {
   struct Link {
     Keepalive keepalive;
     Fd socket;
+    std::optional<Handshake> handshake{};  ///< Until the other end has proven the token.
     FrameReader input{hello_limit};
     FrameWriter output{};
     bool awaits_room = false;  ///< Whether epoll also reports that the socket can be written.
@@ -150,12 +148,16 @@ class Server::Loop final : Hub::Output {
     if (!fd || !peer_is_same_user(fd.get())) return;
     const Endpoint local = local_endpoint(fd.get());
     const ConnectionId id = adopt(std::move(fd));
+    if (!is_observer) {
+      links_.at(id).handshake = Handshake::as_answerer(
+          admission_.token, {{Service::Kind::server, admission_.rendezvous_id}}, random_token());
+    }
     hub_.connected(id, local.is_private ? "" : local.host, is_observer, Clock::now());
   }
 
   ConnectionId adopt(Fd fd) {
     watch(fd, ++last_id_);
-    links_.emplace(last_id_, Link{Keepalive(fd.get(), node_timeout_), std::move(fd)});
+    links_.emplace(last_id_, Link{Keepalive(fd.get(), admission_.node_timeout), std::move(fd)});
     return last_id_;
   }
 
@@ -171,9 +173,22 @@ class Server::Loop final : Hub::Output {
       link->input.set_limit(hub_.limit_for(id));
       const auto body = link->input.next();
       if (!body) return !link->input.is_over_limit();
-      hub_.received(id, *body, Clock::now());
+      if (!link->handshake) {
+        hub_.received(id, *body, Clock::now());
+      } else if (!continue_handshake(id, link->handshake, *body)) {
+        return false;
+      }
     }
     return true;
+  }
+
+  // Returns false if the handshake has failed.
+  bool continue_handshake(ConnectionId id, std::optional<Handshake>& handshake,
+                          const std::string& body) {
+    if (const auto reply = handshake.value().receive(body)) send({id}, *reply);
+    const Handshake::State state = handshake.value().state();
+    if (state == Handshake::State::proven) handshake.reset();
+    return state == Handshake::State::proven || state == Handshake::State::pending;
   }
 
   void write_frames(ConnectionId id) {
@@ -191,10 +206,10 @@ class Server::Loop final : Hub::Output {
     std::map<ConnectionId, Seconds> silences;
     for (auto& [id, link] : links_) {
       link.keepalive.look();
-      const Seconds silence = &link == lost ? node_timeout_ : link.keepalive.silence();
+      const Seconds silence = &link == lost ? admission_.node_timeout : link.keepalive.silence();
       if (silence > 0s) silences[id] = silence;
     }
-    next_keepalive_check_ = deadline_in(Keepalive::look_period(node_timeout_));
+    next_keepalive_check_ = deadline_in(Keepalive::look_period(admission_.node_timeout));
     hub_.set_silences(std::move(silences));
   }
 
@@ -207,21 +222,21 @@ class Server::Loop final : Hub::Output {
     epoll_event event{EPOLLIN, {.u64 = key}};
     if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd.get(), &event) != 0)
       throw_errno("cannot watch a socket of the job's server");
-    set_open(fd, true);
+    sockets_.add(fd);
   }
 
   // A process that the application has forked may hold a copy of the socket. Closing alone would
   // then leave it both connected and in the epoll set.
   void close(Fd& socket) {
-    if (!socket) return;
-    ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
-    ::shutdown(socket.get(), SHUT_RDWR);
-    set_open(socket, false);
-    socket.reset();
+    if (socket) ::shutdown(socket.get(), SHUT_RDWR);
+    release(socket);
   }
 
-  void set_open(const Fd& fd, bool is_open) {
-    if (std::cmp_less(fd.get(), is_open_.size())) is_open_[fd.get()] = is_open;
+  void release(Fd& socket) {
+    if (!socket) return;
+    ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+    sockets_.remove(socket);
+    socket.reset();
   }
 
   void send(const std::vector<ConnectionId>& to, const std::string& body) override {
@@ -242,14 +257,17 @@ class Server::Loop final : Hub::Output {
   void failed(const Failure& failure) override { on_failure_(failure); }
 
   void finished() override {
-    close(rank_listener_);
+    stop_admitting();
     close(report_listener_);
   }
 
-  // By descriptor. Unlike `links_`, it can be read after a fork that caught the thread at work.
-  std::vector<std::atomic<bool>> is_open_;
+  void stop_admitting() override {
+    admission_.shares_listener ? release(rank_listener_) : close(rank_listener_);
+  }
+
+  PrivateDescriptors sockets_;
   Hub hub_;
-  Seconds node_timeout_;
+  Admission admission_;
   std::function<void(const Failure&)> on_failure_;
   Fd epoll_{::epoll_create1(EPOLL_CLOEXEC)};
   Fd stop_event_{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};

@@ -8,8 +8,10 @@
 #include <string>
 #include <tuple>
 #include <variant>
+#include <vector>
 
 #include "control/failure.hpp"
+#include "os/socket.hpp"
 #include "settings/settings.hpp"
 
 namespace cohort::detail {
@@ -65,10 +67,33 @@ struct LinkCannotExecute {
   auto fields() { return std::tie(); }
 };
 
+/// Where a worker stands in its elastic job. It is sent with each change.
+struct LinkElastic {
+  static constexpr char tag = 'E';
+
+  enum class Standing : std::uint8_t {
+    starting,  ///< The job has yet to be founded, as far as the worker knows.
+    newcomer,  ///< The job runs, and has not admitted it yet.
+    member,
+    done,            ///< It is a member, and has nothing left to do that another could redo.
+    short_of_ranks,  ///< It is a member of a job with too few ranks, and may be saving its state.
+    dropped,
+    left,
+  };
+
+  Standing standing = Standing::starting;
+  int replace_ranks = 0;
+  // Only of a member.
+  std::uint64_t generation = 0;
+  int rank = -1;
+  std::vector<Endpoint> contacts{};  ///< Where a replacement can apply.
+  auto fields() { return std::tie(standing, replace_ranks, generation, rank, contacts); }
+};
+
 /// From a worker to its supervisor. `cohort run` may be of another release than the worker's
 /// library, so the tags and fields stay as they are, and an unknown message is ignored.
 using LinkMessage = std::variant<LinkCause, LinkResult, LinkJoining, LinkJoiningOver,
-                                 LinkLostOutput, LinkCannotExecute>;
+                                 LinkLostOutput, LinkCannotExecute, LinkElastic>;
 
 /// The worker's end. It borrows the socket. It does nothing in a process that has no supervisor,
 /// and nothing in a fork of the process that found it.
@@ -90,6 +115,7 @@ class SupervisorLink {
   /// until `clear_cause`.
   void send_cause(const Failure& failure) const;
   void clear_cause() const { send(LinkCause{}); }
+  void send_standing(const LinkElastic& standing) const { send(standing); }
   void send_result(const std::string& result) const;
 
   /// Flushes the standard streams, and fails the job if this process could not write them.

@@ -147,6 +147,15 @@ void Backlog::await_collectives() {
   poll_until(watchdog_.failure(), [&] { return is_done(last); });
 }
 
+void Backlog::await_all() {
+  Lock lock(mutex_);
+  std::vector<LaunchId> lasts;
+  for_each_sequence([&](Sequence& sequence) { lasts.push_back({&sequence, sequence.added}); });
+  lock.unlock();
+  for (const LaunchId last : lasts) poll_until(watchdog_.failure(), [&] { return is_done(last); });
+  poll_until(watchdog_.failure(), [&] { return !replays_.is_replaying(); });
+}
+
 void Backlog::remove_finished(Sequence& sequence) {
   const auto is_compared = [](const Call& call) {
     return call.queue->comparer == nullptr || call.queue->comparer->has_compared(call.number);
@@ -217,7 +226,7 @@ void Backlog::report_comparison(Queue& queue, const EnqueuedCall& call) {
   } catch (const MismatchError& error) {
     watchdog_.report({Failure::Kind::mismatch, error.rank(), text});
   } catch (const TimeoutError& error) {
-    watchdog_.report({Failure::Kind::timeout, error.rank(), text});
+    watchdog_.report(Failure::delay(error.rank(), text));
   } catch (const std::exception&) {
     const Lock lock(mutex_);
     fail(failed, Inquiry::Reason::transport, text);

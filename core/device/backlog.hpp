@@ -51,6 +51,8 @@ class Backlog final : public Launches {
   void await_comparisons(const Recorder& queue);
   /// Returns once all collectives have succeeded.
   void await_collectives();
+  /// The same for all calls, and for the graphs that are replaying some.
+  void await_all();
 
   [[nodiscard]] ReplayWatch& replays() { return replays_; }
 

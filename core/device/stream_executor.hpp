@@ -33,6 +33,9 @@ class StreamExecutor final : public Executor {
   void enqueue(std::span<const Request* const> calls, std::span<Recorder* const> queues,
                const Execution& execution);
 
+  /// Returns once the calls that are on the device have succeeded. Throws the job's failure.
+  void await_enqueued() { backlog_.await_all(); }
+
   /// For when no more calls will come. Waits for those on the device, or for the job's failure.
   void close() noexcept;
 

@@ -193,6 +193,17 @@ std::shared_ptr<Group> Group::make_subgroup(const Request& request,
   return group;
 }
 
+void Group::await_device_calls() {
+  if (stream_executor_) {
+    const Activity::Waiting waiting(job_->watchdog.activity);
+    stream_executor_->await_enqueued();
+    for (const std::shared_ptr<Group>& group : job_->subgroups()) {
+      if (group->stream_executor_) group->stream_executor_->await_enqueued();
+    }
+  }
+  job_->failure.check();
+}
+
 // The end of a group.
 
 void Group::close() noexcept {

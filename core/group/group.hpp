@@ -54,6 +54,10 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Group> make_subgroup(const Request& request,
                                        const std::function<std::vector<int>()>& choose);
 
+  /// Returns once the calls that this group or any subgroup of the job has enqueued on a device
+  /// have succeeded. Throws the job's failure, which is the only sign that their results are void.
+  void await_device_calls();
+
   /// Finishes the queued calls, and ends this rank's part. For the world that also closes every
   /// subgroup, and leaves the job.
   void close() noexcept;

@@ -10,8 +10,8 @@ DeviceRuntime Job::select_device() {
   // A stream-ordered backend has chosen already, perhaps in a way of its own.
   const Device known = device;
   const DeviceRuntime runtime = DeviceRuntime::select(
-      accelerator(), placement.local_rank,
-      known != Device{} ? known.index : settings.device_of(placement.local_rank));
+      accelerator(), placement.device_rank,
+      known != Device{} ? known.index : settings.device_of(placement.device_rank));
   device = runtime.device();
   return runtime;
 }
@@ -27,7 +27,7 @@ void Job::fail_in_call(const Request& request, Recorder& recorder) {
   } catch (const MismatchError& error) {
     watchdog.fail({Failure::Kind::mismatch, error.rank(), text_of(std::current_exception())});
   } catch (const TimeoutError& error) {
-    watchdog.fail({Failure::Kind::timeout, error.rank(), text_of(std::current_exception())});
+    watchdog.fail(Failure::delay(error.rank(), text_of(std::current_exception())));
   } catch (const std::exception&) {
     // A call also ends here when another rank's failure has aborted the backend. `fail_call` then
     // throws that first cause.

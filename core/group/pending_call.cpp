@@ -19,7 +19,9 @@ void wait_as_application(Watchdog& watchdog, const Wait& wait) try {
 }  // namespace
 
 void throw_scope_ended() {
-  throw Error("this communicator was used after finalize, or after its Parallel scope ended");
+  throw Error(
+      "this communicator was used after finalize, or after its Parallel scope ended, or after its "
+      "elastic job regrouped");
 }
 
 PendingCall::HookNode PendingCall::no_more_hooks;

@@ -52,15 +52,15 @@ Failure without_server(const Client& client, Failure failure) {
 // The cause that a rank gives for a stall or timeout if the server gives none.
 Failure explain_alone(const Client& client, const CallWait& wait, bool timed_out) {
   if (!client.has_server_left()) return blame_silent_server(client, wait, timed_out);
-  return without_server(client, {Failure::Kind::timeout, -1, name_delay(wait, timed_out)});
+  return without_server(client, Failure::delay(-1, name_delay(wait, timed_out)));
 }
 
 }  // namespace
 
 Failure blame_silent_server(const Client& client, const CallWait& wait, bool timed_out) {
-  return {Failure::Kind::timeout, client.server_rank(),
-          fmt::format("{}: rank {} is not responding (stopped or cut off)",
-                      name_delay(wait, timed_out), client.server_rank())};
+  return Failure::delay(client.server_rank(),
+                        fmt::format("{}: rank {} is not responding (stopped or cut off)",
+                                    name_delay(wait, timed_out), client.server_rank()));
 }
 
 void Watchdog::start(Fd connection, int rank, int server_rank) {
@@ -110,7 +110,7 @@ void Watchdog::report_call(const Recorder& recorder, Inquiry::Reason reason,
   Failure fallback =
       reason == Inquiry::Reason::mismatch
           ? Failure{Failure::Kind::mismatch, -1, name_wait(wait) + " differs between ranks"}
-          : Failure{Failure::Kind::other, client_.rank(), name_wait(wait) + " failed: " + text};
+          : Failure::in_backend(client_.rank(), name_wait(wait) + " failed: " + text);
   if (!client_.has_started()) fallback.raise();
   if (client_.has_server_left()) fallback = without_server(client_, std::move(fallback));
   send_status();
@@ -301,6 +301,7 @@ void Watchdog::exit_if_stuck(const Recorder& recorder, Watch& watch, Seconds ela
 }
 
 void Watchdog::failed(const Failure& failure, bool must_print) {
+  if (survives && survives(failure)) return;
   supervisor_.send_cause(failure);
   if (must_print && !supervisor_) print_line(failure.message);
 }

@@ -60,6 +60,10 @@ class Watchdog final : private Client::Observer {
   [[nodiscard]] bool has_call_in_progress();
   [[nodiscard]] FailureLatch& failure() const { return failure_; }
 
+  /// Only in an elastic job, and set before `start`. It hears of the failure before the latch is
+  /// set, and returns whether the job goes on without this generation.
+  std::function<bool(const Failure&)> survives;
+
   Activity activity;
   /// Set in a child that a rank has forked, where none of the job's threads exists.
   std::atomic<bool> is_in_forked_child = false;

@@ -41,6 +41,7 @@ Launch read_torchrun_or_cohort(const Environment& environment) {
   if (inner == nullptr) {
     Launch launch = torchrun_launcher.read(variables);
     if (is_own) launch.launcher = "cohort";
+    if (is_own) launch.elastic = ElasticLaunch::parse(variables.text(elastic_variable));
     launch.reason = fmt::format("{} is set", is_own ? run_id_variable : "TORCHELASTIC_RUN_ID");
     launch.port_is_chosen = false;
     return launch;
@@ -285,6 +286,9 @@ Environment worker_environment(const NodePlan& plan, int local_rank, const Envir
       {run_id_variable, run},
       {outer_launchers_variable, join(outer_launchers, ",")},
   };
+  if (const std::string elastic = plan.elastic.text();
+      !elastic.empty() || outer.contains(elastic_variable))
+    environment[elastic_variable] = elastic;
   if (!plan.master_addr.empty()) environment["MASTER_ADDR"] = plan.master_addr;
   if (plan.master_port != 0) environment["MASTER_PORT"] = std::to_string(plan.master_port);
   return environment;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "launch/elastic_launch.hpp"
 #include "os/environment.hpp"
 #include "os/socket.hpp"
 #include "settings/settings.hpp"
@@ -56,6 +57,8 @@ struct Launch {
   std::optional<Endpoint> horovod_store;
   /// The path of a file:// init_method.
   std::optional<std::string> rendezvous_file;
+  /// Only from the launcher "cohort".
+  ElasticLaunch elastic;
 
   /// Printed when the process joins its job.
   std::vector<std::string> warnings;
@@ -110,6 +113,7 @@ struct NodePlan {
   int restart_count = 0;
   /// Set if nodes differ in their counts: how many ranks come before this node's, and after them.
   std::optional<std::pair<int, int>> other_ranks{};
+  ElasticLaunch elastic{};
 
   [[nodiscard]] int first_rank() const {
     return other_ranks ? other_ranks->first : node_rank * nproc_per_node;

@@ -41,8 +41,10 @@ class FixedRendezvous final : public Rendezvous {
   explicit FixedRendezvous(Endpoint address, bool on_every_interface = false)
       : address_(std::move(address)), on_every_interface_(on_every_interface) {}
 
-  Fd listen(Deadline /*deadline*/) override {
-    return listen_or_advise(on_every_interface_ ? Endpoint{"", address_.port} : address_);
+  Fd listen(Deadline /*deadline*/) override { return listen_or_advise(fixed_listener().value()); }
+
+  [[nodiscard]] std::optional<Endpoint> fixed_listener() const override {
+    return on_every_interface_ ? Endpoint{"", address_.port} : address_;
   }
 
   Endpoint locate(Deadline /*deadline*/) override { return address_; }
@@ -217,6 +219,10 @@ Endpoint private_socket_of(const Launch& launch, const Environment& environment)
 }
 
 }  // namespace
+
+std::unique_ptr<Rendezvous> make_fixed_rendezvous(Endpoint address, bool on_every_interface) {
+  return std::make_unique<FixedRendezvous>(std::move(address), on_every_interface);
+}
 
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,
                                             const Environment& environment, BroadcastText broadcast,

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "launch/launch.hpp"
@@ -35,9 +36,17 @@ class Rendezvous {
   /// means that rank 0 has gone.
   [[nodiscard]] virtual bool listens_from_the_start() const { return false; }
 
+  /// If every rank can work out the address for itself: what `listen` would listen on.
+  [[nodiscard]] virtual std::optional<Endpoint> fixed_listener() const { return std::nullopt; }
+
+  /// Throws if there is no point in waiting longer for the server. The caller calls it often.
+  virtual void check() const {}
+
   /// A phrase for messages: "at 10.0.0.1:29500", "through torchrun's store at ...".
   [[nodiscard]] virtual std::string describe() const = 0;
 };
+
+std::unique_ptr<Rendezvous> make_fixed_rendezvous(Endpoint address, bool on_every_interface);
 
 /// A collective call that returns rank 0's text on every rank, by way of MPI. It throws `Error` if
 /// no MPI backend can run.
@@ -49,7 +58,7 @@ std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings
                                             const Environment& environment, BroadcastText broadcast,
                                             bool mpi_is_running);
 
-/// What a rank must present to be admitted: the `token` setting, or else the job's id.
+/// What a rank must prove to be admitted: the `token` setting, or else the job's id.
 std::string admission_token(const Launch& launch, const Settings& settings);
 
 }  // namespace cohort::detail

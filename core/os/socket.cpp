@@ -82,18 +82,39 @@ bool reached_itself(const Fd& fd) {
          std::memcmp(own.get(), peer.get(), own.size) == 0;
 }
 
-// Returns an errno value.
-int connect_to(const Fd& fd, Address& address, Deadline deadline) {
+// These two return an errno value.
+int outcome_of_connect(const Fd& fd) {
   int error = 0;
-  if (::connect(fd.get(), address.get(), address.size) != 0) {
-    if (errno != EINPROGRESS) return errno;
-    if (!wait_for(fd.get(), POLLOUT, deadline)) return ETIMEDOUT;
-    socklen_t size = sizeof error;
-    ::getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-  }
+  socklen_t size = sizeof error;
+  ::getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   if (error != 0) return error;
   if (reached_itself(fd)) return ECONNREFUSED;
   return peer_is_same_user(fd.get()) ? 0 : EACCES;
+}
+
+int connect_to(const Fd& fd, Address& address, Deadline deadline) {
+  if (::connect(fd.get(), address.get(), address.size) != 0) {
+    if (errno != EINPROGRESS) return errno;
+    if (!wait_for(fd.get(), POLLOUT, deadline)) return ETIMEDOUT;
+  }
+  return outcome_of_connect(fd);
+}
+
+// With these, the socket keeps an ICMP message that it gets.
+void keep_icmp_errors(const Fd& fd, bool keeps) {
+  set_option(fd, IPPROTO_IP, IP_RECVERR, keeps ? 1 : 0);
+  set_option(fd, IPPROTO_IPV6, IPV6_RECVERR, keeps ? 1 : 0);
+}
+
+Endpoint endpoint_of(Address& address) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  ::getnameinfo(address.get(), address.size, host.data(), host.size(), port.data(), port.size(),
+                NI_NUMERICHOST | NI_NUMERICSERV);
+  std::string_view name = host.data();
+  constexpr std::string_view mapped_ipv4 = "::ffff:";
+  if (name.starts_with(mapped_ipv4)) name.remove_prefix(mapped_ipv4.size());
+  return {std::string(name), std::stoi(port.data())};
 }
 
 bool should_retry() { return errno == EAGAIN || errno == EINTR; }
@@ -145,6 +166,38 @@ Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason)
   return {};
 }
 
+Fd begin_connect(const Endpoint& endpoint) {
+  std::string ignored;
+  std::vector<Address> addresses = resolve(endpoint, ignored);
+  errno = EADDRNOTAVAIL;
+  Fd fd = addresses.empty() ? Fd() : open_socket(addresses.front());
+  if (!fd) return fd;
+  keep_icmp_errors(fd, true);
+  Address& address = addresses.front();
+  if (::connect(fd.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) return fd;
+  const int error = errno;
+  fd.reset();
+  errno = error;
+  return fd;
+}
+
+int connect_error(const Fd& fd) {
+  const int error = outcome_of_connect(fd);
+  msghdr message{};
+  if (error == ECONNREFUSED && ::recvmsg(fd.get(), &message, MSG_ERRQUEUE | MSG_DONTWAIT) >= 0)
+    return EHOSTUNREACH;
+  keep_icmp_errors(fd, false);
+  return error;
+}
+
+std::optional<std::string> numeric_address(const std::string& host, std::string& reason) {
+  std::vector<Address> addresses = resolve({host, 0}, reason);
+  if (addresses.empty()) return std::nullopt;
+  const auto is_ipv4 = [](const Address& each) { return each.storage.ss_family == AF_INET; };
+  const auto ipv4 = std::ranges::find_if(addresses, is_ipv4);
+  return endpoint_of(ipv4 != addresses.end() ? *ipv4 : addresses.front()).host;
+}
+
 Fd accept_from(int listener, Deadline deadline) {
   while (wait_for(listener, POLLIN, deadline)) {
     Fd fd(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
@@ -161,14 +214,7 @@ Endpoint local_endpoint(int fd) {
     const auto* local = reinterpret_cast<const sockaddr_un*>(&address.storage);
     return Endpoint::private_socket(local->sun_path + 1);
   }
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  ::getnameinfo(address.get(), address.size, host.data(), host.size(), port.data(), port.size(),
-                NI_NUMERICHOST | NI_NUMERICSERV);
-  std::string_view name = host.data();
-  constexpr std::string_view mapped_ipv4 = "::ffff:";
-  if (name.starts_with(mapped_ipv4)) name.remove_prefix(mapped_ipv4.size());
-  return {std::string(name), std::stoi(port.data())};
+  return endpoint_of(address);
 }
 
 std::optional<std::string> address_toward(const std::string& host) {

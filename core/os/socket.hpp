@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "os/deadline.hpp"
@@ -19,6 +20,9 @@ struct Endpoint {
   bool is_private = false;
 
   static Endpoint private_socket(std::string name) { return {std::move(name), 0, true}; }
+  auto fields() { return std::tie(host, port, is_private); }
+  friend bool operator==(const Endpoint&, const Endpoint&) = default;
+
   /// "host:port", "[::1]:port" or "@name".
   [[nodiscard]] std::string text() const;
 };
@@ -30,6 +34,17 @@ Fd listen_on(const Endpoint& endpoint);
 /// One attempt at each of the endpoint's addresses. On failure it is empty, and sets `reason` and
 /// errno. A private socket must belong to this user.
 Fd try_connect(const Endpoint& endpoint, Deadline deadline, std::string& reason);
+
+/// Begins to connect to a numeric address, without waiting. It is empty, with errno set, if that
+/// has failed already. Otherwise the socket becomes writable when the attempt has ended.
+Fd begin_connect(const Endpoint& endpoint);
+
+/// The errno value with which such an attempt has ended, or 0. It is ECONNREFUSED only if the
+/// peer's kernel has said so, and not for a firewall's or a router's ICMP message.
+int connect_error(const Fd& fd);
+
+/// A numeric address of `host`, of IPv4 if it has one. Otherwise none, and it sets `reason`.
+std::optional<std::string> numeric_address(const std::string& host, std::string& reason);
 
 /// The next connection, or none by the deadline. Other users' private connections are dropped.
 Fd accept_from(int listener, Deadline deadline);

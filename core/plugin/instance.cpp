@@ -87,8 +87,8 @@ void BackendInstance::describe_ranks_to_plugin() {
   plugin_host_.local_rank = topology_.local_rank;
   plugin_host_.local_size = topology_.local_size;
   plugin_host_.crowded = services_.placement.is_oversubscribed ? 1 : 0;
-  const std::optional<int> chosen = services_.settings.device_of(services_.placement.local_rank);
-  plugin_host_.device_rank = chosen.value_or(services_.placement.local_rank);
+  const std::optional<int> chosen = services_.settings.device_of(services_.placement.device_rank);
+  plugin_host_.device_rank = chosen.value_or(services_.placement.device_rank);
   plugin_host_.device_is_chosen = chosen ? 1 : 0;
   plugin_host_.nodes = topology_.nodes.data();
   plugin_host_.address = services_.placement.address.c_str();

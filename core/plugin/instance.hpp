@@ -38,6 +38,12 @@ class BackendInstance final : public Transport {
   /// topology, and finds out what all members can do.
   void agree_on_capabilities();
 
+  /// In its place, for an instance that will get no call.
+  void assume_least_capabilities() {
+    capabilities_ = Capabilities::mandatory();
+    capabilities_.normalise(true);
+  }
+
   /// For a backend with its own world, which is created before the ranks' nodes are known.
   void replace_topology(Topology topology);
 

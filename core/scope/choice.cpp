@@ -78,11 +78,21 @@ void BackendChoice::decide(const std::vector<std::string>& common, const std::ve
 }
 
 void BackendChoice::check_shape(int nodes, int ranks) const {
-  if (is_open() || nodes == 1 || !backend().has(COHORT_ONE_NODE)) return;
+  if (nodes == 1 || !is_for_one_node()) return;
   throw Error(
       fmt::format("the backend {} works within one node, but this job has {} ranks on {} "
                   "nodes; choose \"auto\", or a backend that crosses the network",
                   quote(backend().name), ranks, nodes));
+}
+
+void BackendChoice::check_elastic() const {
+  if (own_world() == nullptr) return;
+  throw Error(fmt::format(
+      "min_ranks makes a job elastic, but the backend {} cannot go on without a rank: MPI fixes "
+      "its "
+      "ranks when it starts, and ends them all when one dies; choose another backend, such as "
+      "\"auto\", or leave out min_ranks",
+      quote(backend().name)));
 }
 
 std::map<std::string, std::string> BackendChoice::own_settings() const {

@@ -30,6 +30,12 @@ class BackendChoice {
   /// Throws `Error` if the chosen backend cannot span such a job.
   void check_shape(int nodes, int ranks) const;
 
+  /// Throws `Error` if the chosen backend cannot regroup.
+  void check_elastic() const;
+  [[nodiscard]] bool is_for_one_node() const {
+    return !is_open() && backend().has(COHORT_ONE_NODE);
+  }
+
   /// Once it is closed.
   [[nodiscard]] const Backend& backend() const { return backends_.front(); }
 

@@ -10,10 +10,8 @@
 #include "os/alarm.hpp"
 #include "os/capacity.hpp"
 #include "os/forced_exit.hpp"
-#include "os/frames.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
-#include "scope/choice.hpp"
 #include "scope/exit.hpp"
 #include "scope/server_search.hpp"
 #include "spawn/binding.hpp"
@@ -86,12 +84,13 @@ class StartupAlarm {
 // plane, since only it can tell the ranks. Any other starts after it, from its store.
 class Joiner {
  public:
-  Joiner(const std::string& backend, const Settings& settings, Launch launch,
-         std::unique_ptr<Rendezvous> rendezvous)
-      : job_(std::make_shared<Job>(settings)),
+  Joiner(std::shared_ptr<Job> job, const std::string& backend, Launch launch,
+         std::optional<GenerationStart> generation, std::unique_ptr<Rendezvous> rendezvous)
+      : job_(std::move(job)),
         settings_(job_->settings),
         choice_(backend, settings_),
         launch_(std::move(launch)),
+        generation_(generation),
         rendezvous_(std::move(rendezvous)) {}
 
   std::shared_ptr<Group> join() {
@@ -104,10 +103,12 @@ class Joiner {
       if (!launch_.has_pmi_server) throw Error(launch_.join_error.value());
       adopt_ranks_of(*start_temporary_mpi());
     }
-    SupervisorLink::Joining joining(launch_.world_size, settings_);
+    // An elastic job has told the supervisor already, before its first generation.
+    std::optional<SupervisorLink::Joining> joining;
+    if (!generation_) joining.emplace(launch_.world_size, settings_);
     join_control_plane();
-    joining.note_admission();
-    report_unused_binding(settings_, launch_);
+    if (joining) joining->note_admission();
+    if (!generation_ || generation_->number == 0) report_unused_binding(settings_, launch_);
 
     const StartupWatch watch(job_->watchdog, settings_.startup_timeout);
     try {
@@ -187,23 +188,14 @@ class Joiner {
   }
 
   [[nodiscard]] Hello hello() const {
-    const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
-    const bool traces = choice_.name() == "auto"
-                            ? settings_.trace.has_value()
-                            : trace_path(settings_, choice_.backend()).has_value();
     Hello hello;
-    hello.rendezvous_id = rendezvous_ != nullptr ? rendezvous_->id() : "";
-    hello.token = admission_token(launch_, settings_);
+    hello.generation = generation_ ? generation_->number : 0;
     hello.rank = launch_.rank;
     hello.world_size = launch_.world_size;
     hello.hostname = host_name();
     hello.launcher_node = launch_.node_rank.value_or(-1);
     hello.launcher_local_rank = launch_.local_rank.value_or(-1);
-    hello.shared_settings = fmt::format(
-        "backend={} checks={} force_fallbacks={} trace={} summary={}",
-        choice_.name() == "auto" ? "auto" : choice_.backend().name, on_or_off(settings_.checks),
-        on_or_off(settings_.force_fallbacks), on_or_off(traces), on_or_off(settings_.summary));
-    if (settings_.host_backend) hello.shared_settings += " host_backend=" + *settings_.host_backend;
+    hello.shared_settings = shared_settings(choice_, settings_);
     hello.backends = choice_.candidates(launch_.starts_mpi);
     hello.cpus = allowed_cpus();
     hello.cpu_quota = cpu_quota();
@@ -217,28 +209,33 @@ class Joiner {
           [this](const std::string& text) { return broadcast_through_mpi(text); },
           instance_ != nullptr);
     }
-    if (launch_.rank != scope_server_rank)
-      return job_->watchdog.start(search_.connect(*rendezvous_, hello()), launch_.rank,
+    const std::string token = admission_token(launch_, settings_);
+    if (launch_.rank != scope_server_rank) {
+      return job_->watchdog.start(search_.connect(*rendezvous_, {token, "", hello()}), launch_.rank,
                                   scope_server_rank);
+    }
 
     Fd listener = rendezvous_ != nullptr ? rendezvous_->listen(search_.deadline()) : Fd();
-    const Hello greeting = hello();
+    const Hello own = hello();
     // Other launchers kill the survivors before they can print, so the cause is printed here. A
     // supervisor of ours reports it itself, and a lone rank has its exception.
     const bool prints = !SupervisorLink::find() && launch_.world_size > 1;
+    const bool is_elastic = generation_.has_value();
     job_->server = std::make_unique<Server>(
         std::move(listener),
-        Admission{launch_.world_size, scope_server_rank, greeting.generation,
-                  greeting.rendezvous_id, greeting.token, greeting.shared_settings,
-                  settings_.node_timeout},
-        [prints](const Failure& failure) {
-          if (prints) print_line(failure.message);
+        Admission{.world_size = launch_.world_size,
+                  .server_rank = scope_server_rank,
+                  .generation = own.generation,
+                  .rendezvous_id = rendezvous_ != nullptr ? rendezvous_->id() : "",
+                  .token = token,
+                  .shared_settings = own.shared_settings,
+                  .node_timeout = settings_.node_timeout,
+                  .shares_listener = is_elastic},
+        [prints, is_elastic](const Failure& failure) {
+          if (prints && !(is_elastic && failure.is_survivable())) print_line(failure.message);
         });
     Fd connection = job_->server->take_own_connection();
-    std::string reason;
-    send_frame(connection.get(), encode_message(greeting), search_.deadline());
-    if (!is_admitted(connection, greeting, "its own server", deadline_in(forever), reason))
-      throw Error(reason);
+    greet_own_server(connection, own);
     job_->watchdog.start(std::move(connection), launch_.rank, scope_server_rank);
   }
 
@@ -251,6 +248,8 @@ class Joiner {
     const bool repeats = std::ranges::count(membership.nodes_with_repeated_local_ranks, node) != 0;
     placement.local_rank =
         repeats ? world.local_rank : launch_.local_rank.value_or(world.local_rank);
+    placement.device_rank =
+        generation_.value_or(GenerationStart()).device_rank.value_or(placement.local_rank);
     placement.is_oversubscribed = std::ranges::count(membership.oversubscribed_nodes, node) != 0;
     // Ranks on the server's node may have reached it over loopback, which the other nodes cannot.
     placement.address =
@@ -284,16 +283,18 @@ class Joiner {
   ServerSearch search_{settings_};
   BackendChoice choice_;
   Launch launch_;
+  std::optional<GenerationStart> generation_;  ///< Only in an elastic job.
   std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<BackendInstance> instance_;
 };
 
-}  // namespace
-
-std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
-                                std::unique_ptr<Rendezvous> rendezvous) {
+std::shared_ptr<Group> run_joiner(std::shared_ptr<Job> job, const std::string& backend,
+                                  Launch launch, std::optional<GenerationStart> generation,
+                                  std::unique_ptr<Rendezvous> rendezvous) {
   try {
-    auto world = Joiner(backend, settings, std::move(launch), std::move(rendezvous)).join();
+    auto world =
+        Joiner(std::move(job), backend, std::move(launch), generation, std::move(rendezvous))
+            .join();
     start_tracing(*world);
     return world;
   } catch (const std::system_error& error) {
@@ -303,6 +304,49 @@ std::shared_ptr<Group> join_job(const std::string& backend, const Settings& sett
   } catch (const std::bad_alloc&) {
     throw Error("start-up failed: " + describe_errno(ENOMEM));
   }
+}
+
+}  // namespace
+
+std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
+                                std::unique_ptr<Rendezvous> rendezvous) {
+  return run_joiner(std::make_shared<Job>(settings), backend, std::move(launch), std::nullopt,
+                    std::move(rendezvous));
+}
+
+std::shared_ptr<Group> join_generation(std::shared_ptr<Job> job, const std::string& backend,
+                                       Launch launch, const GenerationStart& generation,
+                                       std::unique_ptr<Rendezvous> rendezvous) {
+  return run_joiner(std::move(job), backend, std::move(launch), generation, std::move(rendezvous));
+}
+
+std::shared_ptr<Group> make_idle_world(const Settings& settings, Placement placement,
+                                       Backend backend, const Failure& refusal) {
+  const auto job = std::make_shared<Job>(settings);
+  job->placement = std::move(placement);
+  job->backend = std::move(backend);
+  job->failure.set(refusal);
+  job->failure.mark_told();
+  // This backend can be created for any ranks without communicating.
+  const Backend stand_in{.name = "store", .path = "", .table = store_plugin()};
+  auto instance = std::make_unique<BackendInstance>(job->plugin_services(), stand_in,
+                                                    Topology::world(job->placement));
+  instance->assume_least_capabilities();
+  return std::make_shared<Group>(job, std::move(instance));
+}
+
+std::string shared_settings(const BackendChoice& choice, const Settings& settings) {
+  const auto on_or_off = [](bool value) { return value ? "on" : "off"; };
+  const bool is_open = choice.name() == "auto";
+  const bool traces =
+      is_open ? settings.trace.has_value() : trace_path(settings, choice.backend()).has_value();
+  std::string text = fmt::format("backend={} checks={} force_fallbacks={} trace={} summary={}",
+                                 is_open ? "auto" : choice.backend().name,
+                                 on_or_off(settings.checks), on_or_off(settings.force_fallbacks),
+                                 on_or_off(traces), on_or_off(settings.summary));
+  if (settings.host_backend) text += " host_backend=" + *settings.host_backend;
+  if (settings.min_ranks) text += fmt::format(" min_ranks={}", *settings.min_ranks);
+  return text;
 }
 
 }  // namespace cohort::detail

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <tuple>
 
 #include "group/access.hpp"
 #include "group/compound_calls.hpp"
@@ -18,9 +19,7 @@ namespace {
 
 struct Process {
   std::mutex mutex;
-  std::shared_ptr<Group> world;
-  // Outlasts its scope, so that a thread that is late gets an error rather than a dangling handle.
-  std::optional<Communicator> handle;
+  std::shared_ptr<Scope> scope;  // The last one stays until the next opens, with its handles.
   std::terminate_handler previous_terminate = nullptr;
 };
 
@@ -31,41 +30,35 @@ Process& process() {
 }
 
 std::atomic<const Communicator*> current_handle = nullptr;
-std::atomic<Group*> open_world = nullptr;
+std::atomic<Scope*> open_scope = nullptr;
 // A job has failed with no call telling the application, so the process must not end with status 0.
 std::atomic<bool> has_untold_failure = false;
 
-void print_untold_failure(Job& job) {
+void print_untold_failure(Scope& scope) {
   try {
-    job.failure.raise_if_untold();
+    scope.raise_if_untold();
   } catch (const Error&) {
     print_line(text_of(std::current_exception()));
     has_untold_failure = true;
   }
 }
 
-// The process is ending and its calls cannot be unwound, so the scope is not closed.
-void fail_and_disconnect(Group& world, const Failure& failure) {
-  world.job().watchdog.report(failure);
-  world.job().disconnect();
-}
-
 void at_exit(int code, void* /*unused*/) {
   const int status = code & 0xFF;
-  if (Group* world = open_world) {
-    Job& job = world->job();
+  if (Scope* scope = open_scope) {
+    Job& job = scope->world().job();
     flush_output();
     if (status != 0 || job.watchdog.has_call_in_progress()) {
       const FailureLatch::CaughtInternally caught;
-      fail_and_disconnect(*world, {Failure::Kind::peer, job.placement.rank,
-                                   fmt::format("rank {} exited with status {} inside its scope",
-                                               job.placement.rank, code)});
+      scope->fail_and_disconnect(Failure::loss(
+          job.placement.rank,
+          fmt::format("rank {} exited with status {} inside its scope", job.placement.rank, code)));
       // A backend's `at_exit` may wait for the ranks that this has just failed.
       forget_exit_hooks();
     } else {
-      close_scope(*world);
+      scope->close();
     }
-    if (status == 0) print_untold_failure(job);
+    if (status == 0) print_untold_failure(*scope);
   }
   if (status != 0) return;
   // glibc goes on with the remaining handlers and destructors, so the application loses no output.
@@ -76,15 +69,25 @@ void at_exit(int code, void* /*unused*/) {
 
 // This handler is not told the exit status, so even one that is not 0 becomes 1.
 void at_quick_exit() {
-  if (const Group* world = open_world) print_untold_failure(world->job());
+  if (Scope* scope = open_scope) print_untold_failure(*scope);
   if (has_untold_failure) ::_exit(1);
 }
 
+// A rank that has left its job has done what was asked of it, even if `main` does not catch that.
+void exit_if_left(const std::exception_ptr& exception) try {
+  std::rethrow_exception(exception);
+} catch (const LeftJob&) {
+  print_line(text_of(exception));
+  flush_output();
+  ::_exit(0);
+} catch (...) {  // NOLINT(bugprone-empty-catch)
+}
+
 [[noreturn]] void on_terminate() {
-  Group* world = open_world;
-  if (world != nullptr && std::current_exception() != nullptr) {
-    fail_and_disconnect(*world,
-                        blame_exception(world->job().placement.rank, std::current_exception()));
+  Scope* scope = open_scope;
+  if (const auto exception = std::current_exception(); scope != nullptr && exception != nullptr) {
+    scope->fail_and_disconnect(blame_exception(scope->world().job().placement.rank, exception));
+    exit_if_left(exception);
   }
   process().previous_terminate();
   std::abort();
@@ -96,10 +99,10 @@ void after_fork_in_child() {
   SupervisorLink::close_in_child();
   forget_exit_hooks();
   has_untold_failure = false;
-  Group* world = open_world.exchange(nullptr);
-  if (world == nullptr) return;
+  Scope* scope = open_scope.exchange(nullptr);
+  if (scope == nullptr) return;
   current_handle = nullptr;
-  world->abandon_in_child();
+  scope->abandon_in_child();
 }
 
 void install_process_hooks() {
@@ -155,7 +158,7 @@ bool blames_own_rank(const std::exception_ptr& exception, int rank) try {
 
 }  // namespace
 
-bool is_scope_open() noexcept { return open_world != nullptr; }
+bool is_scope_open() noexcept { return open_scope != nullptr; }
 
 const Communicator& current_communicator() {
   if (const Communicator* handle = current_handle.load(std::memory_order_acquire)) return *handle;
@@ -164,64 +167,128 @@ const Communicator& current_communicator() {
 }
 
 void refuse_nested_scope() {
-  if (open_world == nullptr) return;
+  if (open_scope == nullptr) return;
   throw Error(
       "scopes cannot be nested: this process is already a rank of an open job. End that "
       "Parallel or call finalize first, or use new_group");
 }
 
-std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& settings,
-                                  const Launch& launch, std::unique_ptr<Rendezvous> rendezvous) {
+std::shared_ptr<Scope> current_scope() {
+  Scope* scope = open_scope;
+  return scope != nullptr ? scope->shared_from_this() : nullptr;
+}
+
+std::shared_ptr<Scope> Scope::open(const std::string& backend, const Settings& settings,
+                                   const Launch& launch, std::unique_ptr<Rendezvous> rendezvous) {
   Process& state = process();
   const std::lock_guard lock(state.mutex);
   refuse_nested_scope();
   install_process_hooks();
   reserve_descriptors(0);
+  const auto scope = std::make_shared<Scope>();
   try {
-    state.world = join_job(backend, settings, launch, std::move(rendezvous));
+    if (is_elastic(settings, launch)) {
+      scope->generations_ = std::make_unique<Generations>(
+          backend, settings, launch,
+          [own = scope.get()](const auto& world) { own->publish(world); });
+      scope->generations_->start();
+    } else {
+      scope->publish(join_job(backend, settings, launch, std::move(rendezvous)));
+    }
   } catch (...) {
     precede_backends_exit_handlers();
     throw;
   }
   precede_backends_exit_handlers();
-  if (state.world->job().device.load() != Device{}) {
+  if (scope->world().job().device.load() != Device{}) {
     // Handlers run in reverse, and the scope must close before the one that the device's runtime
     // has just added.
     static std::once_flag once;
     std::call_once(once, [] { ::on_exit(at_exit, nullptr); });
   }
-  state.handle = Access::handle(state.world);
+  state.scope = scope;
   state.previous_terminate = std::set_terminate(on_terminate);
-  open_world = state.world.get();
-  current_handle = &*state.handle;
-  return state.world;
+  open_scope = scope.get();
+  current_handle = &scope->handles_.back();
+  return scope;
 }
 
-void close_scope(Group& world) noexcept {
+void Scope::publish(const std::shared_ptr<Group>& world) {
+  handles_.push_back(Access::handle(world));
+  world_ = world.get();
+  if (open_scope == this) current_handle = &handles_.back();
+}
+
+void Scope::close() noexcept {
   Process& state = process();
-  if (open_world != &world) return;
-  world.close();
+  if (open_scope != this) return;
+  generations_ != nullptr ? generations_->close() : world().close();
   const std::lock_guard lock(state.mutex);
   current_handle = nullptr;
-  open_world = nullptr;
-  state.world = nullptr;
+  open_scope = nullptr;
   if (std::get_terminate() == on_terminate) std::set_terminate(state.previous_terminate);
 }
 
-std::shared_ptr<Group> current_world() {
-  Group* world = open_world;
-  return world != nullptr ? world->shared_from_this() : nullptr;
+void Scope::close_quietly(bool unwinding) noexcept {
+  if (open_scope != this) return;
+  const int rank = world().job().placement.rank;
+  if (unwinding)
+    fail(
+        {Failure::Kind::peer, rank, fmt::format("rank {} left its scope with an exception", rank)});
+  close();
+  print_untold_failure(*this);
 }
 
-std::string run_in_scope(Group& world, const std::function<std::string()>& body) {
+void Scope::fail(Failure failure) {
+  if (world().is_closed()) return;
+  Job& job = world().job();
+  if (generations_ == nullptr) return job.watchdog.report(failure);
+  // All ranks have been told that they are too few, and some may still be saving their state.
+  if (generations_->is_short()) return;
+  if (job.failure.is_told() && job.failure.get().is_survivable()) {
+    const Failure& loss = job.failure.get();
+    failure = {loss.kind, loss.rank,
+               loss.message + "; an elastic job survives that only inside Elastic::run"};
+  }
+  job.watchdog.report(failure);
+  generations_->fail(failure);
+}
+
+void Scope::fail_and_disconnect(const Failure& failure) {
+  if (generations_ != nullptr && generations_->is_short()) return close();
+  // An elastic job takes the end of this process for a death like any other.
+  if (generations_ == nullptr || !failure.is_survivable()) fail(failure);
+  if (generations_ != nullptr) generations_->disconnect();
+  world().job().disconnect();
+}
+
+void Scope::raise_if_untold() {
+  FailureLatch& failure = world().job().failure;
+  if (generations_ == nullptr) return failure.raise_if_untold();
+  // A failure that ends an elastic job, or this process's part of it, is also its agent's ending.
+  const bool has_failed = failure.await_if_failing();
+  const bool is_told = has_failed && failure.is_told() && !failure.get().is_survivable();
+  if (!is_told) generations_->raise_if_untold();
+  if (!has_failed) failure.raise_closing_error();
+}
+
+void Scope::abandon_in_child() noexcept {
+  world().abandon_in_child();
+  if (generations_ == nullptr) return;
+  generations_->abandon_in_child();
+  // The thread that its destructor would join does not exist here.
+  std::ignore = generations_.release();
+}
+
+std::string Scope::run(const std::function<std::string()>& body) {
   try {
     return body();
   } catch (...) {
-    const Failure cause = blame_exception(world.job().placement.rank, std::current_exception());
-    if (!world.is_closed()) world.job().watchdog.report(cause);
+    const Failure cause = blame_exception(world().job().placement.rank, std::current_exception());
+    fail(cause);
     // The server blamed this rank for an exception whose text it could not know. If that exception
     // is the one that arrives here, the supervisor gets it as the better cause.
-    if (world.job().watchdog.was_blamed_while_unwinding() &&
+    if (world().job().watchdog.was_blamed_while_unwinding() &&
         !blames_own_rank(std::current_exception(), cause.rank)) {
       const SupervisorLink link = SupervisorLink::find();
       link.clear_cause();
@@ -231,10 +298,23 @@ std::string run_in_scope(Group& world, const std::function<std::string()>& body)
   }
 }
 
-std::vector<std::string> gather_results(Group& world, const std::string& result) {
-  if (world.is_closed()) throw_scope_ended();
-  return all_gather_bytes(world, result, {}, Purpose::results,
-                          {.file = "cohort::Parallel::run", .line = 0});
+std::vector<std::string> Scope::gather_results(const std::string& result) {
+  if (world().is_closed()) throw_scope_ended();
+  std::vector<std::string> results;
+  const auto gather = [&] {
+    results = all_gather_bytes(world(), result, {}, Purpose::results,
+                               {.file = "cohort::Parallel::run", .line = 0});
+  };
+  if (generations_ == nullptr) {
+    gather();
+  } else {
+    generations_->agree([&] {
+      if (!generations_->has_agreed() && !generations_->is_short())
+        generations_->require_enough_ranks();
+      gather();
+    });
+  }
+  return results;
 }
 
 Failure blame_exception(int rank, const std::exception_ptr& exception) {
@@ -242,18 +322,6 @@ Failure blame_exception(int rank, const std::exception_ptr& exception) {
   return {
       Failure::Kind::peer, rank,
       fmt::format("rank {} threw an exception: {}", rank, text_of(exception).substr(0, longest))};
-}
-
-void close_scope_quietly(Group& world, bool unwinding) noexcept {
-  if (open_world != &world) return;
-  Job& job = world.job();
-  if (unwinding) {
-    job.watchdog.report(
-        {Failure::Kind::peer, job.placement.rank,
-         fmt::format("rank {} left its scope with an exception", job.placement.rank)});
-  }
-  close_scope(world);
-  print_untold_failure(job);
 }
 
 }  // namespace cohort::detail

@@ -1,8 +1,10 @@
 // The one scope that a process may have open, and what becomes of it when the process ends.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <functional>
+#include <list>
 #include <memory>
 #include <string>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "group/access.hpp"
 #include "launch/rendezvous.hpp"
 #include "scope/exit.hpp"
+#include "scope/generations.hpp"
 
 namespace cohort::detail {
 
@@ -21,25 +24,54 @@ const Communicator& current_communicator();
 /// Throws `Error` if this process is a rank of an open job.
 void refuse_nested_scope();
 
-/// Joins a job and makes its world the current one. See `join_job`.
-std::shared_ptr<Group> open_scope(const std::string& backend, const Settings& settings,
-                                  const Launch& launch, std::unique_ptr<Rendezvous> rendezvous);
+/// The time for which this process is a rank of a job. In an elastic job, its world changes.
+class Scope : public std::enable_shared_from_this<Scope> {
+ public:
+  /// Joins a job and makes its world the current one. See `join_job`.
+  static std::shared_ptr<Scope> open(const std::string& backend, const Settings& settings,
+                                     const Launch& launch, std::unique_ptr<Rendezvous> rendezvous);
 
-/// Closes the world and ends the scope, unless that has been done.
-void close_scope(Group& world) noexcept;
+  /// The current world, or the last one.
+  [[nodiscard]] Group& world() const { return *world_; }
+  /// Null unless the job is elastic.
+  [[nodiscard]] Generations* generations() const { return generations_.get(); }
 
-/// The same for a destructor: it prints a failure that no call has thrown, and keeps the process
-/// from ending with status 0. While `unwinding`, it fails the job first.
-void close_scope_quietly(Group& world, bool unwinding) noexcept;
+  /// Runs a user's function. If it throws, the other ranks hear of it before anything is closed.
+  std::string run(const std::function<std::string()>& body);
 
-/// The open scope's world, or null.
-std::shared_ptr<Group> current_world();
+  /// Collective: what each rank's function returned.
+  std::vector<std::string> gather_results(const std::string& result);
 
-/// Runs a user's function. If it throws, the other ranks hear of it before anything is closed.
-std::string run_in_scope(Group& world, const std::function<std::string()>& body);
+  /// Throws a failure that no call has thrown, unless the job has survived it.
+  void raise_if_untold();
 
-/// Collective: what each rank's function returned.
-std::vector<std::string> gather_results(Group& world, const std::string& result);
+  /// Closes the world and ends the scope, unless that has been done.
+  void close() noexcept;
+
+  /// The same for a destructor: it prints a failure that no call has thrown, and keeps the process
+  /// from ending with status 0. While `unwinding`, it fails the job first.
+  void close_quietly(bool unwinding) noexcept;
+
+  /// For a process that is ending, and whose calls cannot be unwound: fails the job, and does not
+  /// close the scope.
+  void fail_and_disconnect(const Failure& failure);
+
+  /// See `Group::abandon_in_child`.
+  void abandon_in_child() noexcept;
+
+ private:
+  void publish(const std::shared_ptr<Group>& world);
+  void fail(Failure failure);
+
+  std::atomic<Group*> world_ = nullptr;
+  /// Of every world that it has had, so that a thread that is late gets an error rather than a
+  /// dangling handle.
+  std::list<Communicator> handles_;
+  std::unique_ptr<Generations> generations_;
+};
+
+/// The open scope, or null.
+std::shared_ptr<Scope> current_scope();
 
 /// A rank's exception as a job's failure.
 Failure blame_exception(int rank, const std::exception_ptr& exception);

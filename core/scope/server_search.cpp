@@ -6,10 +6,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "control/client.hpp"
 #include "control/supervisor_link.hpp"
 #include "launch/interfaces.hpp"
-#include "os/frames.hpp"
 #include "os/stopwatch.hpp"
 #include "os/text.hpp"
 
@@ -19,11 +17,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto attempt_time = 3s;
+constexpr auto check_period = 10ms;
 constexpr auto longest_backoff = 250ms;
 
 }  // namespace
 
-Fd ServerSearch::connect(Rendezvous& rendezvous, Hello hello) {
+Fd ServerSearch::connect(Rendezvous& rendezvous, Greeting greeting) {
   // The port of a server that has gone may be another job's by now, whose Gloo would take a caller
   // for its peer. This rank then stops connecting, and waits to hear the cause from its supervisor.
   bool has_gone = false;
@@ -36,8 +35,8 @@ Fd ServerSearch::connect(Rendezvous& rendezvous, Hello hello) {
       has_gone = is_refused && rendezvous.listens_from_the_start();
       if (is_refused && !server.is_private && !is_loopback(server.host)) reason_ += loopback_hint;
     }
-    hello.rendezvous_id = rendezvous.id();
-    if (connection && greet(rendezvous, connection, server, hello)) {
+    greeting.rendezvous_id = rendezvous.id();
+    if (connection && greet(rendezvous, connection, server, greeting)) {
       if (!server.is_private) local_address_ = local_endpoint(connection.get()).host;
       return connection;
     }
@@ -51,20 +50,28 @@ Fd ServerSearch::connect(Rendezvous& rendezvous, Hello hello) {
 // Hanging up on a server that is only slow would look like this rank's death, so the wait for an
 // answer ends early only if the server turns out to be elsewhere.
 bool ServerSearch::greet(Rendezvous& rendezvous, const Fd& connection, const Endpoint& server,
-                         const Hello& hello) {
-  send_frame(connection.get(), encode_message(hello), deadline_);
-  while (true) {
-    const Deadline wake = std::min(deadline_, deadline_in(1s));
-    const bool has_answer = wait_for(connection.get(), POLLIN, wake);
+                         const Greeting& greeting) {
+  const auto await_input = [&] {
+    while (!has_input_soon(rendezvous, connection)) {
+      reason_ = "something accepts connections there, but does not answer";
+      check_delay(rendezvous);
+      if (rendezvous.locate(deadline_) != server || rendezvous.id() != greeting.rendezvous_id)
+        return false;
+    }
+    return true;
+  };
+  return greet_server(connection, greeting, server.text(), await_input, reason_);
+}
+
+// Waits for a second at most.
+bool ServerSearch::has_input_soon(const Rendezvous& rendezvous, const Fd& connection) {
+  for (const Deadline end = std::min(deadline_, deadline_in(1s));;) {
+    const Deadline wake = std::min(end, deadline_in(check_period));
+    const bool has_input = wait_for(connection.get(), POLLIN, wake);
     discount_stopped_time(wake);
-    if (has_answer) break;
-    reason_ = "something accepts connections there, but does not answer";
-    check_delay(rendezvous);
-    if (rendezvous.locate(deadline_).text() != server.text() ||
-        rendezvous.id() != hello.rendezvous_id)
-      return false;
+    if (has_input || Clock::now() >= end) return has_input;
+    rendezvous.check();
   }
-  return is_admitted(connection, hello, server.text(), deadline_in(attempt_time), reason_);
 }
 
 // A wait that ends long after its time means that the process was stopped, as by Ctrl-Z. That time
@@ -78,6 +85,7 @@ void ServerSearch::discount_stopped_time(Deadline planned_wake) {
 
 // Throws if there is no point in waiting longer, and warns of a stall once.
 void ServerSearch::check_delay(const Rendezvous& rendezvous) {
+  rendezvous.check();
   if (const auto failure = SupervisorLink::find().receive_failure()) failure->raise();
   const auto text = [&](const char* state, Seconds time) {
     return fmt::format("start-up {} {}, waiting for rank 0 {}: {}", state, name_duration(time),

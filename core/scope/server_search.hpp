@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "control/messages.hpp"
+#include "control/greeting.hpp"
 #include "launch/rendezvous.hpp"
 
 namespace cohort::detail {
@@ -15,7 +15,7 @@ class ServerSearch {
 
   /// Tries until this rank is admitted, and returns the connection. Throws `TimeoutError`, or the
   /// reason why the server or this process's supervisor has given up.
-  Fd connect(Rendezvous& rendezvous, Hello hello);
+  Fd connect(Rendezvous& rendezvous, Greeting greeting);
 
   [[nodiscard]] Deadline deadline() const { return deadline_; }
 
@@ -24,7 +24,8 @@ class ServerSearch {
 
  private:
   bool greet(Rendezvous& rendezvous, const Fd& connection, const Endpoint& server,
-             const Hello& hello);
+             const Greeting& greeting);
+  bool has_input_soon(const Rendezvous& rendezvous, const Fd& connection);
   void discount_stopped_time(Deadline planned_wake);
   void check_delay(const Rendezvous& rendezvous);
 

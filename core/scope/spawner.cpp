@@ -10,6 +10,7 @@
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "plugin/folders.hpp"
+#include "scope/application.hpp"
 #include "scope/choice.hpp"
 #include "scope/worker.hpp"
 #include "spawn/spawn.hpp"
@@ -89,8 +90,12 @@ bool should_spawn(const Settings& settings, const Launch& launch) {
 Spawner::Spawner(const std::string& backend, Settings settings, const Launch& outer)
     : settings_(std::move(settings)), plan_(plan_this_node(settings_, outer)) {
   BackendChoice choice(backend, settings_);
+  Launch workers;
+  workers.world_size = plan_.world_size();
+  const bool regroups = is_elastic(settings_, workers);
+  if (regroups) choice.check_elastic();
   if (plan_.nnodes == 1)
-    choice.decide(choice.candidates(true), std::vector<int>(plan_.nproc_per_node, 0));
+    choice.decide(choice.candidates(!regroups), std::vector<int>(plan_.nproc_per_node, 0));
   choice.check_shape(plan_.nnodes, plan_.world_size());
   // The workers load the backend again, and the program may change directory before they start.
   backend_ = choice.name().find('/') == std::string::npos ? choice.name() : choice.backend().path;
@@ -109,8 +114,8 @@ Spawner::Spawner(const std::string& backend, Settings settings, const Launch& ou
 std::vector<std::string> Spawner::run(const std::function<std::string(int)>& body, bool has_result,
                                       const std::string& worker_name,
                                       const std::string& arguments) const {
-  WorkerTask task{backend_, settings_.given, has_result && plan_.nnodes > 1, worker_name,
-                  arguments};
+  WorkerTask task{backend_, settings_.given,
+                  has_result && (plan_.nnodes > 1 || settings_.min_ranks), worker_name, arguments};
   if (plan_.nnodes == 1) task.settings["token"] = random_token();
   WorkerProgram program;
   if (worker_name.empty()) {

@@ -75,25 +75,25 @@ std::string join_run_and_leave(const WorkerTask& task, WorkerSockets sockets,
     launch.starts_mpi = true;
   }
   std::unique_ptr<Rendezvous> rendezvous;
-  if (settings.nnodes.value_or(1) == 1) {
+  if (settings.nnodes.value_or(1) > 1) {
+    launch = apply_settings(std::move(launch), settings);
+  } else if (!settings.min_ranks) {
     rendezvous = std::make_unique<InheritedListener>(
         inherit(sockets.server), Endpoint{launch.master_addr.value(), launch.master_port.value()});
-  } else {
-    launch = apply_settings(std::move(launch), settings);
   }
 
-  const std::shared_ptr<Group> world =
-      open_scope(task.backend, settings, launch, std::move(rendezvous));
+  const std::shared_ptr<Scope> scope =
+      Scope::open(task.backend, settings, launch, std::move(rendezvous));
   std::string result;
   try {
-    result = run_in_scope(*world, [&] { return body(local_rank); });
-    if (task.gathers_results) result = encode(gather_results(*world, result));
+    result = scope->run([&] { return body(local_rank); });
+    if (task.gathers_results) result = encode(scope->gather_results(result));
   } catch (...) {
-    close_scope(*world);
+    scope->close();
     throw;
   }
-  close_scope(*world);
-  world->job().failure.raise_if_untold();
+  scope->close();
+  scope->raise_if_untold();
   return result;
 }
 
@@ -113,6 +113,9 @@ int run_worker(const WorkerTask& task, WorkerSockets sockets,
     link.report_lost_output();
     flush_output();
     run_exit_hooks();
+    return 0;
+  } catch (const LeftJob&) {
+    flush_output();
     return 0;
   } catch (...) {
     if (link) {

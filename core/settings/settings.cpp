@@ -54,14 +54,7 @@ void set_text(Settings& settings, const Given& given) {
 
 template <auto field>
 void set_time(Settings& settings, const Given& given) {
-  double number = 0;
-  const char* end = given.text.data() + given.text.size();
-  const auto parsed = std::from_chars(given.text.data(), end, number);
-  const auto unit = seconds_per_unit(lowercase(cleaned(std::string_view(parsed.ptr, end))));
-  if (parsed.ec != std::errc() || !unit || !(number > 0)) {
-    given.refuse("a positive time, such as 90, 500ms, 10m or 2h");
-  }
-  settings.*field = std::min(Seconds(number * *unit), forever);
+  settings.*field = parse_time(given.source, given.text);
 }
 
 template <auto field>
@@ -154,6 +147,8 @@ constexpr std::array table{
     Entry{"master_port", set_number<&Settings::master_port, 1, 65535>},
     Entry{"master_addr", set_master},
     Entry{"init_method", set_text<&Settings::init_method>},
+    Entry{"min_ranks", set_number<&Settings::min_ranks, 1, rank_limit>},
+    Entry{"replace_ranks", set_number<&Settings::replace_ranks, 0, 1'000'000'000>},
     Entry{"timeout", set_time<&Settings::timeout>},
     Entry{"startup_timeout", set_time<&Settings::startup_timeout>},
     Entry{"node_timeout", set_time<&Settings::node_timeout>},
@@ -191,6 +186,17 @@ std::map<std::string, std::string> as_text(const Options& options) {
 }
 
 }  // namespace
+
+Seconds parse_time(const std::string& source, const std::string& text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, number);
+  const auto unit = seconds_per_unit(lowercase(cleaned(std::string_view(parsed.ptr, end))));
+  if (parsed.ec != std::errc() || !unit || !(number > 0)) {
+    Given{source, text}.refuse("a positive time, such as 90, 500ms, 10m or 2h");
+  }
+  return std::min(Seconds(number * *unit), forever);
+}
 
 std::optional<int> Settings::device_of(int local_rank) const {
   if (device_ids.empty()) return std::nullopt;

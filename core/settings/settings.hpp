@@ -25,6 +25,8 @@ struct Settings {
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
   std::optional<std::string> init_method;
+  std::optional<int> min_ranks;  ///< Makes the job elastic.
+  int replace_ranks = 0;
   Seconds timeout{1800};
   Seconds startup_timeout{1800};  ///< Follows `timeout` unless it is set.
   Seconds node_timeout{60};
@@ -54,6 +56,9 @@ struct Settings {
 
 /// An option wins over its variable. Throws an `Error` that names a bad or contradictory value.
 Settings resolve_settings(const Options& options, const Environment& environment);
+
+/// A positive time, such as "90" or "500ms". Otherwise it throws an `Error` that names `source`.
+Seconds parse_time(const std::string& source, const std::string& text);
 
 /// The values of a backend's own settings. Throws if an option is neither core's nor one of
 /// `names`.

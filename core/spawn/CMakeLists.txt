@@ -1,6 +1,6 @@
 target_sources(cohort_internal PRIVATE
-  binding.cpp descendants.cpp stub_message.cpp supervisor.cpp supervisor_signals.cpp
-  worker_process.cpp)
+  binding.cpp descendants.cpp elastic_policy.cpp stub_message.cpp supervisor.cpp
+  supervisor_signals.cpp worker_process.cpp)
 target_sources(cohort_core PRIVATE mpi_launcher.cpp spawn.cpp)
 
 # The library looks for this program in its own folder.

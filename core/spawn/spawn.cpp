@@ -99,7 +99,8 @@ WorkerSpec describe_worker(const WorkerProgram& program, const NodePlan& plan, i
   WorkerSpec spec{.rank = plan.first_rank() + local_rank,
                   .environment = worker_environment(plan, local_rank),
                   .inherits = {sockets.server, sockets.stub},
-                  .must_send_result = true};
+                  .must_send_result = true,
+                  .is_newcomer = plan.elastic.is_newcomer};
   if (program.body) {
     spec.body = [&program, sockets] { return program.body(sockets); };
     return spec;
@@ -118,15 +119,21 @@ WorkerSpec describe_worker(const WorkerProgram& program, const NodePlan& plan, i
 JobOutcome start_and_wait(const WorkerProgram& program, const NodePlan& plan,
                           const Settings& settings, Fd listener, std::optional<MpiLauncher>& mpi) {
   const Binding binding(settings, plan.nproc_per_node);
-  Supervisor supervisor(settings, plan.world_size());
-  for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) {
+  Supervisor supervisor(settings, plan);
+  const auto start = [&](const NodePlan& its_plan, int local_rank) {
     // Each socket is closed here once its worker has it, so that no later worker inherits it.
     const Fd server = std::exchange(listener, {});
     const Fd stub = mpi ? mpi->listen_for_stub(local_rank) : Fd();
-    WorkerSpec worker = describe_worker(program, plan, local_rank, {server.get(), stub.get()});
+    WorkerSpec worker = describe_worker(program, its_plan, local_rank, {server.get(), stub.get()});
     binding.apply(local_rank, worker);
     supervisor.start(worker);
-  }
+  };
+  for (int local_rank = 0; local_rank < plan.nproc_per_node; ++local_rank) start(plan, local_rank);
+  supervisor.on_replace([&](int rank, const ElasticLaunch& launch) {
+    NodePlan later = plan;
+    later.elastic = launch;
+    start(later, rank - plan.first_rank());
+  });
   if (mpi) mpi->start(supervisor);
   if (program.body) warn_of_threads(settings.log);
   return supervisor.wait();
@@ -140,6 +147,8 @@ std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan pl
   if (program.body) refuse_unsafe_fork();
   reserve_descriptors(plan.nproc_per_node);
   Fd listener = plan.nnodes == 1 ? listen_for_ranks(plan) : Fd();
+  // The ranks of an elastic job meet at a private socket, which any of them can take over.
+  if (settings.min_ranks) listener.reset();
   std::optional<MpiLauncher> mpi;
   if (mpi_backend) mpi.emplace(*mpi_backend, plan.nproc_per_node);
   JobOutcome outcome = start_and_wait(program, plan, settings, std::move(listener), mpi);
@@ -152,6 +161,7 @@ std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan pl
     throw SpawnError("the job was interrupted by " + name_signal(outcome.signal));
   }
   if (outcome.failure) throw SpawnError(outcome.failure->message, outcome.failure->rank);
+  if (outcome.results.empty()) throw LeftJob("this node is no longer part of its elastic job");
   return std::move(outcome.results);
 }
 

@@ -30,7 +30,8 @@ struct WorkerProgram {
 
 /// Starts the workers of `plan`, waits for their end, and returns their results by local rank. If
 /// `mpi_backend` is given, its launcher runs beside them, so that they can start MPI. Throws
-/// `SpawnError` with the first cause if the job fails.
+/// `SpawnError` with the first cause if the job fails. Of an elastic job it returns those of the
+/// workers that remain, and throws `LeftJob` if all have left.
 std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan plan,
                                        const Settings& settings,
                                        const std::optional<Backend>& mpi_backend);

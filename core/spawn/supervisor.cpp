@@ -35,10 +35,11 @@ constexpr auto time_for_descendants = 1s;
 
 }  // namespace
 
-Supervisor::Supervisor(Settings settings, int world_size)
+Supervisor::Supervisor(Settings settings, const NodePlan& plan)
     : settings_(std::move(settings)),
-      world_size_(world_size),
-      cannot_execute_frame_(make_frame(encode_record(LinkMessage(LinkCannotExecute{})))) {
+      world_size_(plan.world_size()),
+      cannot_execute_frame_(make_frame(encode_record(LinkMessage(LinkCannotExecute{})))),
+      elastic_(settings_, plan) {
   if (descendants_.can_mark()) return;
   settings_.log.warning(
       "the workers' children may outlive the job: cohort cannot follow them while the hard "
@@ -81,9 +82,10 @@ void Supervisor::start(const WorkerSpec& spec) {
   if (pid < 0) throw_errno(fmt::format("cannot start rank {}", spec.rank));
 
   theirs.reset();
-  const WorkerProcess& worker = workers_.emplace_back(
+  WorkerProcess& worker = workers_.emplace_back(
       WorkerProcess{spec.rank, world_size_, pid, spec.own_session, spec.must_send_result,
                     std::move(ours), settings_.stall_warning, settings_.timeout});
+  if (spec.is_newcomer) worker.elastic.standing = LinkElastic::Standing::newcomer;
   if (!spec.task.empty()) send_frame(worker.link.get(), spec.task, deadline_in(10min));
 }
 
@@ -129,10 +131,15 @@ JobOutcome Supervisor::wait() {
     if (!reap_workers()) break;
     stop_with_workers();
     check_stopped_workers();
+    kill_unwanted_workers();
     check_for_early_exit();
     send_if_due(SIGTERM, terminate_at_);
     send_if_due(SIGKILL, kill_at_);
     sleep_until_event();
+  }
+  if (!has_failed() && workers_.empty() && last_loss_ && !has_any_left_) {
+    outcome_.failure = last_loss_->failure;
+    outcome_.exit_status = last_loss_->exit_status;
   }
   if (!has_failed()) let_descendants_finish();
   pass_on_signals();
@@ -158,8 +165,15 @@ void Supervisor::pass_on_signals() {
 
 // Returns whether any worker is still running.
 bool Supervisor::reap_workers() {
-  for (WorkerProcess& worker : workers_) {
-    if (!worker.reap(WNOHANG) || !worker.has_failed() || has_failed()) continue;
+  for (auto next = workers_.begin(); next != workers_.end();) {
+    const auto current = next++;
+    WorkerProcess& worker = *current;
+    if (!worker.reap(WNOHANG) || has_failed()) continue;
+    if (lets_job_go_on(worker)) {
+      workers_.erase(current);
+      continue;
+    }
+    if (!worker.has_failed()) continue;
     schedule_end();
     first_to_fail_ = &worker;
     for (const WorkerProcess& other : workers_) {
@@ -167,6 +181,49 @@ bool Supervisor::reap_workers() {
     }
   }
   return std::ranges::any_of(workers_, [](const WorkerProcess& worker) { return !worker.status; });
+}
+
+// Returns whether the worker's end is neither a success nor a failure, and replaces it if it can.
+bool Supervisor::lets_job_go_on(const WorkerProcess& ended) {
+  for (WorkerProcess& worker : workers_) worker.read_link();
+  elastic_.update(workers_);
+  const ElasticPolicy::End end = elastic_.judge(ended);
+  has_any_left_ = has_any_left_ || (ended.elastic.standing == LinkElastic::Standing::left &&
+                                    ended.elastic.rank >= 0);
+  if (end != ElasticPolicy::End::loss) return end == ElasticPolicy::End::quiet;
+
+  std::string text = ended.kill_reason.value_or(ended.cause.message);
+  if (text.empty()) text = ended.describe_end();
+  if (ended.elastic.standing == LinkElastic::Standing::newcomer)
+    text = "a worker that was to join the job has ended: " + text;
+  // The end of a newcomer is seldom why a node has no rank left.
+  if (!last_loss_ || ended.elastic.rank >= 0) {
+    last_loss_.emplace();
+    last_loss_->failure = {.rank = ended.rank, .message = "no rank is left on this node: " + text};
+    last_loss_->exit_status = ended.exit_status();
+  }
+  const auto launch =
+      outcome_.signal == 0 && replace_ ? elastic_.replace(ended, workers_) : std::nullopt;
+  if (launch) {
+    text += fmt::format("; starting replacement {} of {}", launch->replacements,
+                        elastic_.replacements_allowed());
+  }
+  if (can_print(0s)) settings_.log.warning(text);
+  try {
+    if (launch) replace_(ended.first_rank, *launch);
+  } catch (const Error&) {
+    if (can_print(0s)) settings_.log.warning(text_of(std::current_exception()));
+  }
+  return true;
+}
+
+void Supervisor::kill_unwanted_workers() {
+  elastic_.update(workers_);
+  for (WorkerProcess& worker : workers_) {
+    if (worker.status || worker.kill_reason) continue;
+    worker.kill_reason = elastic_.reason_to_kill(worker, workers_);
+    if (worker.kill_reason) worker.send_signal(SIGKILL);
+  }
 }
 
 // Job control: if this process has been asked to stop, the whole job stops and continues with it.
@@ -194,6 +251,7 @@ void Supervisor::check_stopped_workers() {
   };
   for (WorkerProcess& worker : workers_) {
     worker.stopped_for = is_stopped(worker) ? worker.stopped_for + elapsed : 0s;
+    if (worker.elastic.standing == LinkElastic::Standing::dropped) worker.dropped_for += elapsed;
     const auto text = [&](Seconds time) {
       return fmt::format("rank {} has been stopped for {}", worker.rank, name_duration(time));
     };
@@ -270,7 +328,9 @@ void Supervisor::tell_workers_to_end(int signal) {
 }
 
 void Supervisor::schedule_end() {
-  const Seconds unwinding = std::min<Seconds>(unwinding_time, settings_.grace);
+  const Seconds unwinding = elastic_.is_short_of_ranks()
+                                ? settings_.stop_grace
+                                : std::min<Seconds>(unwinding_time, settings_.grace);
   terminate_at_ = stopwatch_.elapsed() + unwinding;
   kill_within(unwinding + settings_.grace);
 }

@@ -15,6 +15,7 @@
 #include "os/stopwatch.hpp"
 #include "settings/settings.hpp"
 #include "spawn/descendants.hpp"
+#include "spawn/elastic_policy.hpp"
 #include "spawn/supervisor_signals.hpp"
 #include "spawn/worker_process.hpp"
 
@@ -37,8 +38,9 @@ struct WorkerSpec {
   std::vector<int> inherits{};
   /// Makes it a failure to exit, even with status 0, without having sent a result.
   bool must_send_result = false;
-  std::string folder{};     ///< Where `command` starts, if set and if it can be entered.
-  std::vector<int> cpus{};  ///< If not empty, it runs only on these from its start.
+  std::string folder{};      ///< Where `command` starts, if set and if it can be entered.
+  std::vector<int> cpus{};   ///< If not empty, it runs only on these from its start.
+  bool is_newcomer = false;  ///< It is to join an elastic job that runs already.
 };
 
 struct JobOutcome {
@@ -52,7 +54,8 @@ struct JobOutcome {
   int signal = 0;
   /// Whether any worker was admitted to the job.
   bool has_joined = false;
-  /// For each worker, what it sent with `SupervisorLink::send_result`, if anything.
+  /// For each worker, what it sent with `SupervisorLink::send_result`, if anything. Those that an
+  /// elastic job has lost, or that have left it, have no entry.
   std::vector<std::string> results;
 };
 
@@ -61,18 +64,25 @@ struct JobOutcome {
 /// this process. It uses no thread.
 ///
 /// The job fails if a worker ends badly, stays stopped for longer than its timeout, reports that it
-/// lost output, or exits while another is waiting for it to join.
+/// lost output, or exits while another is waiting for it to join. An elastic job goes on without
+/// such a worker, as `ElasticPolicy` decides.
 class Supervisor {
  public:
   /// After a failure or SIGINT, workers have the setting `grace` between SIGTERM and SIGKILL. After
   /// a SIGTERM from outside, which they may take as a request to save and stop, they have
-  /// `stop_grace`. `world_size` counts the ranks of all nodes. Throws `Error` at a resource limit.
-  Supervisor(Settings settings, int world_size);
+  /// `stop_grace`. Throws `Error` at a resource limit.
+  Supervisor(Settings settings, const NodePlan& plan);
   ~Supervisor();
 
   /// Throws `Error` if the process cannot be made. A command that cannot be executed is a failure
   /// with status 127.
   void start(const WorkerSpec& spec);
+
+  /// `replace` must `start` a worker like the one that had this rank at first, with `launch` in its
+  /// variables.
+  void on_replace(std::function<void(int rank, const ElasticLaunch& launch)> replace) {
+    replace_ = std::move(replace);
+  }
 
   /// Also passes on this signal, such as SIGUSR1, without taking it as a request to end.
   void forward(int signal);
@@ -95,6 +105,8 @@ class Supervisor {
   // The steps of the loop in `wait`.
   void pass_on_signals();
   bool reap_workers();
+  bool lets_job_go_on(const WorkerProcess& ended);
+  void kill_unwanted_workers();
   void stop_with_workers();
   void check_stopped_workers();
   void check_for_early_exit();
@@ -117,6 +129,12 @@ class Supervisor {
   Descendants descendants_;
   std::list<WorkerProcess> workers_;
   std::map<int, std::function<bool()>> watched_;
+
+  ElasticPolicy elastic_;
+  std::function<void(int, const ElasticLaunch&)> replace_;
+  /// The outcome, should an elastic job lose all of this node's workers.
+  std::optional<JobOutcome> last_loss_;
+  bool has_any_left_ = false;
 
   JobOutcome outcome_;
   const WorkerProcess* first_to_fail_ = nullptr;

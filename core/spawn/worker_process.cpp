@@ -36,6 +36,10 @@ void take_link_message(WorkerProcess& worker, LinkMessage& message) {
     if (!worker.lost_output) worker.lost_output = loss->text;
   } else if (std::holds_alternative<LinkCannotExecute>(message)) {
     worker.cannot_execute = true;
+  } else if (auto* elastic = std::get_if<LinkElastic>(&message)) {
+    if (elastic->rank >= 0) worker.rank = elastic->rank;
+    worker.elastic = std::move(*elastic);
+    worker.has_reported_standing = true;
   }
 }
 
@@ -68,7 +72,8 @@ std::string WorkerProcess::describe_end() const {
     return fmt::format("rank {} exited with status 0 before its function returned", rank);
   }
   if (lost_output) return fmt::format("rank {} could not write to {}", rank, *lost_output);
-  return fmt::format("rank {} exited with status 0 before joining the job", rank);
+  return fmt::format("rank {} exited with status 0 {}", rank,
+                     elastic.rank >= 0 ? "inside its scope" : "before joining the job");
 }
 
 void WorkerProcess::send_signal(int signal) const {

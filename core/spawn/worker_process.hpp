@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "control/failure.hpp"
+#include "control/supervisor_link.hpp"
 #include "os/fd.hpp"
 #include "os/frames.hpp"
 
@@ -41,6 +41,13 @@ struct WorkerProcess {
   bool was_told_to_end = false;  ///< If so, its own end is a consequence and not a cause.
   Seconds stopped_for{0};
   bool is_past_warning = false;  ///< Whether `stopped_for` had reached `stall_warning` already.
+
+  // Only in an elastic job, where `rank` follows the generation.
+  int first_rank = rank;  ///< The one that it was started with.
+  LinkElastic elastic{};
+  bool has_reported_standing = false;
+  Seconds dropped_for{0};
+  std::optional<std::string> kill_reason{};  ///< Set once the supervisor has killed it alone.
 
   [[nodiscard]] bool has_failed() const;
 

@@ -5,5 +5,6 @@ target_link_libraries(cohort_negotiation PRIVATE cohort_headers fmt::fmt)
 target_sources(cohort_internal PRIVATE $<TARGET_OBJECTS:cohort_negotiation>)
 
 target_sources(cohort_core PRIVATE
-  batch.cpp coordinator.cpp exchange_setup.cpp gradient_math.cpp gradient_sync.cpp joining.cpp
+  backup.cpp batch.cpp coordinator.cpp elastic.cpp exchange_setup.cpp gradient_math.cpp
+  gradient_sync.cpp joining.cpp tracked_state.cpp
   one_rank.cpp replicas.cpp sampler.cpp scheduler.cpp shuffle.cpp tensor_calls.cpp)

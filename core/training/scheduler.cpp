@@ -41,7 +41,7 @@ Failure failure_from(const std::exception_ptr& error, int this_rank) try {
 } catch (const RankLeftEarly& cause) {
   return {Failure::Kind::left_early, cause.rank(), text_of(error)};
 } catch (const TimeoutError& cause) {
-  return {Failure::Kind::timeout, cause.rank(), text_of(error)};
+  return Failure::delay(cause.rank(), text_of(error));
 } catch (...) {
   return {Failure::Kind::other, this_rank, text_of(error)};
 }
@@ -283,9 +283,9 @@ void Scheduler::drive_until(Lock& lock, const Done& done, Deadline deadline) {
       const std::string waiting = name_pending();
       lock.unlock();
       const FailureLatch::CaughtInternally caught;
-      job_.watchdog.report({Failure::Kind::timeout, -1,
-                            fmt::format("rank {} timed out waiting for {}\n{}", job_.placement.rank,
-                                        waiting, job_report())});
+      job_.watchdog.report(
+          Failure::delay(-1, fmt::format("rank {} timed out waiting for {}\n{}",
+                                         job_.placement.rank, waiting, job_report())));
       lock.lock();
       give_up = deadline_in(forever);
     }

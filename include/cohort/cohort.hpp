@@ -8,6 +8,7 @@
 #include "cohort/coordinator.hpp"
 #include "cohort/device.hpp"
 #include "cohort/dist_model.hpp"
+#include "cohort/elastic.hpp"
 #include "cohort/gradient_sync.hpp"
 #include "cohort/helpers.hpp"
 #include "cohort/info.hpp"

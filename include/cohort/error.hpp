@@ -41,6 +41,13 @@ class COHORT_API TimeoutError : public Error {
   using Error::Error;
 };
 
+/// This process is no longer part of its elastic job, which goes on or has ended well: SIGTERM has
+/// asked it to leave, or it has come too late to join. Nothing has failed.
+class COHORT_API LeftJob : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A spawned job failed. All of its processes have ended by the time this is thrown.
 class COHORT_API SpawnError : public Error {
  public:

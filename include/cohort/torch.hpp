@@ -9,6 +9,7 @@
 #include "cohort/torch/batch_norm.hpp"
 #include "cohort/torch/codec.hpp"
 #include "cohort/torch/data.hpp"
+#include "cohort/torch/elastic.hpp"
 #include "cohort/torch/model.hpp"
 #include "cohort/torch/optimizer.hpp"
 #include "cohort/torch/tensors.hpp"

@@ -5,6 +5,7 @@
 // operation throws `Error` if a launcher has announced several ranks.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,7 +19,7 @@ COHORT_API const Communicator& current();
 }  // namespace detail
 
 /// The communicator of all ranks of the open scope. Not collective. The handle throws `Error` on
-/// use once that scope has ended.
+/// use once that scope has ended, or its elastic job has regrouped.
 [[nodiscard]] inline Communicator world() { return detail::current(); }
 
 [[nodiscard]] inline int get_rank() { return detail::current().get_rank(); }
@@ -30,6 +31,9 @@ COHORT_API const Communicator& current();
 [[nodiscard]] inline bool is_main_process() { return detail::current().is_main_process(); }
 [[nodiscard]] inline std::string backend() { return detail::current().backend(); }
 [[nodiscard]] inline Device device() { return detail::current().device(); }
+
+/// How often an elastic job (see `Elastic`) has regrouped before its current world; 0 in any other.
+[[nodiscard]] COHORT_API std::uint64_t generation();
 
 inline void barrier(const CallOptions& options = {}) { detail::current().barrier(options); }
 inline void all_reduce(Buffer data, Reduction op = Op::sum, const CallOptions& options = {}) {

@@ -15,11 +15,6 @@
 namespace cohort::test {
 namespace {
 
-int variable(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoi(text) : otherwise;
-}
-
 struct Fault {
   enum Flags : unsigned {
     timed = 1,             ///< It strikes at any moment, which may be after the job's end.
@@ -167,8 +162,8 @@ void check_blame(const Plan& plan, const std::string& output, std::vector<double
 }
 
 TEST(Chaos, NoHangNoWrongValueNoWrongCulpritAndNoOrphan) {
-  const int first = variable("CHAOS_SEED", 1);
-  const int runs = variable("CHAOS_RUNS", 32);
+  const int first = number_in_variable("CHAOS_SEED", 1);
+  const int runs = number_in_variable("CHAOS_RUNS", 32);
   const std::vector<Fault> all = faults();
   std::vector<double> delays;
   int failed_jobs = 0;

@@ -7,8 +7,9 @@
 #include <deque>
 #include <thread>
 
-#include "control/messages.hpp"
+#include "control/handshake.hpp"
 #include "os/frames.hpp"
+#include "os/records.hpp"
 #include "os/socket.hpp"
 #include "os/text.hpp"
 #include "support/launching.hpp"
@@ -37,6 +38,23 @@ TEST(Join, ATokenKeepsAnotherJobsRankOutOfAnEmptyPlace) {
   }
   job.start(1, {{"COHORT_TOKEN", "ours"}});
   expect_job(job.wait(), "shm", {0, 0});
+}
+
+TEST(Join, WhatARankSendsToAListenerDoesNotHoldTheToken) {
+  const detail::Fd listener = detail::listen_on({"127.0.0.1", 0});
+  const std::string token = "a-token-that-is-easy-to-find";
+  ProbeJob job(2, {"shm"}, detail::local_endpoint(listener.get()).port);
+  job.start(1, {{"COHORT_TOKEN", token}});
+  const detail::Fd connection = detail::accept_from(listener.get(), detail::deadline_in(30s));
+  std::string heard;
+  for (const detail::HandshakeMessage& answer :
+       {detail::HandshakeMessage(detail::Challenge{"1"}), {detail::Proof{std::string(32, 'x')}}}) {
+    heard += detail::receive_frame(connection.get(), 1000, detail::deadline_in(30s)).value();
+    detail::send_frame(connection.get(), detail::encode_record(answer), detail::deadline_in(30s));
+  }
+  EXPECT_THAT(heard, Not(HasSubstr("easy-to-find")));
+  // The listener could not prove the token, so the rank tells it nothing more.
+  expect_refusal(job.wait(), {"COHORT_TOKEN"});
 }
 
 TEST(Join, TwoProcessesWithOneRankAreAnErrorOnAll) {
@@ -93,13 +111,14 @@ TEST(Join, AnotherProtocolVersionIsRefusedByName) {
   ProbeJob job(2);
   job.start(0);
   const detail::Fd other = job.connect();
-  const detail::Hello hello{.version = detail::protocol_version + 1};
-  ASSERT_TRUE(
-      detail::send_frame(other.get(), detail::encode_message(hello), detail::deadline_in(30s)));
+  const detail::Knock knock{.version = detail::protocol_version + 1};
+  ASSERT_TRUE(detail::send_frame(other.get(),
+                                 detail::encode_record(detail::HandshakeMessage(knock)),
+                                 detail::deadline_in(30s)));
   const auto answer =
       detail::receive_frame(other.get(), detail::frame_limit, detail::deadline_in(30s));
   EXPECT_THAT(std::get<detail::Refusal>(detail::decode_message(answer.value()).value()).reason,
-              HasSubstr(fmt::format("speaks version {}", hello.version)));
+              HasSubstr(fmt::format("speaks version {}", knock.version)));
   job.start(1);
   expect_job(job.wait(), "shm", {0, 0});
 }

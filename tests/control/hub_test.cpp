@@ -12,7 +12,6 @@ using testing::HasSubstr;
 class HubTest : public testing::Test, Hub::Output {
  protected:
   void join(int rank, Hello hello = {}) {
-    hello.token = "secret";
     hello.rank = rank;
     hello.world_size = 3;
     hub.connected(rank, "10.0.0." + std::to_string(rank), false, now);
@@ -49,7 +48,7 @@ class HubTest : public testing::Test, Hub::Output {
   std::vector<ConnectionId> dropped;
   std::vector<Failure> failures;
   Deadline now{};
-  Hub hub{{.world_size = 3, .token = "secret"}, *this};
+  Hub hub{{.world_size = 3}, *this};
 };
 
 TEST_F(HubTest, NodesComeFromHostsAndLauncherNumbers) {
@@ -66,20 +65,6 @@ TEST_F(HubTest, NodesComeFromHostsAndLauncherNumbers) {
 TEST_F(HubTest, ACpuQuotaMakesANodeOversubscribed) {
   for (const int rank : {0, 1, 2}) join(rank, {.cpus = {0, 1, 2, 3}, .cpu_quota = 1.5});
   EXPECT_EQ(sent_to<Welcome>(0).at(0).membership.oversubscribed_nodes, std::vector{0});
-}
-
-TEST_F(HubTest, AnotherProtocolVersionIsToldSo) {
-  join(1, {.version = protocol_version + 1});
-  EXPECT_THAT(sent_to<Refusal>(1).at(0).reason, HasSubstr("run the same release everywhere"));
-  EXPECT_TRUE(failures.empty());
-}
-
-TEST(Messages, ThoseThatTellReleasesApartKeepTheirBytes) {
-  using namespace std::string_literals;
-  const auto hello = decode_message("\0\3\0\0\0the fields of another release"s);
-  EXPECT_EQ(std::get<Hello>(hello.value()).version, 3U);
-  EXPECT_THAT(encode_message(Hello{.version = 7}), ::testing::StartsWith("\0\7\0\0\0"s));
-  EXPECT_EQ(encode_message(Refusal{true, "no"}), "\1\1\2\0\0\0\0\0\0\0no"s);
 }
 
 TEST_F(HubTest, OnlyTheGatherOfResultsMeansThatAFunctionHasReturned) {
@@ -125,7 +110,7 @@ TEST_F(HubTest, TheServerRankIsAdmittedHoweverManyConnectionsComeBeforeItsHello)
   join(1);
   join(2);
   hub.out_of_descriptors("too many open files", now + 11s);
-  tell(0, Hello{.token = "secret", .rank = 0, .world_size = 3});
+  tell(0, Hello{.rank = 0, .world_size = 3});
   EXPECT_EQ(dropped.size(), 4990U);
   EXPECT_TRUE(failures.empty());
   EXPECT_EQ(sent_to<Welcome>(0).size(), 1U);

@@ -2,11 +2,13 @@
 #include "control/server.hpp"
 
 #include <gmock/gmock.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <deque>
 
+#include "control/greeting.hpp"
 #include "control/store_client.hpp"
 #include "health/watchdog.hpp"
 #include "os/frames.hpp"
@@ -53,16 +55,22 @@ struct LoopbackJob {
   // Returns nothing if the rank is admitted, and the reason if it should try again.
   static std::string introduce(const Fd& connection, const Hello& hello) {
     std::string reason;
-    send_frame(connection.get(), encode_message(hello), deadline_in(30s));
-    is_admitted(connection, hello, "loopback", deadline_in(30s), reason);
-    return reason;
+    const auto await_input = [&] {
+      return wait_for(connection.get(), POLLIN, deadline_in(30s)) != 0;
+    };
+    return greet_server(connection, {.hello = hello}, "loopback", await_input, reason) ? ""
+                                                                                       : reason;
   }
 
   void start(int rank) {
     const bool serves = rank == admission.server_rank;
     if (serves) server.emplace(std::move(listener), admission, [](const Failure&) {});
     Fd connection = serves ? server->take_own_connection() : connect();
-    EXPECT_EQ(introduce(connection, hello_of(rank)), "");
+    if (serves) {
+      greet_own_server(connection, hello_of(rank));
+    } else {
+      EXPECT_EQ(introduce(connection, hello_of(rank)), "");
+    }
     ranks[rank].client.start(std::move(connection), rank, admission.server_rank,
                              admission.node_timeout, Log(), ranks[rank]);
   }

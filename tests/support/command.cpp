@@ -39,6 +39,11 @@ std::filesystem::path source_dir() { return SOURCE_DIR; }
 std::string test_plugins() { return build_dir() / "test-plugins"; }
 std::filesystem::path standin_folder() { return build_dir() / "standin"; }
 
+int number_in_variable(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
 bool is_installed(const std::string& name) {
   for (const auto& folder : detail::split(detail::current_environment()["PATH"], ':')) {
     if (::access((folder + "/" + name).c_str(), X_OK) == 0) return true;

@@ -29,6 +29,9 @@ std::string test_plugins();
 /// Where the stand-in for CUDA and NCCL is built, on which a job with the backend `nccl` runs.
 std::filesystem::path standin_folder();
 
+/// The value of one of this process's variables, such as a number of runs.
+int number_in_variable(const char* name, int otherwise);
+
 /// Whether a program is on PATH.
 bool is_installed(const std::string& name);
 

@@ -28,6 +28,8 @@ if(COHORT_HAS_TORCH)
     target_link_libraries(${name} PRIVATE cohort_libtorch)
   endforeach()
 
+  target_sources(optimizer_test PRIVATE elastic_training.cpp)
+
   find_package(dlpack REQUIRED)
   target_link_libraries(torch_device_test PRIVATE dlpack::dlpack)
 
@@ -37,7 +39,7 @@ if(COHORT_HAS_TORCH)
 
   # The manual's `c++` samples need libtorch, which tests/docs lacks, so they are compiled here.
   set(samples "")
-  foreach(page torch-collectives.md torch-data.md torch-devices.md)
+  foreach(page elastic.md torch-collectives.md torch-data.md torch-devices.md)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/${page})
     file(READ ${PROJECT_SOURCE_DIR}/docs/${page} text)
     while(text MATCHES "```c\\+\\+\n([^`]*)```(.*)")

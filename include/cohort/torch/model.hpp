@@ -11,6 +11,22 @@
 #include "cohort/torch/reducer.hpp"
 
 namespace cohort {
+namespace detail {
+
+// Takes a module in any of the forms that `auto_model` names.
+template <class Module>
+std::shared_ptr<torch::nn::Module> pointer_to(Module&& module) {
+  if constexpr (requires { module.ptr(); }) {
+    return module.ptr();
+  } else if constexpr (std::derived_from<std::remove_cvref_t<Module>, torch::nn::Module>) {
+    static_assert(std::is_lvalue_reference_v<Module>, "a temporary module cannot be trained");
+    return {std::shared_ptr<void>(), &module};
+  } else {
+    return module;
+  }
+}
+
+}  // namespace detail
 
 /// Keeps a module equal on all ranks while this object lives; the module itself is used as before.
 /// Each outermost `backward()` is collective, and leaves the ranks' combined gradients in `grad()`.
@@ -123,14 +139,7 @@ class [[nodiscard]] Replica {
 template <class Module>
 Replica auto_model(Module&& module, const ReducerOptions& options = {},
                    const Communicator& comm = world(), const CallOptions& call = {}) {
-  if constexpr (requires { module.ptr(); }) {
-    return Replica(module.ptr(), options, comm, call);
-  } else if constexpr (std::derived_from<std::remove_cvref_t<Module>, torch::nn::Module>) {
-    static_assert(std::is_lvalue_reference_v<Module>, "a temporary module cannot be trained");
-    return Replica({std::shared_ptr<void>(), &module}, options, comm, call);
-  } else {
-    return Replica(module, options, comm, call);
-  }
+  return Replica(detail::pointer_to(std::forward<Module>(module)), options, comm, call);
 }
 
 }  // namespace cohort

@@ -127,6 +127,20 @@ inline at::Device device_of_parameters(const torch::optim::Optimizer& optimizer)
   return at::kCPU;
 }
 
+// Loads what `torch::save` has written, onto the parameters' device. Returns false if that is
+// nothing.
+inline bool load_optimizer(torch::optim::Optimizer& optimizer, std::istream& stream) {
+  std::optional<at::Device> device;
+  for (const auto& group : optimizer.param_groups()) {
+    if (!group.params().empty()) device = group.params().front().device();
+  }
+  torch::serialize::InputArchive archive;
+  archive.load_from(stream, device);
+  const bool has_entries = !archive.keys().empty();
+  optimizer.load(archive);
+  return has_entries;
+}
+
 // Collective. `broadcast_optimizer_state`, except that it returns false, and changes nothing, if
 // the optimiser's `save` and `load` leave state out.
 inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
@@ -154,15 +168,8 @@ inline bool copy_optimizer_state(torch::optim::Optimizer& optimizer, int root,
   std::optional<LoadTransaction> load;
   bool has_loaded = false;
   run_on(comm.get_rank() != root, "load", [&] {
-    std::optional<at::Device> device;
-    for (const auto& group : optimizer.param_groups()) {
-      if (!group.params().empty()) device = group.params().front().device();
-    }
     load.emplace(optimizer);
-    torch::serialize::InputArchive archive;
-    archive.load_from(stream, device);
-    has_loaded = !archive.keys().empty();
-    optimizer.load(archive);
+    has_loaded = load_optimizer(optimizer, stream);
   });
   const auto counts = comm.all_gather_value(count_parameters_with_state(optimizer), options);
   if (std::ranges::min(counts) < counts[root]) return false;

@@ -1,0 +1,1 @@
+cohort_add_test(membership_test SLOTS 2 simulation.cpp simulation_test.cpp succession_test.cpp)
