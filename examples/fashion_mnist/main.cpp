@@ -3,6 +3,7 @@
 #include <cohort/cohort.hpp>
 #include <cstdio>
 
+#include "accuracy.hpp"
 #include "arguments.hpp"
 #include "model.hpp"
 
@@ -54,17 +55,8 @@ void run(const Dataset& training, const Dataset& test, const Arguments& argument
   const double loss = train(model, training, arguments);
   cohort::check_replicas({weights.begin(), weights.end()});
 
-  const cohort::DistributedSampler once(test.size(),
-                                        {.shuffle = false, .tail = cohort::Tail::exact});
-  std::size_t correct = 0;
-  std::size_t samples = 0;
-  for (const cohort::Batch& batch : once.batches(0, global_batch)) {
-    correct += model.forward(test, batch.indices).correct;
-    samples += batch.indices.size();
-  }
-  correct = cohort::all_reduce_value(correct);
-  samples = cohort::all_reduce_value(samples);
-  std::printf("accuracy=%.4f samples=%zu loss=%.4f\n", 1.0 * correct / samples, samples, loss);
+  const Accuracy accuracy = measure_accuracy(model, test);
+  std::printf("accuracy=%.4f samples=%zu loss=%.4f\n", accuracy.share, accuracy.samples, loss);
 }
 
 }  // namespace

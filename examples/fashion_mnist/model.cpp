@@ -52,6 +52,8 @@ Model::Model(std::uint64_t seed) {
 
 std::vector<cohort::Buffer> Model::weights() { return {weights_.begin(), weights_.end()}; }
 
+std::vector<cohort::Buffer> Model::velocities() { return {velocities_.begin(), velocities_.end()}; }
+
 Score Model::forward(const Dataset& data, std::span<const std::size_t> samples) {
   const std::size_t rows = samples.size();
   input_.resize(rows * pixels);

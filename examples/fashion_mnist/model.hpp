@@ -26,6 +26,8 @@ class Model {
   /// The tensors, in the order that `weights` and the gradients have.
   static std::vector<cohort::Parameter> parameters();
   std::vector<cohort::Buffer> weights();
+  /// The optimiser's state.
+  std::vector<cohort::Buffer> velocities();
 
   Score forward(const Dataset& data, std::span<const std::size_t> samples);
 

@@ -1,6 +1,8 @@
 // Runs the examples as a user would. benchmarks/training/fashion-matrix runs the full matrix.
+#include <csignal>
 #include <cstdio>
 #include <fstream>
+#include <regex>
 
 #include "dataset.hpp"
 #include "os/text.hpp"
@@ -66,6 +68,31 @@ TEST_F(FashionMnist, ReachesItsAccuracyOnAllTestImages) {
   const std::string last = detail::split(run.output, '\n').back();
   ASSERT_THAT(last, testing::MatchesRegex("accuracy=0\\.[0-9]{4} samples=10000 loss=0\\.[0-9]{4}"));
   EXPECT_GE(std::stod(last.substr(last.find('=') + 1)), 0.845);
+}
+
+// Kills the rank of the latest generation that has all four, once that has begun.
+void kill_one_of_four(Process& job, int victim, int generations_so_far) {
+  ASSERT_TRUE(job.wait_for_output("/4 process=", 4 * generations_so_far));
+  const std::string output = job.output();
+  const std::string mark = "rank=" + std::to_string(victim) + "/4 process=";
+  ::kill(std::stoi(output.substr(output.rfind(mark) + mark.size())), SIGKILL);
+}
+
+TEST_F(FashionMnist, AnElasticJobThatLosesThreeOfFourRanksReachesThatAccuracy) {
+  Process job({program("fashion_mnist_elastic"), "--nproc", "4", "--backend", "shm", "--show-steps",
+               "1000"},
+              {{"COHORT_REPLACE_RANKS", "3"}});
+  int generations = 0;
+  for (const auto& [step, victim] : {std::pair(100, 0), {400, 2}, {700, 0}}) {
+    ASSERT_TRUE(job.wait_for_output("step=" + std::to_string(step) + " loss")) << job.output();
+    kill_one_of_four(job, victim, ++generations);
+  }
+  const Ended run = job.wait(std::chrono::seconds(150));
+  ASSERT_EQ(run.status, 0) << run.output;
+  EXPECT_EQ(occurrences(run.output, "/4 process="), 16);
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(run.output, found, std::regex("accuracy=(\\S+) samples=10000")));
+  EXPECT_GE(std::stod(found[1]), 0.845);
 }
 
 TEST_F(FashionMnist, LossIsTheSameOnEveryBackendAndRankCount) {
