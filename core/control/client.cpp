@@ -95,6 +95,8 @@ void Client::forget(std::uint64_t request) {
 }
 
 void Client::send_fatal(const Message& message, Failure fallback) {
+  // The server may not know of an interruption, and would take what follows from it for the cause.
+  if (failure_.is_failing()) return;
   {
     const std::lock_guard lock(mutex_);
     const Deadline due = has_server_left_ ? Clock::now() : Clock::now() + server_answer_timeout;

@@ -63,7 +63,7 @@ class Client {
   void forget(std::uint64_t request);
 
   /// Sends a message that must end in the job's failure. If the server does not answer in time,
-  /// `fallback` is taken as the cause.
+  /// `fallback` is taken as the cause. It does nothing once the job has failed.
   void send_fatal(const Message& message, Failure fallback);
   /// Waits until the latch is set, which follows `send_fatal`.
   const Failure& await_failure();

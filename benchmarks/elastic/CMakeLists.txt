@@ -1,0 +1,5 @@
+add_executable(bench_elastic_rank rank.cpp)
+add_executable(bench_elastic_overhead overhead.cpp)
+foreach(target bench_elastic_rank bench_elastic_overhead)
+  target_link_libraries(${target} PRIVATE cohort::core)
+endforeach()
