@@ -54,7 +54,7 @@ def peer_jobs(torch: Path | None, horovod: Path | None) -> dict[str, Job]:
 
 
 def measure(job: Job) -> tuple[float, float | None]:
-    """Returns the seconds of the recovery, and those of the step after it if the job prints them."""
+    """Returns the seconds of the recovery, and of the step after it if the job prints that."""
     with tempfile.TemporaryDirectory() as folder:
         lines = [
             shlex.join(["ip", "netns", "exec", f"node{node}", "timeout", "200", *command]) + " &"
@@ -95,7 +95,9 @@ def main() -> None:
         times = [time for time, _ in results]
         steps = [step for _, step in results if step is not None]
         step = f"{statistics.median(steps):.4f}" if steps else ""
-        print(f"| {name} | {statistics.median(times):.3f} | {max(times):.3f} | {step} |", flush=True)
+        print(
+            f"| {name} | {statistics.median(times):.3f} | {max(times):.3f} | {step} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ std::optional<Election::Outcome> Election::advance(Deadline now) {
     attempt_.reset();
     if (std::exchange(followed_, leader) != leader) ask(leader, RollCall{reason_}, now);
   } else if (!attempt_ && now >= retry_at_) {
-    attempt_ = {{++highest_round_, rank_}};
+    attempt_ = Attempt{.ballot = {++highest_round_, rank_}};
     ask_all(request_of(*attempt_), now);
   }
   // An election usually ends long before this. If it does not, each member finds out for itself who

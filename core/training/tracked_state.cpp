@@ -97,7 +97,7 @@ void TrackedState::transfer(const Communicator& comm, int donor, std::uint64_t s
   std::vector<std::string> values(parts_.size());
   for (std::size_t i = 0; i < parts_.size() && !receives; ++i)
     values[i] = parts_[i].tracked->save();
-  values = comm.broadcast_value(std::move(values), donor, options);
+  values = comm.broadcast_value(values, donor, options);
 
   // If the donor dies now, the job goes on from what the others had.
   const std::vector<Buffer> memory = buffers();
