@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <numeric>
 #include <thread>
 
 #include "control/handshake.hpp"
@@ -31,8 +32,9 @@ struct Offer {
   std::string name;
   std::string address;  ///< Empty for the endpoint's.
   int port = 0;
+  int former_size = 0;
   auto fields() {
-    return std::tie(least_nodes, nnodes, nproc, wanted_node_rank, name, address, port);
+    return std::tie(least_nodes, nnodes, nproc, wanted_node_rank, name, address, port, former_size);
   }
 
   [[nodiscard]] std::string name_range() const {
@@ -50,8 +52,10 @@ struct Assignment {
   std::pair<int, int> other_ranks;  ///< How many ranks are on the nodes before, and after.
   std::string address;              ///< With `port`, the master.
   int port = 0;
+  int min_ranks = 1;  ///< The default of an elastic job.
   auto fields() {
-    return std::tie(refusal, is_job_running, nnodes, node_rank, other_ranks, address, port);
+    return std::tie(refusal, is_job_running, nnodes, node_rank, other_ranks, address, port,
+                    min_ranks);
   }
 };
 
@@ -79,18 +83,22 @@ class RendezvousParticipant {
                rendezvous.wanted_node_rank.value_or(0),
                host_name(),
                rendezvous.own_address,
-               rendezvous.master_port} {
+               rendezvous.master_port,
+               rendezvous.former_size} {
     if (offer_.port != 0) return;
     reserved_port_ = listen_on({is_loopback(rendezvous.endpoint.host) ? "127.0.0.1" : "", 0});
     offer_.port = local_endpoint(reserved_port_.get()).port;
   }
 
   Assignment join_others() {
+    std::string last_reason;
     for (auto pause = 5ms;; pause = std::min(2 * pause, 500ms)) {
       if (Fd listener = try_to_listen()) return serve(std::move(listener));
       std::string reason;
       if (const auto assignment = ask_server(reason)) return *assignment;
-      note_delay(reason + "; that address must belong to one of the job's nodes");
+      // An attempt that the deadline has cut short says nothing of the server.
+      if (Clock::now() < deadline_ || last_reason.empty()) last_reason = reason;
+      note_delay(last_reason + "; that address must belong to one of the job's nodes");
       std::this_thread::sleep_for(pause);
     }
   }
@@ -120,11 +128,12 @@ class RendezvousParticipant {
     std::vector<Service> services{{Service::Kind::nodes}};
     // The ranks of an elastic job call here if they have lost the node that listened before.
     if (rendezvous_.least_nodes) services.push_back({Service::Kind::membership});
-    for (Deadline start_at = deadline_in(rendezvous_.last_call);
-         std::ssize(arrivals) < offer_.nnodes;) {
-      const bool has_enough = std::ssize(arrivals) >= offer_.least_nodes;
-      if (has_enough && Clock::now() >= std::min(start_at, deadline_)) break;
-      if (!has_enough) note_delay(name_arrivals(arrivals));
+    for (Deadline start_at = deadline_in(rendezvous_.last_call);;) {
+      const std::string doubt = find_doubt_of_restart(arrivals);
+      const bool has_enough = std::ssize(arrivals) >= offer_.least_nodes && doubt.empty();
+      const bool is_full = std::ssize(arrivals) >= offer_.nnodes;
+      if (has_enough && (is_full || Clock::now() >= std::min(start_at, deadline_))) break;
+      if (!has_enough) note_delay(name_arrivals(arrivals) + doubt);
       Fd connection =
           accept_from(listener.get(),
                       std::min({deadline_, deadline_in(1s), has_enough ? start_at : deadline_}));
@@ -142,7 +151,7 @@ class RendezvousParticipant {
       std::erase_if(arrivals, [](const Arrival& arrival) {
         return arrival.connection && wait_for(arrival.connection.get(), POLLIN, Clock::now());
       });
-      if (!offer) continue;
+      if (!offer || std::ssize(arrivals) >= offer_.nnodes) continue;
       start_at = deadline_in(rendezvous_.last_call);
       reserve_descriptors(1);
       arrivals.push_back({*offer, std::move(connection)});
@@ -156,6 +165,29 @@ class RendezvousParticipant {
     // The workers may listen on this very port.
     listener.reset();
     return assign(arrivals);
+  }
+
+  // Returns an empty text unless an earlier job may be running without these nodes.
+  static std::string find_doubt_of_restart(const std::vector<Arrival>& arrivals) {
+    int former_size = 0;
+    std::int64_t restarted = 0;
+    for (const Arrival& arrival : arrivals) {
+      former_size = std::max(former_size, arrival.offer.former_size);
+      if (arrival.offer.former_size != 0) restarted += arrival.offer.nproc;
+    }
+    if (former_size == 0 || 2 * restarted > former_size) return "";
+    return fmt::format(
+        ", with {} of the {} ranks that the job had, so the others may still be running", restarted,
+        former_size);
+  }
+
+  // So many ranks are left as long as any `least_nodes` of these nodes are.
+  [[nodiscard]] int count_least_ranks(const std::vector<Arrival>& arrivals) const {
+    std::vector<int> counts(arrivals.size());
+    std::ranges::transform(arrivals, counts.begin(),
+                           [](const Arrival& each) { return each.offer.nproc; });
+    std::ranges::sort(counts);
+    return std::accumulate(counts.begin(), counts.begin() + offer_.least_nodes, 0);
   }
 
   [[nodiscard]] Assignment as_newcomer() const { return {"", true, 1, 0, {0, 0}, "", offer_.port}; }
@@ -190,7 +222,8 @@ class RendezvousParticipant {
                     0,
                     {0, static_cast<int>(total)},
                     arrivals[0].offer.address,
-                    arrivals[0].offer.port};
+                    arrivals[0].offer.port,
+                    count_least_ranks(arrivals)};
     for (const Arrival& arrival : arrivals) {
       next.other_ranks.second -= arrival.offer.nproc;
       if (arrival.connection) {
@@ -263,9 +296,9 @@ class RendezvousParticipant {
 
   void note_delay(const std::string& reason) {
     const auto text = [&](const char* state, Seconds time) {
-      return fmt::format("start-up {} {}, waiting for {} nodes to meet at {}: {}", state,
-                         name_duration(time), offer_.least_nodes, rendezvous_.endpoint.text(),
-                         reason);
+      return fmt::format("start-up {} {}, waiting for {} node{} to meet at {}: {}", state,
+                         name_duration(time), offer_.least_nodes,
+                         offer_.least_nodes == 1 ? "" : "s", rendezvous_.endpoint.text(), reason);
     };
     if (Clock::now() >= deadline_)
       throw TimeoutError(text("timed out after", settings_.startup_timeout));
@@ -293,9 +326,9 @@ std::string token_of_nodes(const NodePlan& plan, const Settings& settings) {
 NodePlan join_node_rendezvous(const NodeRendezvous& rendezvous, NodePlan plan,
                               const Settings& settings) {
   const Assignment assignment = RendezvousParticipant(rendezvous, plan, settings).join_others();
-  if (const auto least = rendezvous.least_nodes) {
+  if (rendezvous.least_nodes) {
     plan.elastic = {.door = rendezvous.endpoint,
-                    .min_ranks = *least * plan.nproc_per_node,
+                    .min_ranks = assignment.min_ranks,
                     .max_nodes = plan.nnodes,
                     .node = random_token().substr(0, 16),
                     .is_newcomer = assignment.is_job_running};

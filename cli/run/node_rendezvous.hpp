@@ -25,6 +25,10 @@ struct NodeRendezvous {
   /// `last_call`. Those that come later join it while it runs.
   std::optional<int> least_nodes;
   Seconds last_call{3};
+  /// At a restart of an elastic job: how many ranks it had when this node last took part. The
+  /// others may have gone on out of reach, so it starts afresh only if most of those ranks' nodes
+  /// restart.
+  int former_size = 0;
 };
 
 /// What nodes prove to each other, and in an elastic job what their workers do.

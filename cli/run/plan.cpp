@@ -70,7 +70,7 @@ class Planner {
   Planner(const Flags& flags, const Settings& settings, const Environment& environment)
       : flags_(flags), settings_(settings), environment_(environment) {}
 
-  NodePlan make() {
+  NodePlan make(int former_size) {
     look_around();
     plan_.nnodes = count_nodes();
     plan_.nproc_per_node = count_processes();
@@ -84,7 +84,7 @@ class Planner {
     if (plan_.nnodes == 1) {
       place_alone();
     } else if (least_nodes_) {
-      return join_node_rendezvous(describe_elastic_rendezvous(), plan_, settings_);
+      return join_node_rendezvous(describe_elastic_rendezvous(former_size), plan_, settings_);
     } else if (is_dynamic_ && endpoint_ && !is_placed_by_operator()) {
       return join_node_rendezvous(describe_rendezvous(), plan_, settings_);
     } else {
@@ -235,7 +235,7 @@ class Planner {
   }
 
   // The nodes of an elastic job always meet, if need be at the master's address.
-  [[nodiscard]] NodeRendezvous describe_elastic_rendezvous() {
+  [[nodiscard]] NodeRendezvous describe_elastic_rendezvous(int former_size) {
     if (!is_dynamic_ || !endpoint_) {
       Launch master = outer_;
       if (!master.master_addr) read_master(Variables(environment_), master);
@@ -249,8 +249,10 @@ class Planner {
     // The job's ranks go on listening at the endpoint, so a script's own master needs another port.
     if (port_ == endpoint_->port) port_.reset();
     NodeRendezvous rendezvous = describe_rendezvous();
+    rendezvous.former_size = former_size;
     if (const auto time = lookup(rendezvous_options(flags_), "last_call_timeout"))
-      rendezvous.last_call = parse_time("--rdzv-conf's last_call_timeout", *time);
+      rendezvous.last_call =
+          *time == "0" ? Seconds(0) : parse_time("--rdzv-conf's last_call_timeout", *time);
     return rendezvous;
   }
 
@@ -309,8 +311,9 @@ Settings read_settings(const Flags& flags, const Environment& environment) {
   return resolve_settings({}, variables);
 }
 
-NodePlan make_plan(const Flags& flags, const Settings& settings, const Environment& environment) {
-  return Planner(flags, settings, environment).make();
+NodePlan make_plan(const Flags& flags, const Settings& settings, const Environment& environment,
+                   int former_size) {
+  return Planner(flags, settings, environment).make(former_size);
 }
 
 }  // namespace cohort::cli

@@ -94,7 +94,7 @@ int run(Flags& flags) {
   NodePlan& plan = job.plan = make_plan(flags, settings, environment);
   job.output.choose_folder(plan);
   reserve_descriptors(7 * plan.nproc_per_node);
-  for (;; ++plan.restart_count) {
+  for (int former_size = 0;; ++plan.restart_count) {
     const JobOutcome outcome = run_once(job);
     // Workers may take SIGTERM as a request to save and stop, and succeed.
     if (outcome.signal == SIGTERM && !outcome.failure) return 0;
@@ -111,7 +111,8 @@ int run(Flags& flags) {
     // The nodes of an elastic job may be others by now, or may have gone on without this one.
     if (plan.elastic.door) {
       const int restart_count = plan.restart_count;
-      plan = make_plan(flags, settings, environment);
+      if (outcome.last_size != 0) former_size = outcome.last_size;
+      plan = make_plan(flags, settings, environment, former_size);
       plan.restart_count = restart_count;
     }
   }

@@ -86,8 +86,9 @@ struct LinkElastic {
   // Only of a member.
   std::uint64_t generation = 0;
   int rank = -1;
+  int size = 0;
   std::vector<Endpoint> contacts{};  ///< Where a replacement can apply.
-  auto fields() { return std::tie(standing, replace_ranks, generation, rank, contacts); }
+  auto fields() { return std::tie(standing, replace_ranks, generation, rank, size, contacts); }
 };
 
 /// From a worker to its supervisor. `cohort run` may be of another release than the worker's

@@ -57,6 +57,7 @@ void HostExecutor::move(const Request& request, std::size_t block, std::int64_t 
 
 void HostExecutor::free_scratch() {
   for (Scratch* scratch : {&scratch_, &widened_, &gathered_}) *scratch = {};
+  check_.free_scratch();
   movement_.free_scratch();
   owners_.free_scratch();
 }

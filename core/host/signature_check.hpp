@@ -63,6 +63,12 @@ class SignatureCheck {
   /// Reduces the ranks' payloads, and compares the signatures on the way.
   void run_eager_round(const Buffer& payload, Op op);
 
+  /// For when no more calls will come.
+  void free_scratch() {
+    message_memory_ = {};
+    gathered_signatures_ = {};
+  }
+
  private:
   void compare();
   void swap_messages(std::size_t bytes, int destination, int source);

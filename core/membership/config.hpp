@@ -22,6 +22,8 @@ struct Config {
   int launch_rank = -1;
   int launch_size = 0;
   std::uint64_t former_job = 0;
+  /// Whether rank 0 first gives a job that runs already the time to make itself known at the door.
+  bool listens_first = false;
 
   int min_ranks = 1;
   int max_nodes = 0;    ///< 0 for no limit.

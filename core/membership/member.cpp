@@ -69,7 +69,7 @@ void Member::advance_as_applicant() {
                      "this process was to join a running job, but none of its ranks answers; the "
                      "job has ended, or cannot be reached"});
   }
-  if (!is_founder()) return;
+  if (!is_founder() || (config_.listens_first && now_ - started_ < 3 * config_.period())) return;
   if (const auto first = applications_.found()) return announce(*first);
   // A job that runs already has made itself known by then, and these would be its newcomers.
   if (now_ - started_ < 3 * config_.period()) return;
@@ -153,7 +153,8 @@ void Member::take_application(const Envelope& envelope, const Application& appli
   if (application.process.id != envelope.from) return;
   if (!generation_) {
     if (application.launch_rank == 0 && !is_founder()) applicant_.note_founder(envelope.reply_to);
-    if (is_founder()) applications_.add(application, now_);
+    // A founder that needs no other rank takes them for newcomers, once it has begun.
+    if (is_founder() && !config_.listens_first) applications_.add(application, now_);
     return reply(envelope, directions());
   }
   if (application.former_job == generation_->job) return;

@@ -77,6 +77,8 @@ class Member final : Election::Owner {
     return election_ ? &election_->reason() : nullptr;
   }
   [[nodiscard]] const std::optional<Ending>& ending() const { return ending_; }
+  /// For a member: whether the others cannot have gone on without it, unless it has withdrawn.
+  [[nodiscard]] bool holds_lease() const override;
   [[nodiscard]] std::optional<std::uint64_t> last_commit() const;
   /// What an applicant has learnt, once it knows that the job runs.
   [[nodiscard]] const JobFacts& facts_of_running_job() const {
@@ -94,7 +96,6 @@ class Member final : Election::Owner {
  private:
   void send_to_rank(int rank, Message message) override;
   [[nodiscard]] bool is_dead(int rank) const override;
-  [[nodiscard]] bool holds_lease() const override;
   [[nodiscard]] Vote own_wishes() const override;
   [[nodiscard]] Generation draft(const Reason& reason,
                                  const std::map<int, Vote>& votes) const override;

@@ -160,7 +160,7 @@ class Replacement {
     if (named_) ::unlink(temporary_.c_str());
   }
 
-  void commit(const WriteContents& write) {
+  void commit(const WriteContents& write, const std::function<void()>& confirm) {
     if (named_ && contents_.open(temporary_, std::ios::out) == nullptr)
       throw_errno("cannot open the new file");
     if (mode_) ::fchmod(file_.get(), *mode_);
@@ -171,6 +171,7 @@ class Replacement {
       throw_errno("cannot name the new file");
     }
     named_ = true;
+    if (confirm) confirm();
     if (::rename(temporary_.c_str(), target_.c_str()) != 0) throw_errno("cannot replace it");
     named_ = false;
     sync_folder(target_.parent_path());
@@ -198,8 +199,9 @@ bool can_replace(const fs::path& path) {
 
 }  // namespace
 
-void replace_file(const fs::path& path, const WriteContents& write) {
-  Replacement(path).commit(write);
+void replace_file(const fs::path& path, const WriteContents& write,
+                  const std::function<void()>& confirm) {
+  Replacement(path).commit(write, confirm);
 }
 
 void write_output(const fs::path& path, const WriteContents& write) {

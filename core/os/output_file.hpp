@@ -15,7 +15,9 @@ using WriteContents = std::function<void(std::ostream&)>;
 
 /// Writes a new file, syncs it, and renames it over `path`. Whatever goes wrong, `path` holds
 /// either its old contents or all of the new ones. It must be a regular file, if it exists.
-void replace_file(const std::filesystem::path& path, const WriteContents& write);
+/// `confirm` is called just before the rename, and may throw to prevent it.
+void replace_file(const std::filesystem::path& path, const WriteContents& write,
+                  const std::function<void()>& confirm = {});
 
 /// Calls `replace_file` where that is possible. What cannot be replaced is written in place: a
 /// device, a pipe, a mount point, or a file in a read-only folder.

@@ -118,6 +118,9 @@ membership::Config Doorway::describe_process(std::string terms) const {
   config.contacts = elastic.contacts;
   config.launch_rank = elastic.is_newcomer ? -1 : launch_.rank;
   config.launch_size = launch_.world_size;
+  // It needs no other rank, so it would found a second job beside the one that it has left.
+  config.listens_first =
+      launch_.launcher == "env" && launch_.world_size == 1 && launch_.master_addr;
   config.min_ranks = settings_.min_ranks.value_or(std::min(elastic.min_ranks, launch_.world_size));
   config.max_nodes = elastic.max_nodes;
   config.terms = std::move(terms);

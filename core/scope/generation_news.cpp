@@ -55,7 +55,11 @@ void GenerationNews::tell(const membership::Member& member) {
     told_number_ = report.generation = generation->number;
     report.rank = generation->rank_of(member.config().self.id);
     report.contacts = member.directions().contacts;
-    if (is_new && report.rank == 0 && generation->number != 0)
+    report.size = generation->size();
+    // The error says all that there is to say of a generation whose only news is its shortage.
+    const bool is_news =
+        generation->shortage != Generation::Shortage::final || !generation->lost_ranks.empty();
+    if (is_new && is_news && report.rank == 0 && generation->number != 0)
       settings_.log.warning(describe_regrouping(*generation));
   }
   link_.send_standing(report);

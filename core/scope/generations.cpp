@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <thread>
 
 #include "os/signals.hpp"
 #include "os/stopwatch.hpp"
@@ -221,16 +222,9 @@ void Generations::refuse_endless_regrouping(const Generation& next) {
 void Generations::enter(const std::shared_ptr<const Generation>& next) {
   agent_->enter(next->number);
   if (entered_ != nullptr) {
-    // Other threads may call the getters meanwhile.
-    const std::shared_ptr<Group> old = world_;
-    Job& job = old->job();
-    const Failure& cause = job.control.await_failure();
-    if (!cause.is_survivable()) job.failure.raise();
-    job.failure.mark_told();
-    publish(make_idle_world(settings_, job.placement, job.backend, cause));
-    world_->job().device = job.device.load();
-    entered_ = nullptr;
-    old->close();
+    const Failure& cause = world_->job().control.await_failure();
+    if (!cause.is_survivable()) world_->job().failure.raise();
+    retire_world(cause);
   }
   publish(join(*next));
   entered_ = next;
@@ -244,6 +238,18 @@ void Generations::enter(const std::shared_ptr<const Generation>& next) {
     is_job_starting_ = false;
     member.describe_job(facts);
   });
+}
+
+// Closes a world that has failed. The one in its place answers the getters, which other threads may
+// call meanwhile, and its calls throw `cause`.
+void Generations::retire_world(const Failure& cause) {
+  const std::shared_ptr<Group> old = world_;
+  Job& job = old->job();
+  job.failure.mark_told();
+  publish(make_idle_world(settings_, job.placement, job.backend, cause));
+  world_->job().device = job.device.load();
+  entered_ = nullptr;
+  old->close();
 }
 
 std::shared_ptr<Group> Generations::join(const Generation& next) {
@@ -337,6 +343,7 @@ void Generations::observe(const Member& member) {
 void Generations::agree(const std::function<void()>& attempt) {
   const std::uint64_t agreement = agreements_ + 1;
   if (!is_short_) set_standing(LinkElastic::Standing::member);
+  is_agreeing_ = true;
   while (true) {
     try {
       catch_up();
@@ -352,9 +359,16 @@ void Generations::agree(const std::function<void()>& attempt) {
       };
       if (agent_->act(complete)) break;
     } catch (...) {
-      if (!is_consequence_of_loss()) throw;
+      if (is_consequence_of_loss()) continue;
+      is_agreeing_ = false;
+      // Later calls must say why this process's part has ended, and not how that began.
+      const auto ending = agent_->act([](const Member& member) { return member.ending(); });
+      if (is_ending_told_ && ending && entered_ != nullptr && has_survivable_failure(*world_))
+        retire_world(ending->failure);
+      throw;
     }
   }
+  is_agreeing_ = false;
   agreements_ = agreement;
   if (!is_short_) set_standing(LinkElastic::Standing::done);
 }
@@ -378,7 +392,7 @@ void Generations::require_enough_ranks() {
   is_short_ = true;
   set_standing(LinkElastic::Standing::short_of_ranks);
   SupervisorLink::find().send_cause(failure);
-  failure.raise();
+  throw TooFewRanksError(failure.message);
 }
 
 void Generations::stop_if_last_commit() {
@@ -405,6 +419,20 @@ void Generations::stop_if_last_commit() {
   }
   world_->job().control.await_failure();
   world_->job().failure.raise();
+}
+
+void Generations::confirm_membership() {
+  const auto is_certain = [](const Member& member) {
+    const auto& ending = member.ending();
+    if (has_finished(member)) return true;
+    const bool may_count = member.generation() && (!ending || ending->kind == Ending::Kind::failed);
+    if (may_count && member.holds_lease()) return true;
+    if (ending) ending->failure.raise();
+    if (!may_count) throw Error("this process has not joined its job yet");
+    return false;
+  };
+  // The lease is renewed or lost within the time of a regrouping.
+  while (!agent_->act(is_certain)) std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 Registration Generations::leave_on_sigterm() {

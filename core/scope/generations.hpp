@@ -41,10 +41,11 @@ class Generations {
   /// this process's part of the job ends.
   void agree(const std::function<void()>& attempt);
 
-  /// For `attempt`: throws `PeerError` if the generation has too few ranks. Its world stays usable.
+  /// For `attempt`: throws `TooFewRanksError` if that is so. The world stays usable.
   void require_enough_ranks();
   /// Whether that has been thrown, so that all ranks are ending by themselves.
   [[nodiscard]] bool is_short() const { return is_short_; }
+  [[nodiscard]] bool is_agreeing() const { return is_agreeing_; }
   [[nodiscard]] bool has_agreed() const { return agreements_ != 0; }
 
   /// For `attempt`, after each commit. If ranks join or leave at this one, it ends the generation
@@ -57,6 +58,10 @@ class Generations {
   /// The result has SIGTERM make this process leave at a commit, unless the application handles or
   /// ignores that signal.
   [[nodiscard]] Registration leave_on_sigterm();
+
+  /// Throws unless it is certain that the job has not gone on without this process. It may wait to
+  /// hear from the other ranks. Any thread may call it.
+  void confirm_membership();
 
   /// Ends the job for a cause of this rank's.
   void fail(const Failure& failure);
@@ -85,6 +90,7 @@ class Generations {
   std::shared_ptr<const Generation> await_generation();
   void refuse_endless_regrouping(const Generation& next);
   void enter(const std::shared_ptr<const Generation>& next);
+  void retire_world(const Failure& cause);
   [[nodiscard]] std::shared_ptr<Group> join(const Generation& next);
   void recover_from_failed_start(const Generation& next);
   void publish(std::shared_ptr<Group> world);
@@ -108,6 +114,7 @@ class Generations {
   std::atomic<std::uint64_t> number_ = 0;
   std::optional<int> device_rank_;  ///< It stays the same in all generations.
   std::uint64_t agreements_ = 0;
+  std::atomic<bool> is_agreeing_ = false;
   bool has_retried_ = false;  ///< A regrouping lost no rank, and no commit has followed.
   bool is_newcomer_ = false;
   bool is_short_ = false;

@@ -48,7 +48,8 @@ void at_exit(int code, void* /*unused*/) {
   if (Scope* scope = open_scope) {
     Job& job = scope->world().job();
     flush_output();
-    if (status != 0 || job.watchdog.has_call_in_progress()) {
+    const bool is_in_elastic_run = scope->generations() && scope->generations()->is_agreeing();
+    if (status != 0 || job.watchdog.has_call_in_progress() || is_in_elastic_run) {
       const FailureLatch::CaughtInternally caught;
       scope->fail_and_disconnect(Failure::loss(
           job.placement.rank,
@@ -156,6 +157,16 @@ bool blames_own_rank(const std::exception_ptr& exception, int rank) try {
   return false;
 }
 
+// The ranks that `cohort run` has announced may be gone, and the start-up would wait for them.
+void refuse_outdated_launch(const Scope& earlier, const Launch& launch) {
+  const Generations* generations = earlier.generations();
+  if (generations == nullptr || launch.launcher != "cohort") return;
+  if (generations->number() == 0 && !launch.elastic.is_newcomer) return;
+  throw Error(
+      "this process cannot open another scope: its elastic job has regrouped, so the ranks are no "
+      "longer those that `cohort run` has started. Keep one scope open for the whole program");
+}
+
 }  // namespace
 
 bool is_scope_open() noexcept { return open_scope != nullptr; }
@@ -183,6 +194,7 @@ std::shared_ptr<Scope> Scope::open(const std::string& backend, const Settings& s
   Process& state = process();
   const std::lock_guard lock(state.mutex);
   refuse_nested_scope();
+  if (state.scope != nullptr) refuse_outdated_launch(*state.scope, launch);
   install_process_hooks();
   reserve_descriptors(0);
   const auto scope = std::make_shared<Scope>();

@@ -18,10 +18,12 @@ bool is_member(Standing standing) {
          standing == Standing::short_of_ranks;
 }
 
-// As when a machine is preempted or out of memory, and unlike a crash.
+// As when a machine is preempted or out of memory, and unlike a crash. A wrapper script passes
+// the signal on in its status.
 bool was_killed_from_outside(const WorkerProcess& ended) {
   const int status = ended.status.value();
-  return WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
+  if (!WIFSIGNALED(status) && !ended.is_wrapper()) return false;
+  return ended.exit_status() == 128 + SIGKILL || ended.exit_status() == 128 + SIGTERM;
 }
 
 }  // namespace
@@ -42,9 +44,10 @@ void ElasticPolicy::update(const Workers& workers) {
     allowed_ = report.replace_ranks;
     has_started_ = has_started_ || report.standing != Standing::starting;
     is_short_of_ranks_ = is_short_of_ranks_ || report.standing == Standing::short_of_ranks;
-    is_done_ = is_done_ || is_short_of_ranks_ || report.standing == Standing::done;
+    is_done_ = is_done_ || is_short_of_ranks_ || worker.has_ended_a_run;
     if (!is_member(report.standing) || report.generation < generation_) continue;
     generation_ = report.generation;
+    size_ = report.size;
     contacts_ = report.contacts;
   }
 }

@@ -34,6 +34,12 @@ class ElasticPolicy {
   [[nodiscard]] std::optional<ElasticLaunch> replace(const WorkerProcess& ended,
                                                      const Workers& workers);
   [[nodiscard]] int replacements_allowed() const { return allowed_; }
+  /// Whether replacements are left, but the job has come too far for them.
+  [[nodiscard]] bool is_too_late() const {
+    return used_ < allowed_ && is_done_ && !is_short_of_ranks_;
+  }
+  /// How many ranks the latest generation has that a worker has reported, or 0.
+  [[nodiscard]] int last_size() const { return size_; }
 
   /// Why a running worker should be killed, if it should: a text for the log, or an empty one for a
   /// worker whose end is no news.
@@ -56,6 +62,7 @@ class ElasticPolicy {
   int allowed_;
   int used_ = 0;
   std::uint64_t generation_ = 0;  ///< The latest that a worker has reported.
+  int size_ = 0;
   std::vector<Endpoint> contacts_;
 };
 

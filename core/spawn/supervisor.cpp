@@ -144,6 +144,7 @@ JobOutcome Supervisor::wait() {
   if (!has_failed()) let_descendants_finish();
   pass_on_signals();
   if (first_to_fail_ != nullptr) blame_first_cause();
+  outcome_.last_size = elastic_.last_size();
   for (WorkerProcess& worker : workers_) {
     outcome_.results.push_back(std::move(worker.result).value_or(""));
     outcome_.has_joined = outcome_.has_joined || worker.scopes_joined > 0;
@@ -168,7 +169,7 @@ bool Supervisor::reap_workers() {
   for (auto next = workers_.begin(); next != workers_.end();) {
     const auto current = next++;
     WorkerProcess& worker = *current;
-    if (!worker.reap(WNOHANG) || has_failed()) continue;
+    if (is_rank_still_stopping(worker) || !worker.reap(WNOHANG) || has_failed()) continue;
     if (lets_job_go_on(worker)) {
       workers_.erase(current);
       continue;
@@ -181,6 +182,13 @@ bool Supervisor::reap_workers() {
     }
   }
   return std::ranges::any_of(workers_, [](const WorkerProcess& worker) { return !worker.status; });
+}
+
+// SIGTERM ends a wrapper script at once. Reaping that would kill the rank that it has started,
+// which may be saving its state or waiting for a commit at which to leave.
+bool Supervisor::is_rank_still_stopping(const WorkerProcess& worker) const {
+  return outcome_.signal == SIGTERM && kill_at_ != forever && worker.is_wrapper() &&
+         descendants_.includes(worker.rank_pid) && state_of(worker.rank_pid) != ProcessState::ended;
 }
 
 // Returns whether the worker's end is neither a success nor a failure, and replaces it if it can.
@@ -207,6 +215,8 @@ bool Supervisor::lets_job_go_on(const WorkerProcess& ended) {
   if (launch) {
     text += fmt::format("; starting replacement {} of {}", launch->replacements,
                         elastic_.replacements_allowed());
+  } else if (elastic_.is_too_late()) {
+    text += "; no replacement can join once the first Elastic::run has ended";
   }
   if (can_print(0s)) settings_.log.warning(text);
   try {

@@ -54,6 +54,8 @@ struct JobOutcome {
   int signal = 0;
   /// Whether any worker was admitted to the job.
   bool has_joined = false;
+  /// In an elastic job: how many ranks it had when the workers last knew, or else 0.
+  int last_size = 0;
   /// For each worker, what it sent with `SupervisorLink::send_result`, if anything. Those that an
   /// elastic job has lost, or that have left it, have no entry.
   std::vector<std::string> results;
@@ -113,6 +115,7 @@ class Supervisor {
   void send_if_due(int signal, Seconds& due);
   void sleep_until_event();
 
+  [[nodiscard]] bool is_rank_still_stopping(const WorkerProcess& worker) const;
   [[nodiscard]] bool is_stopped(const WorkerProcess& worker) const;
   [[nodiscard]] bool has_failed() const { return first_to_fail_ != nullptr || outcome_.failure; }
   void tell_workers_to_end(int signal);

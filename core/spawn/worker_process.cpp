@@ -38,6 +38,7 @@ void take_link_message(WorkerProcess& worker, LinkMessage& message) {
     worker.cannot_execute = true;
   } else if (auto* elastic = std::get_if<LinkElastic>(&message)) {
     if (elastic->rank >= 0) worker.rank = elastic->rank;
+    if (elastic->standing == LinkElastic::Standing::done) worker.has_ended_a_run = true;
     worker.elastic = std::move(*elastic);
     worker.has_reported_standing = true;
   }

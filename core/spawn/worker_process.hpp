@@ -46,10 +46,12 @@ struct WorkerProcess {
   int first_rank = rank;  ///< The one that it was started with.
   LinkElastic elastic{};
   bool has_reported_standing = false;
+  bool has_ended_a_run = false;  ///< Its standing has been `done`, if only for a moment.
   Seconds dropped_for{0};
   std::optional<std::string> kill_reason{};  ///< Set once the supervisor has killed it alone.
 
   [[nodiscard]] bool has_failed() const;
+  [[nodiscard]] bool is_wrapper() const { return rank_pid >= 0 && rank_pid != pid; }
 
   /// For a worker that has ended: its status as a shell gives it, but never 0, and how it ended.
   [[nodiscard]] int exit_status() const;

@@ -7,4 +7,4 @@ target_sources(cohort_internal PRIVATE $<TARGET_OBJECTS:cohort_negotiation>)
 target_sources(cohort_core PRIVATE
   backup.cpp batch.cpp coordinator.cpp elastic.cpp exchange_setup.cpp gradient_math.cpp
   gradient_sync.cpp joining.cpp tracked_state.cpp
-  one_rank.cpp replicas.cpp sampler.cpp scheduler.cpp shuffle.cpp tensor_calls.cpp)
+  one_rank.cpp replicas.cpp sampler.cpp scheduler.cpp shuffle.cpp silence.cpp tensor_calls.cpp)

@@ -8,8 +8,10 @@
 
 #include "call/validation.hpp"
 #include "cohort/detail/tensor_calls.hpp"
+#include "group/compound_calls.hpp"
 #include "os/text.hpp"
 #include "scope/scope.hpp"
+#include "training/silence.hpp"
 #include "training/tracked_state.hpp"
 
 namespace cohort {
@@ -41,6 +43,22 @@ class RaisedFlag {
   bool& flag_;
 };
 
+// Collective, at the end of `run`. Ranks that have committed unequally often hold different states.
+void require_same_step(std::uint64_t step) {
+  detail::Group& group = detail::Access::group(detail::current());
+  const std::vector<std::string> steps =
+      all_gather_bytes(group, std::to_string(step), {}, detail::Purpose::results,
+                       {.file = "cohort::Elastic::run", .line = 0});
+  const auto other =
+      std::ranges::find_if(steps, [&](const auto& each) { return each != steps[0]; });
+  if (other == steps.end()) return;
+  const int rank = static_cast<int>(other - steps.begin());
+  group.job().watchdog.fail({detail::Failure::Kind::mismatch, rank,
+                             fmt::format("Elastic::run has ended at step {} on rank 0, but at step "
+                                         "{} on rank {}; all ranks must make the same commits",
+                                         steps[0], *other, rank)});
+}
+
 // Whether any Elastic of this process is in `run`.
 bool is_any_elastic_running = false;
 
@@ -58,17 +76,21 @@ class Elastic::State {
     generations_ = scope != nullptr ? scope->generations() : nullptr;
     tracked.take_as_initial(generations_ == nullptr || !generations_->is_newcomer(),
                             generations_ != nullptr);
-    const auto attempt = [&] {
+    if (generations_ == nullptr) {
       tracked.synchronize(world(), options);
-      if (generations_ != nullptr) generations_->require_enough_ranks();
-      body();
-    };
-    if (generations_ == nullptr) return attempt();
+      return body();
+    }
 
     const detail::Registration sigterm = generations_->leave_on_sigterm();
     generations_->offer(tracked.summary());
     try {
-      generations_->agree(attempt);
+      generations_->agree([&] {
+        detail::follow_rank_in_silence(world().is_main_process());
+        tracked.synchronize(world(), options);
+        generations_->require_enough_ranks();
+        body();
+        require_same_step(tracked.step());
+      });
     } catch (const Error&) {
       tracked.restore();
       throw;

@@ -170,6 +170,8 @@ class GradientSync::State {
     const std::lock_guard lock(mutex_);
     Gradient& target = at(index);
     if (target.ready_in_pass) {
+      // The pass before may have ended with the job, or with its generation.
+      detail::Access::group(group_).job().check();
       throw Error(
           fmt::format("GradientSync: parameter {} is ready twice in one pass; end each "
                       "backward pass with finish()",

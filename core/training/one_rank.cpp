@@ -1,31 +1,25 @@
-// The helpers that single out one rank: running first, saving and printing.
-#include <fcntl.h>
+// The helpers that single out one rank: running first and saving.
 #include <fmt/format.h>
-#include <unistd.h>
-
-#include <mutex>
 
 #include "cohort/detail/replicas.hpp"
 #include "cohort/helpers.hpp"
 #include "group/access.hpp"
 #include "os/deadline.hpp"
-#include "os/fd.hpp"
 #include "os/output_file.hpp"
-#include "os/printing.hpp"
-#include "os/system.hpp"
 #include "os/text.hpp"
+#include "scope/scope.hpp"
 
 namespace cohort {
 namespace {
 
-using detail::Fd;
-using detail::flush_output;
-using detail::throw_errno;
 namespace fs = std::filesystem;
 
-std::mutex silence_mutex;  // Guards the next two.
-int silence_depth = 0;
-Fd real_output;  // Standard output, while /dev/null takes its place.
+// An elastic job may have dropped a rank while it was writing, and saved a newer file since.
+void confirm_membership() {
+  const std::shared_ptr<detail::Scope> scope = detail::current_scope();
+  if (scope != nullptr && scope->generations() != nullptr)
+    scope->generations()->confirm_membership();
+}
 
 }  // namespace
 
@@ -68,7 +62,7 @@ void save_on_master(const fs::path& path, const std::function<void(std::ostream&
   std::string failure;
   if (comm.is_main_process()) {
     try {
-      detail::replace_file(path, write);
+      detail::replace_file(path, write, confirm_membership);
     } catch (...) {
       failure = fmt::format("rank {} could not save {}: {}", master, detail::quote(path.native()),
                             detail::text_of(std::current_exception()));
@@ -81,37 +75,6 @@ void save_on_master(const fs::path& path, const std::function<void(std::ostream&
 void save_on_master(const fs::path& path, std::string_view bytes, const Communicator& comm,
                     const CallOptions& options) {
   save_on_master(path, [&](std::ostream& out) { out << bytes; }, comm, options);
-}
-
-SilenceOtherRanks::SilenceOtherRanks(const Communicator& comm)
-    : silenced_(!comm.is_main_process()) {
-  if (!silenced_) return;
-  const std::lock_guard lock(silence_mutex);
-  if (silence_depth == 0) {
-    flush_output();
-    Fd real(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
-    const Fd nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
-    if (!real || !nowhere || ::dup2(nowhere.get(), STDOUT_FILENO) < 0) {
-      throw_errno("cannot silence standard output");
-    }
-    real_output = std::move(real);
-  }
-  ++silence_depth;
-}
-
-SilenceOtherRanks::~SilenceOtherRanks() {
-  const std::lock_guard lock(silence_mutex);
-  if (!silenced_ || --silence_depth != 0) return;
-  flush_output();
-  ::dup2(real_output.get(), STDOUT_FILENO);
-  real_output.reset();
-}
-
-void force_print(std::string_view line) {
-  const std::lock_guard lock(silence_mutex);
-  flush_output();
-  const int output = real_output ? real_output.get() : STDOUT_FILENO;
-  detail::write_unbuffered(output, std::string(line) + '\n');
 }
 
 }  // namespace cohort

@@ -52,8 +52,8 @@ class COHORT_API Elastic {
   /// pass. The ranks then take the state of one that has committed most, and `body` is called
   /// again.
   ///
-  /// Throws `PeerError` if fewer than `min_ranks` remain; they then hold the last committed state,
-  /// and can still make calls to save it. Throws `LeftJob` on a rank that leaves. Any other
+  /// Throws `TooFewRanksError` if fewer than `min_ranks` remain; they then hold the last committed
+  /// state, and can still make calls to save it. Throws `LeftJob` on a rank that leaves. Any other
   /// exception from `body`, and a `MismatchError`, passes through. `options.stream` orders the
   /// copies of device memory, and must be behind the work that commits have enqueued.
   void run(const std::function<void()>& body, const CallOptions& options = {});

@@ -35,6 +35,13 @@ class COHORT_API PeerError : public Error {
   using Error::Error;
 };
 
+/// An elastic job has fewer ranks than `min_ranks`. Unlike after any other `PeerError`, the ranks
+/// that are left hold the last commit and `world()` works, so they can save their state.
+class COHORT_API TooFewRanksError : public PeerError {
+ public:
+  using PeerError::PeerError;
+};
+
 /// A call or the start-up passed its deadline. The job has failed on every rank.
 class COHORT_API TimeoutError : public Error {
  public:

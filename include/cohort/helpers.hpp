@@ -70,7 +70,8 @@ COHORT_API void save_on_master(const std::filesystem::path& path, std::string_vi
 /// it. Standard error is left alone. Not collective. Throws `Error` if no descriptor is free.
 class COHORT_API SilenceOtherRanks {
  public:
-  /// Rank 0 of `comm` keeps its output. These objects may nest.
+  /// Rank 0 of `comm` keeps its output; in an elastic job's world, whichever process that is in
+  /// each generation. These objects may nest.
   explicit SilenceOtherRanks(const Communicator& comm = world());
   SilenceOtherRanks(const SilenceOtherRanks&) = delete;
   SilenceOtherRanks& operator=(const SilenceOtherRanks&) = delete;

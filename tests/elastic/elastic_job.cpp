@@ -4,7 +4,8 @@
 //
 // nproc spawns. steps, weights and exchange (0 to 2) shape the training, and pace is the
 // microseconds that a step sleeps. While the file `hold` names exists, each step takes 50 ms, so
-// that the job lasts. With fork=1 each rank forks a child that outlives it.
+// that the job lasts. With fork=1 each rank forks a child that outlives it. scopes is how often all
+// of this is done.
 #include <unistd.h>
 
 #include <cstdio>
@@ -72,12 +73,16 @@ int main(int argc, char** argv) try {
       static_cast<ExactTraining::Exchange>(arguments.number("exchange", 0))};
   cohort::Options options;
   if (const auto nproc = arguments.number("nproc", 0)) options.nproc_per_node = nproc;
-  cohort::Parallel parallel(argv[1], options);
-  const auto results = parallel.run([&](int /*local_rank*/) { return train(training, arguments); });
-  const bool are_right = std::ranges::count(results, training.expected(training.steps).digest()) ==
-                         std::ssize(results);
-  say("run has returned " + std::to_string(results.size()) + (are_right ? " right" : " WRONG") +
-      " results");
+  for (std::uint64_t scope = 0; scope < arguments.number("scopes", 1); ++scope) {
+    cohort::Parallel parallel(argv[1], options);
+    const auto results =
+        parallel.run([&](int /*local_rank*/) { return train(training, arguments); });
+    const bool are_right =
+        std::ranges::count(results, training.expected(training.steps).digest()) ==
+        std::ssize(results);
+    say("run has returned " + std::to_string(results.size()) + (are_right ? " right" : " WRONG") +
+        " results");
+  }
 } catch (const cohort::LeftJob& left) {
   say(left.what());
 } catch (const std::exception& error) {

@@ -27,7 +27,7 @@ TEST_P(Endings, BelowMinRanksTheSurvivorsCanSaveTheLastCommit) {
       training.track(elastic, state);
       try {
         elastic.run([&] { training.loop(elastic, state); });
-      } catch (const PeerError&) {
+      } catch (const TooFewRanksError&) {
         save_on_master(folder.path() / "state", std::to_string(state.digest()));
         // A rank that takes longer than the others is not ended meanwhile.
         if (get_rank() == 1) std::this_thread::sleep_for(1s);
@@ -95,6 +95,43 @@ TEST_P(Endings, SoIsARankWhoseLoopEndsEarly) {
                 });
               }),
               HasSubstr("rank 1 left its function early"));
+}
+
+TEST_P(Endings, SoAreRanksThatCommitUnequallyOften) {
+  EXPECT_THAT(error_of<SpawnError>([&] {
+                run_function(2, [] {
+                  Elastic elastic;
+                  elastic.run([&] {
+                    for (int step = 0; step < 3 + get_rank(); ++step) elastic.commit([] {});
+                  });
+                  return 0;
+                });
+              }),
+              HasSubstr("ended at step 3 on rank 0, but at step 4 on rank 1"));
+}
+
+TEST_P(Endings, ADroppedRankDoesNotOverwriteANewerFileAndIsToldWhy) {
+  const TempDir folder;
+  const std::filesystem::path file = folder.path() / "checkpoint";
+  settings = {{"timeout", "1"}, {"grace", "60"}};
+  const auto save = [&] {
+    const bool is_first = generation() == 0;
+    save_on_master(file, [&](std::ostream& out) {
+      out << (is_first ? "old" : "new");
+      if (is_first) require(comes_true([&] { return std::filesystem::exists(file); }));
+    });
+  };
+  run_function(3, [&] {
+    try {
+      Elastic().run(save);
+    } catch (const PeerError&) {
+      folder.put("later", error_of<PeerError>([] { barrier(); }));
+      throw;
+    }
+    return comes_true([&] { return std::filesystem::exists(folder.path() / "later"); });
+  });
+  EXPECT_EQ(read_file(file), "new");
+  EXPECT_THAT(read_file(folder.path() / "later"), HasSubstr("rank 0 has been dropped"));
 }
 
 TEST_P(Endings, ATimeoutThatLosesNoRankIsTriedOnceMore) {

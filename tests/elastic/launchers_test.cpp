@@ -25,6 +25,25 @@ TEST_F(ElasticRun, SigtermToTheOnlyNodeEndsTheJobAtACommit) {
   EXPECT_THAT(finish(run, 128 + SIGTERM), HasSubstr("asked to leave, since min_ranks is 1"));
 }
 
+TEST_F(ElasticRun, SigtermLetsRanksUnderAWrapperScriptComeToThatCommit) {
+  Process& run = start(
+      {program("cohort"), "run", "-n", "2", "--min-ranks=1", "sh", "-c", R"("$@"; exit $?)", "sh"},
+      "shm");
+  await_generation(2);
+  ::kill(run.pid(), SIGTERM);
+  EXPECT_EQ(occurrences(finish(run, 128 + SIGTERM), "main caught cohort: the job cannot"), 2);
+}
+
+TEST_F(ElasticRun, ASecondScopeAfterALossIsRefusedAtOnce) {
+  Process& run =
+      start({program("cohort"), "run", "-n", "2", "--min-ranks=1"}, "shm", {}, {"scopes=2"});
+  ::kill(await_generation(2)[1].pid, SIGKILL);
+  await_generation(1);
+  release();
+  EXPECT_THAT(finish(run, 1),
+              HasSubstr("cannot open another scope: its elastic job has regrouped"));
+}
+
 TEST_F(ElasticRun, AWorkerThatDiesBeforeTheJobHasStartedIsReplaced) {
   const TempDir marks;
   const std::string die_once = R"([ "$RANK" = 0 ] && mkdir "$0/died" && kill -KILL $$; exec "$@")";
@@ -51,6 +70,18 @@ class ElasticVariables : public HeldJob {
     return ranks;
   }
 };
+
+TEST_F(ElasticVariables, AFounderOfOneJoinsAgainInsteadOfStartingASecondJob) {
+  const pid_t founder = start_rank(0, 1).pid();
+  Process& second = start_rank(1, 2);
+  await_generation(2);
+  ::kill(founder, SIGKILL);
+  await_generation(1);
+  Process& again = start_rank(0, 1);
+  await_generation(2);
+  release();
+  for (Process* rank : {&second, &again}) expect_success(*rank, 2);
+}
 
 TEST_F(ElasticVariables, RankZeroDiesAndJoinsAgainWithTheSameVariables) {
   const auto ranks = start_ranks(3);

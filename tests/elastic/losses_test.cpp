@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "elastic/spawned.hpp"
+#include "support/command.hpp"
 
 namespace cohort::test {
 namespace {
@@ -13,6 +14,26 @@ namespace {
 using namespace std::chrono_literals;
 
 class Losses : public SpawnedElastic {};
+
+TEST_P(Losses, AnExitWithStatusZeroIsOneToo) {
+  training.hook = [](Point point, std::uint64_t step) {
+    if (point == Point::compute && step == 5 && generation() == 0 && get_rank() == 1) std::exit(0);
+  };
+  expect_results(2, run(3));
+}
+
+TEST_P(Losses, SilenceFollowsRankZero) {
+  kill_at(Point::compute, 5, {0});
+  const TempDir folder;
+  const auto is_heard = run_function(3, [&] {
+    require(std::freopen((folder.path() / std::to_string(get_rank())).c_str(), "w", stdout) !=
+            nullptr);
+    const SilenceOtherRanks silence;
+    std::ignore = training.run();
+    return std::filesystem::read_symlink("/proc/self/fd/1") != "/dev/null" ? 1 : 0;
+  });
+  EXPECT_THAT(is_heard, testing::ElementsAre(1, 0));
+}
 
 TEST_P(Losses, AnUndisturbedJobNeverRegroups) {
   training.hook = [](Point /*point*/, std::uint64_t /*step*/) { require(generation() == 0); };

@@ -30,11 +30,11 @@ class ElasticNodes : public HeldJob {
   }
 
   Process& start_node(int node, const std::string& range, const Words& flags = {},
-                      const Environment& environment = {}) {
+                      const Environment& environment = {}, int workers = 2) {
     Words command{program("cohort"),
                   "run",
                   "-n",
-                  "2",
+                  std::to_string(workers),
                   "--nnodes=" + range,
                   "--rdzv-backend=c10d",
                   "--rdzv-endpoint=10.77.0.1:29400",
@@ -97,6 +97,33 @@ TEST_F(ElasticNodes, ANodeThatIsCutOffIsDroppedAndDoesNotGoOn) {
   EXPECT_THAT(minority, Not(HasSubstr("in generation 1")));
   release();
   for (const int node : {1, 2}) expect_success(*nodes[node], 4);
+}
+
+TEST_F(ElasticNodes, ANodeThatRestartsWhileCutOffWaitsAndJoinsAgain) {
+  std::vector<Process*> nodes;
+  for (const int node : {0, 1, 2}) {
+    nodes.push_back(&start_node(node, "1:3", {"--max-restarts=1"},
+                                {{"COHORT_NODE_TIMEOUT", "2"}, {"COHORT_STALL_WARNING", "2"}}));
+  }
+  await_generation(6);
+  run_on(0, {"ip", "link", "set", "dev", "wire", "down"});
+  await_generation(4);
+  ASSERT_TRUE(nodes[0]->wait_for_output("with 2 of the 6 ranks that the job had")) << output();
+  run_on(0, {"ip", "link", "set", "dev", "wire", "up"});
+  await_generation(6);
+  release();
+  for (Process* node : nodes) expect_success(*node, 6);
+}
+
+TEST_F(ElasticNodes, TheLeastNodesAreEnoughHoweverSmallTheyAre) {
+  Process& large = start_node(0, "2:3", {"--rdzv-conf=last_call_timeout=60"}, {}, 3);
+  Process& small = start_node(1, "2:3", {}, {}, 1);
+  Process& lost = start_node(2, "2:3", {}, {}, 1);
+  await_generation(5);
+  kill_node(lost);
+  await_generation(4);
+  release();
+  for (Process* node : {&large, &small}) expect_success(*node, 4);
 }
 
 TEST_F(ElasticNodes, OfTwoHalvesWithPlainVariablesOnlyOneGoesOn) {
