@@ -100,7 +100,12 @@ bool Simulation::can_pass(const Packet& packet) const {
 
 void Simulation::post(Packet packet) {
   detail::Deadline& arrival = last_arrival_[{packet.from, packet.to}];
-  arrival = std::max(arrival, now_ + Duration(random() % longest_delay.count()));
+  // Within a node only a stop holds a message up for long, and `Member::holds_lease` relies on
+  // that.
+  const bool is_local = processes[packet.from].node == processes[packet.to].node;
+  const Duration longest =
+      is_local ? std::min<Duration>(longest_delay, silence / 8) : longest_delay;
+  arrival = std::max(arrival, now_ + Duration(random() % longest.count()));
   in_flight_.emplace(arrival, std::move(packet));
 }
 
