@@ -1,3 +1,3 @@
 target_sources(cohort_internal PRIVATE
   agent.cpp applicant.cpp applications.cpp election.cpp heartbeat.cpp mailbox.cpp member.cpp
-  succession.cpp)
+  sigterm.cpp succession.cpp)

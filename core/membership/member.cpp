@@ -69,10 +69,12 @@ void Member::advance_as_applicant() {
                      "this process was to join a running job, but none of its ranks answers; the "
                      "job has ended, or cannot be reached"});
   }
-  if (!is_founder() || (config_.listens_first && now_ - started_ < 3 * config_.period())) return;
+  // A job that runs already has made itself known by then, and the applicants would be its
+  // newcomers.
+  const bool has_listened = now_ - started_ >= 3 * config_.period();
+  if (!is_founder() || (config_.listens_first && !has_listened)) return;
   if (const auto first = applications_.found()) return announce(*first);
-  // A job that runs already has made itself known by then, and these would be its newcomers.
-  if (now_ - started_ < 3 * config_.period()) return;
+  if (!has_listened) return;
   if (const auto conflict = applications_.find_conflict()) end_job({true, *conflict}, true);
 }
 

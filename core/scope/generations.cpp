@@ -4,10 +4,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <csignal>
 #include <thread>
 
-#include "os/signals.hpp"
+#include "membership/sigterm.hpp"
 #include "os/stopwatch.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
@@ -20,7 +19,6 @@ namespace {
 using membership::Ending;
 using membership::Reason;
 
-std::atomic<membership::Agent*> agent_for_sigterm = nullptr;
 // The last job that this process was a member of.
 std::atomic<std::uint64_t> former_elastic_job = 0;
 
@@ -64,7 +62,7 @@ bool has_finished(const membership::Member& member) {
   return ending && ending->kind == Ending::Kind::finished;
 }
 
-bool has_ended(const membership::Member& member) { return member.ending().has_value(); }
+std::optional<Ending> ending_of(const membership::Member& member) { return member.ending(); }
 
 bool has_survivable_failure(const Group& world) {
   const FailureLatch& failure = world.job().failure;
@@ -166,8 +164,7 @@ void Generations::await_answer(Doorway& doorway) {
     if (waited.elapsed() >= settings_.stall_warning && !std::exchange(has_warned, true))
       settings_.log.warning(text("is stalled after", settings_.stall_warning));
   }
-  if (const auto ending = agent_->act([](const Member& member) { return member.ending(); }))
-    raise(*ending);
+  if (const auto ending = agent_->act(ending_of)) raise(*ending);
 }
 
 void Generations::offer(const std::string& state) {
@@ -362,7 +359,7 @@ void Generations::agree(const std::function<void()>& attempt) {
       if (is_consequence_of_loss()) continue;
       is_agreeing_ = false;
       // Later calls must say why this process's part has ended, and not how that began.
-      const auto ending = agent_->act([](const Member& member) { return member.ending(); });
+      const auto ending = agent_->act(ending_of);
       if (is_ending_told_ && ending && entered_ != nullptr && has_survivable_failure(*world_))
         retire_world(ending->failure);
       throw;
@@ -435,23 +432,7 @@ void Generations::confirm_membership() {
   while (!agent_->act(is_certain)) std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
-Registration Generations::leave_on_sigterm() {
-  if (handler_of(SIGTERM) != SIG_DFL) return nullptr;
-  agent_for_sigterm = agent_.get();
-  auto handlers = std::make_shared<SignalHandlers>();
-  handlers->install(SIGTERM, [](int signal, siginfo_t* /*info*/, void* /*context*/) {
-    const int saved = errno;
-    if (membership::Agent* agent = agent_for_sigterm) {
-      agent->request_leave();
-    } else {
-      // This is a child that the rank has forked.
-      std::signal(signal, SIG_DFL);
-      std::raise(signal);
-    }
-    errno = saved;
-  });
-  return handlers;
-}
+Registration Generations::leave_on_sigterm() { return membership::leave_on_sigterm(*agent_); }
 
 // The end.
 
@@ -485,7 +466,7 @@ void Generations::close() noexcept {
       catch_up();
     } catch (const std::exception&) {
       is_ending_told_ = was_told;
-      if (has_survivable_failure(*world_) && entered_ != nullptr && !agent_->act(has_ended))
+      if (has_survivable_failure(*world_) && entered_ != nullptr && !agent_->act(ending_of))
         continue;
       break;
     }
@@ -507,12 +488,12 @@ void Generations::disconnect() noexcept {
 }
 
 void Generations::raise_if_untold() {
-  const auto ending = agent_->act([](const Member& member) { return member.ending(); });
+  const auto ending = agent_->act(ending_of);
   if (ending && ending->kind != Ending::Kind::finished && !is_ending_told_) raise(*ending);
 }
 
 void Generations::abandon_in_child() noexcept {
-  agent_for_sigterm = nullptr;
+  membership::forget_agent_for_sigterm();
   server_listener_.reset();
   agent_->close_in_child();
 }

@@ -187,8 +187,14 @@ bool Supervisor::reap_workers() {
 // SIGTERM ends a wrapper script at once. Reaping that would kill the rank that it has started,
 // which may be saving its state or waiting for a commit at which to leave.
 bool Supervisor::is_rank_still_stopping(const WorkerProcess& worker) const {
-  return outcome_.signal == SIGTERM && kill_at_ != forever && worker.is_wrapper() &&
-         descendants_.includes(worker.rank_pid) && state_of(worker.rank_pid) != ProcessState::ended;
+  return outcome_.signal == SIGTERM && kill_at_ != forever &&
+         state_of_wrapped_rank(worker) != ProcessState::ended;
+}
+
+// `ended` unless the worker is a wrapper script whose rank is among this job's processes.
+ProcessState Supervisor::state_of_wrapped_rank(const WorkerProcess& worker) const {
+  const bool is_ours = worker.is_wrapper() && descendants_.includes(worker.rank_pid);
+  return is_ours ? state_of(worker.rank_pid) : ProcessState::ended;
 }
 
 // Returns whether the worker's end is neither a success nor a failure, and replaces it if it can.
@@ -324,9 +330,7 @@ bool Supervisor::is_stopped(const WorkerProcess& worker) const {
   if (worker.status) return false;
   siginfo_t info{};
   ::waitid(P_PID, worker.pid, &info, WSTOPPED | WNOHANG | WNOWAIT);
-  const pid_t rank = worker.rank_pid;
-  return info.si_pid != 0 || (rank != worker.pid && descendants_.includes(rank) &&
-                              state_of(rank) == ProcessState::stopped);
+  return info.si_pid != 0 || state_of_wrapped_rank(worker) == ProcessState::stopped;
 }
 
 void Supervisor::tell_workers_to_end(int signal) {

@@ -116,6 +116,7 @@ class Supervisor {
   void sleep_until_event();
 
   [[nodiscard]] bool is_rank_still_stopping(const WorkerProcess& worker) const;
+  [[nodiscard]] ProcessState state_of_wrapped_rank(const WorkerProcess& worker) const;
   [[nodiscard]] bool is_stopped(const WorkerProcess& worker) const;
   [[nodiscard]] bool has_failed() const { return first_to_fail_ != nullptr || outcome_.failure; }
   void tell_workers_to_end(int signal);
