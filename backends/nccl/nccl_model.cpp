@@ -29,17 +29,29 @@ void warn_of_graphs(const Host& host, Unfinished left) {
                                    "destroy graphs before the scope ends");
 }
 
+// A group that only its members make has no parent either, but comes while its world lives.
+std::shared_ptr<void> mark_world_if_first() {
+  static std::mutex mutex;
+  static std::weak_ptr<void> world;
+  const std::lock_guard lock(mutex);
+  if (!world.expired()) return nullptr;
+  auto mark = std::make_shared<char>();
+  world = mark;
+  return mark;
+}
+
 }  // namespace
 
-NcclModel::NcclModel(const Host& host) : host_(host), is_world_(host.parent() == nullptr) {
-  if (is_world_) {
-    connect_world();
+NcclModel::NcclModel(const Host& host) : host_(host) {
+  if (host.parent() == nullptr) {
+    world_mark_ = mark_world_if_first();
+    connect();
   } else {
     join_group(*static_cast<const NcclModel*>(host.parent()));
   }
 }
 
-void NcclModel::connect_world() {
+void NcclModel::connect() {
   const Settings settings(host_);
   const int device = host_.device_among(cuda::count_devices());
   cuda::check(cudaSetDevice(device), "cudaSetDevice");
@@ -63,7 +75,8 @@ void NcclModel::skip_group() { membership_.family->skip_split(host_, *membership
 NcclModel::~NcclModel() {
   if (!is_finalized_) membership_.family->drop(*membership_.comm);
   // Core ends the process if an abort hangs here.
-  if (is_world_) warn_of_graphs(host_, wait_for_teardowns(std::chrono::nanoseconds::max(), [] {}));
+  if (world_mark_)
+    warn_of_graphs(host_, wait_for_teardowns(std::chrono::nanoseconds::max(), [] {}));
   for (cudaEvent_t event : spare_events_) static_cast<void>(cudaEventDestroy(event));
 }
 
@@ -166,7 +179,7 @@ void NcclModel::request_free(void* request) noexcept {
 void NcclModel::finalize() {
   is_finalized_ = true;
   membership_.family->close(host_, *membership_.comm);
-  if (!is_world_) return;
+  if (!world_mark_) return;
   // The world is finalized last and on all ranks together, so it can wait for every teardown.
   const Unfinished left = wait_for_teardowns(host_.timeout(), [&] { host_.check_job(); });
   if (left == Unfinished::timed_out) throw std::runtime_error("ncclCommDestroy timed out");

@@ -61,14 +61,14 @@ class NcclModel final : public DistModel {
   void abort() noexcept override;
 
  private:
-  void connect_world();
+  void connect();
   void join_group(const NcclModel& parent);
   void enqueue(const Call& call) { submit_batch({&call, 1}); }
   void launch(std::span<const Call> calls, std::span<const int> new_peers);
   void count_capture(void* stream) const;
 
   Host host_;
-  bool is_world_;
+  std::shared_ptr<void> world_mark_;  ///< Null for a group.
   bool groups_share_ = false;
   bool is_finalized_ = false;
   Membership membership_;

@@ -1,2 +1,3 @@
 target_sources(cohort_core PRIVATE
-  c_api.cpp call_batch.cpp communicator.cpp info.cpp parallel.cpp stop_request.cpp work.cpp world.cpp)
+  c_api.cpp call_batch.cpp communicator.cpp embedding.cpp info.cpp parallel.cpp stop_request.cpp
+  work.cpp world.cpp)

@@ -17,6 +17,11 @@ Work start(detail::Group& group, detail::Request&& request) {
   return detail::Access::handle(group.call_async(request));
 }
 
+detail::Request with_tag(detail::Request request, int tag) {
+  request.tag = tag;
+  return request;
+}
+
 std::size_t bytes_to_allocate(std::size_t count, DataType type, const CallOptions& options) {
   constexpr std::size_t byte_limit = std::size_t{1} << 46U;
   if (type > DataType::float64) {
@@ -283,6 +288,33 @@ Work Communicator::send_recv_async(AsyncInput in, int destination, Buffer out, i
                               {Operation::recv, options, {}, out, {}, source}));
 }
 
+// Messages with tags.
+
+void Communicator::send_tagged(ConstBuffer in, int destination, int tag,
+                               const CallOptions& options) const {
+  group().send_tagged(with_tag({Operation::send, options, in, {}, {}, destination}, tag), true);
+}
+
+int Communicator::recv_tagged(Buffer out, int source, int tag, const CallOptions& options) const {
+  int sender = source;
+  group()
+      .recv_tagged(with_tag({Operation::recv, options, {}, out, {}, source}, tag), &sender, true)
+      ->wait();
+  return sender;
+}
+
+Work Communicator::send_tagged_async(AsyncInput in, int destination, int tag,
+                                     const CallOptions& options) const {
+  return detail::Access::handle(group().send_tagged(
+      with_tag({Operation::send, options, in, {}, {}, destination}, tag), false));
+}
+
+Work Communicator::recv_tagged_async(Buffer out, int source, int tag, int* sender,
+                                     const CallOptions& options) const {
+  return detail::Access::handle(group().recv_tagged(
+      with_tag({Operation::recv, options, {}, out, {}, source}, tag), sender, false));
+}
+
 // Values, groups and memory.
 
 void Communicator::broadcast_bytes(std::string& bytes, const char* type, int root,
@@ -303,6 +335,14 @@ std::optional<Communicator> Communicator::new_group(const std::vector<int>& rank
                                      .ranks = ranks},
                                     [&] { return ranks; });
   return made != nullptr ? std::optional(Communicator(std::move(made))) : std::nullopt;
+}
+
+Communicator Communicator::new_group_among(const std::vector<int>& ranks,
+                                           const CallOptions& options) const {
+  return Communicator(group().make_subgroup_among({.operation = Operation::barrier,
+                                                   .options = options,
+                                                   .purpose = Purpose::new_group,
+                                                   .ranks = ranks}));
 }
 
 std::optional<Communicator> Communicator::split(int color, int key,

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "os/forced_exit.hpp"
+#include "os/interruption.hpp"
 #include "os/text.hpp"
 #include "scope/choice.hpp"
 #include "scope/scope.hpp"
@@ -40,13 +41,13 @@ void warn_of_misspelt_variables(const std::string& backend, const Settings& sett
   }
 }
 
-std::pair<Settings, Launch> prepare_scope(const std::string& backend, const Options& options) {
+Settings prepare_scope(const std::string& backend, const Options& options) {
   refuse_nesting();
   open_standard_descriptors();
   const Environment environment = current_environment();
   Settings settings = resolve_settings(options, environment);
   warn_of_misspelt_variables(backend, settings, environment);
-  return {std::move(settings), current_launch()};
+  return settings;
 }
 
 std::shared_ptr<Scope> join(const std::string& backend, const Settings& settings,
@@ -66,13 +67,28 @@ struct Parallel::State {
 
 Parallel::Parallel(const std::string& backend, const Options& options)
     : state_(std::make_unique<State>()) {
-  const auto [settings, launch] = prepare_scope(backend, options);
+  const Settings settings = prepare_scope(backend, options);
+  const Launch launch = current_launch();
   if (should_spawn(settings, launch)) {
     state_->spawner.emplace(backend, settings, launch);
     spawning_process = ::getpid();
   } else {
     state_->scope = join(backend, settings, launch);
   }
+}
+
+Parallel::Parallel(const std::string& backend, KeyValueStore& store, int rank, int world_size,
+                   const Options& options)
+    : state_(std::make_unique<State>()) {
+  const Settings settings = prepare_scope(backend, options);
+  const Launch launch = launch_with_given_rank(rank, world_size);
+  if (settings.min_ranks) {
+    throw Error(
+        "min_ranks makes a job elastic, but the ranks of a job on the application's store, such as "
+        "a backend of torch.distributed, cannot change; leave it out");
+  }
+  state_->scope =
+      Scope::open(backend, settings, launch, make_store_rendezvous(store, launch, settings));
 }
 
 Parallel::~Parallel() {
@@ -99,13 +115,28 @@ std::vector<std::string> Parallel::run_encoded(const std::function<std::string(i
 }
 
 void initialize(const std::string& backend, const Options& options) {
-  const auto [settings, launch] = prepare_scope(backend, options);
+  const Settings settings = prepare_scope(backend, options);
+  const Launch launch = current_launch();
   if (should_spawn(settings, launch) && *settings.nproc_per_node > 1) {
     throw Error(
         "initialize cannot spawn, since it has no function to run; use Parallel or spawn with "
         "nproc_per_node, or start the program with `cohort run`");
   }
   join(backend, settings, launch);
+}
+
+void abort_job(const std::string& reason) {
+  constexpr std::size_t longest = 256 << 10;
+  if (InterruptibleStartup::interrupt(reason.substr(0, longest))) return;
+  const std::shared_ptr<Scope> scope = current_scope();
+  if (scope == nullptr) return;
+  Job& job = scope->world().job();
+  const int rank = job.placement.rank;
+  const Failure failure{
+      Failure::Kind::peer, rank,
+      fmt::format("rank {} aborted the job: {}", rank, reason.substr(0, longest))};
+  // A rank that is leaving has no more part in the job, and only stops waiting for the others.
+  scope->world().is_closed() ? job.control.interrupt(failure) : scope->fail(failure);
 }
 
 bool is_initialized() noexcept { return is_scope_open(); }

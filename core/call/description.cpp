@@ -86,6 +86,8 @@ std::string describe_digested(const Request& request) {
   return join(details, ", ");
 }
 
+std::string name_tag(int tag) { return fmt::format("the tag {}", tag); }
+
 std::string name_counts(Counts counts) { return name_numbers(counts); }
 
 std::string name_call_site(const char* file, int line) {

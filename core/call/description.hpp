@@ -20,6 +20,9 @@ std::string describe_digested(const Request& request);
 /// "[3, 0, 2]"
 std::string name_counts(Counts counts);
 
+/// "the tag 7"
+std::string name_tag(int tag);
+
 /// "train.cpp:40"
 std::string name_call_site(const char* file, int line);
 std::string name_call_site(const CallOptions& options);

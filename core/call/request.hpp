@@ -1,6 +1,7 @@
 // The arguments of one call, as plain data on their way from the public API to a backend.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +23,24 @@ inline constexpr std::uint8_t on_device_flag = 0x10;
 inline constexpr std::uint8_t captured_flag = 0x20;
 inline constexpr std::uint8_t own_accelerator_flag = 0x40;  ///< The device is not CUDA's.
 
+/// Where a tagged receive puts the next message from a peer, which only that message can tell.
+class MessageSink {
+ public:
+  struct Header {
+    int tag;
+    std::size_t count;
+    DataType type;
+    std::string_view file;  ///< With `line`, the call site of the send.
+    int line;
+  };
+
+  /// Returns room for exactly that message. Throws `MismatchError`.
+  virtual Buffer place(int peer, const Header& header) = 0;
+
+ protected:
+  ~MessageSink() = default;
+};
+
 /// It borrows everything that it points to.
 struct Request {
   Operation operation;
@@ -39,6 +58,8 @@ struct Request {
   /// What the buffers hold, for the ranks to compare. For Purpose::value it is the mangled name of
   /// a C++ type; otherwise it is empty or in words, such as a tensor's shape.
   std::string_view value_type{};
+  std::optional<int> tag{};     ///< Only for a tagged send or recv.
+  MessageSink* sink = nullptr;  ///< In place of `out`, for the next tagged message from a peer.
 
   // `validate` fills in the rest.
 

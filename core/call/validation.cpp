@@ -205,9 +205,18 @@ class Validator {
 
   void check_transfer() {
     const bool sends = call_.operation == Operation::send;
-    check_rank(sends ? "destination" : "source", call_.peer());
+    if (sends || !call_.tag || call_.peer() != any_source)
+      check_rank(sends ? "destination" : "source", call_.peer());
     check_buffers(sends, !sends);
+    if (call_.tag) check_tagged(*call_.tag);
     call_.block = call_.signature.count = call_.in.count() + call_.out.count();
+  }
+
+  [[gnu::noinline]] void check_tagged(int tag) const {
+    if (tag < 0) refuse(call_, "the tag is {}, but must be 0 or more", tag);
+    if (call_.is_on_device()) refuse(call_, "a message with a tag must be in host memory");
+    if (size_ == 1 || call_.peer() == rank_)
+      refuse(call_, "rank {} cannot exchange a message with itself", rank_);
   }
 
   [[gnu::noinline]] void check_group_members() {

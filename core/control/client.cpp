@@ -196,6 +196,7 @@ void Client::handle(Message& message) {
     return set_failure(failed->failure, false);
   if (const auto* poll = std::get_if<Poll>(&message)) return observer_->polled(poll->number);
   if (const auto* warning = std::get_if<Warning>(&message)) return log_.warning(warning->text);
+  if (const auto* ring = std::get_if<Ring>(&message)) return doorbells.handle(*ring);
   const std::lock_guard lock(mutex_);
   if (auto* welcome = std::get_if<Welcome>(&message)) {
     membership_ = std::make_shared<const Membership>(std::move(welcome->membership));

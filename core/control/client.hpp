@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "control/doorbells.hpp"
 #include "control/failure_latch.hpp"
 #include "control/messages.hpp"
 #include "os/frames.hpp"
@@ -81,6 +82,8 @@ class Client {
 
   /// Closes the connection in a forked child, where it would hide the parent's death.
   void close_in_child() noexcept { connection_.reset(); }
+
+  Doorbells doorbells{[this](const Ring& ring) { send(ring); }};
 
  private:
   void run();

@@ -94,6 +94,9 @@ class WaitGraph {
       const auto other_end = wait.kind == CallKind::send ? CallKind::recv : CallKind::send;
       return lists_.emplace_back(has_entered(wait.peer, wait, other_end, rank) ? 0 : 1, wait.peer);
     }
+    // A message from any of them would have been taken at once, whatever its tag.
+    if (wait.kind == CallKind::recv_any) return wait.members;
+    if (wait.kind == CallKind::meeting) return lists_.emplace_back(ranks_yet_to_meet(wait));
     if (wait.kind != CallKind::collective) return lists_.emplace_back();
     const auto [entry, is_new] = yet_to_enter_.try_emplace({wait.group, wait.call.number});
     if (!is_new) return entry->second;
@@ -101,6 +104,15 @@ class WaitGraph {
       if (!has_entered(member, wait, wait.kind, -1)) entry->second.push_back(member);
     }
     return entry->second;
+  }
+
+  [[nodiscard]] std::vector<int> ranks_yet_to_meet(const CallWait& wait) const {
+    std::vector<int> absent = wait.members;
+    std::erase_if(absent, [&](int rank) {
+      return !ranks_[rank].left && (counts_.contains({rank, wait.group, CallKind::meeting, -1}) ||
+                                    counts_.contains({rank, wait.group, CallKind::collective, -1}));
+    });
+    return absent;
   }
 
   static const CoordinatorWait* find_coordinator(const RankView& rank, const std::string& group) {

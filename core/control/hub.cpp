@@ -197,6 +197,12 @@ bool Hub::handle(int rank, const PassReport& report) {
   return true;
 }
 
+bool Hub::handle(int rank, const Ring& ring) {
+  if (ring.peer < 0 || ring.peer >= admission_.world_size) return false;
+  send(ring.peer, Ring{rank, ring.group, ring.messages});
+  return true;
+}
+
 bool Hub::handle(int /*rank*/, const Failed& failed) {
   fail(failed.failure);
   return true;

@@ -85,6 +85,7 @@ class Hub {
   bool handle(int rank, const Get& get);
   bool handle(int rank, const Erase& erase);
   bool handle(int rank, const PassReport& report);
+  bool handle(int rank, const Ring& ring);
   bool handle(int rank, Status& status);
   bool handle(int rank, const Close& close);
   bool handle(int rank, const Failed& failed);

@@ -19,14 +19,21 @@
 namespace cohort::detail {
 
 /// Raise it with any change below, or in what ranks send each other through a backend.
-inline constexpr std::uint32_t protocol_version = 5;
+inline constexpr std::uint32_t protocol_version = 6;
 
 /// The longest frame on a connection before its rank is admitted, and after.
 inline constexpr std::size_t hello_limit = 64 << 10;
 inline constexpr std::size_t frame_limit = COHORT_STORE_VALUE_LIMIT + (64 << 10);
 
-/// `start` and `leave` are the beginning and the end of a scope.
-enum class CallKind : std::uint8_t { collective, send, recv, start, leave };
+enum class CallKind : std::uint8_t {
+  collective,
+  send,
+  recv,
+  start,     ///< The beginning of a scope.
+  leave,     ///< Its end.
+  recv_any,  ///< A receive from any source. The wait's `members` are the possible senders.
+  meeting,   ///< The making of a group by its members alone. The wait names the new group.
+};
 
 /// One entry of a flight recorder.
 struct PastCall {
@@ -198,6 +205,15 @@ struct Failed {
   auto fields() { return std::tie(failure); }
 };
 
+/// Passes through the server from one rank to another; see `Doorbells`. `peer` is first the
+/// addressee, and then the origin.
+struct Ring {
+  int peer = 0;
+  std::string group{};
+  std::uint64_t messages = 0;  ///< How many have been sent to the addressee. 0 asks to be told.
+  auto fields() { return std::tie(peer, group, messages); }
+};
+
 // From the server to a rank.
 
 /// A `Hello` is answered with `Refusal`, `Admitted` or `Failed`.
@@ -241,7 +257,7 @@ struct ServerLeft {
 };
 
 using Message = std::variant<Hello, Refusal, Admitted, Welcome, Set, Get, Erase, Reply, Status,
-                             Poll, Close, Inquiry, Warning, Failed, ServerLeft, PassReport>;
+                             Poll, Close, Inquiry, Warning, Failed, ServerLeft, PassReport, Ring>;
 
 /// Returns a frame's body.
 std::string encode_message(const Message& message);

@@ -83,8 +83,10 @@ std::string describe_histories(const RankViews& ranks, const std::vector<int>& m
 // Whether this member of the communicator may be what the call is waiting for.
 bool holds_up(const RankView& rank, const CallWait& wait) {
   if (!rank.arrived || rank.unresponsive) return true;
+  if (wait.kind == CallKind::meeting)
+    return std::ranges::count(rank.waits, wait.group, &CallWait::group) == 0;
   if (wait.kind != CallKind::collective)
-    return wait.kind == CallKind::send || wait.kind == CallKind::recv;
+    return wait.kind != CallKind::start && wait.kind != CallKind::leave;
   const auto& history = history_of(rank, wait.group);
   return history.empty() || history.back().number < wait.call.number ||
          std::ranges::count(rank.waits, CallKind::start, &CallWait::kind) != 0;
@@ -104,6 +106,12 @@ int choose_culprit(const RankViews& ranks, const std::vector<int>& awaited) {
 std::string name_wait(const CallWait& wait) {
   if (wait.kind == CallKind::start) return "start-up";
   if (wait.kind == CallKind::leave) return "the end of the scope";
+  if (wait.kind == CallKind::meeting)
+    return fmt::format("the making of the group {} at {}", wait.subject, wait.call.call_site);
+  if (wait.kind == CallKind::recv_any) {
+    return fmt::format("a recv from any source at {}{}{}", wait.call.call_site,
+                       wait.subject.empty() ? "" : " for ", wait.subject);
+  }
   std::string text = wait.call.name;
   if (wait.call.number != 0) text += fmt::format(" #{}", wait.call.number);
   if (wait.kind != CallKind::collective) {
@@ -154,6 +162,7 @@ Failure explain_wait(const RankViews& ranks, const CallWait& wait, bool timed_ou
   }
   text += describe_states(ranks, shown);
   if (wait.kind == CallKind::collective) text += describe_histories(ranks, members, wait.group);
+  if (timed_out) text += "\n  if the ranks are only slow, a longer timeout will let them finish";
   Failure failure = Failure::delay(awaited.empty() ? -1 : choose_culprit(ranks, shown), text);
   if (failure.rank >= 0 && (ranks[failure.rank].unresponsive || ranks[failure.rank].waits.empty()))
     failure.recovery = Failure::Recovery::drop_rank;

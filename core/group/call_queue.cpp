@@ -22,7 +22,13 @@ class CallQueue::AsyncCall final : public PendingCall::Driver {
     if (queue_.funnel_ == nullptr && !queue_.is_offered_) return std::this_thread::yield();
     Lock lock(queue_.mutex_);
     if (queue_.funnel_ != nullptr) return queue_.funnel_->poll_while_waiting(lock);
-    // This thread will not run the call, so the background thread must.
+    lock.unlock();
+    wake();
+  }
+
+  void wake() noexcept override {
+    if (!queue_.is_offered_) return;
+    const Lock lock(queue_.mutex_);
     queue_.is_offered_ = false;
     queue_.standby_.distrust();
     queue_.standby_.wake();
@@ -60,6 +66,7 @@ CallQueue::CallQueue(CallWait identity, const GroupName& name, Watchdog& watchdo
 CallQueue::~CallQueue() { close(); }
 
 void CallQueue::wait_for_turn() {
+  refuse_wait_in_callback();
   const Activity::Waiting waiting(watchdog_.activity);
   Lock lock(mutex_);
   if (is_closed_) throw_scope_ended();

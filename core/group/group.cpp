@@ -118,6 +118,7 @@ void Group::perform(Executor& executor, Request& request, CallQueue& queue, Devi
 }
 
 void Group::require_thread_that_may_wait(const Request& request) const {
+  refuse_wait_in_callback();
   if (funnel_ != nullptr && funnel_->refuses_caller()) [[unlikely]]
     throw refusal(request, Funnel::refusal);
 }
@@ -128,7 +129,7 @@ void Group::admit(Request& request) const {
 }
 
 Executor& Group::executor_for(const Request& request) {
-  if (stream_executor_) return *stream_executor_;
+  if (stream_executor_ && !request.tag) return *stream_executor_;
   return request.is_on_device() ? static_cast<Executor&>(staged_executor_) : host_executor_;
 }
 
@@ -172,27 +173,6 @@ void Group::run_follow_up(Request&& request) {
   host_executor_.run(request, {.timeout_ns = to_nanoseconds(recorder().timeout()).count()});
 }
 
-std::shared_ptr<Group> Group::make_subgroup(const Request& request,
-                                            const std::function<std::vector<int>()>& choose) {
-  std::shared_ptr<Group> group;
-  const FollowUp create = [&] {
-    std::vector<int> ranks = choose();
-    if (std::ranges::count(ranks, topology_.rank) == 0) return instance_->skip_group();
-    // The call's number and the first member tell this group from the parent's other subgroups.
-    Topology topology =
-        topology_.select(fmt::format("{}.{}-{}", topology_.id, recorder().entered(), ranks[0]),
-                         ranks, job_->placement);
-    auto instance =
-        std::make_unique<BackendInstance>(job_->plugin_services(), instance_->backend(),
-                                          std::move(topology), instance_.get(), std::move(ranks));
-    instance->agree_on_capabilities();
-    group = std::make_shared<Group>(job_, std::move(instance), this);
-    job_->add_subgroup(group);
-  };
-  call(Request(request), &create);
-  return group;
-}
-
 void Group::await_device_calls() {
   if (stream_executor_) {
     const Activity::Waiting waiting(job_->watchdog.activity);
@@ -208,6 +188,10 @@ void Group::await_device_calls() {
 
 void Group::close() noexcept {
   if (before_close_ && !is_closed()) before_close_();
+  if (!is_closed()) {
+    std::call_once(has_inbox_, [] {});
+    if (inbox_ != nullptr) inbox_->close();
+  }
   if (closed_.exchange(true)) return;
   const FailureLatch::CaughtInternally caught;
   Close close = finish_calls();
@@ -241,7 +225,11 @@ Close Group::finish_calls() noexcept {
     const int peer = topology_.members[key.first];
     if (close.traffic.empty() || close.traffic.back().peer != peer) close.traffic.push_back({peer});
     Traffic& traffic = close.traffic.back();
-    (key.second == Operation::send ? traffic.sent : traffic.received) = queue.recorder.entered();
+    if (key.second == Operation::send) {
+      traffic.sent = queue.recorder.entered();
+    } else {
+      traffic.received = queue.recorder.entered() - (inbox_ ? inbox_->unclaimed(key.first) : 0);
+    }
   }
   if (stream_executor_) stream_executor_->close();
   host_executor_.free_scratch();

@@ -12,6 +12,7 @@
 
 #include "device/stream_executor.hpp"
 #include "group/call_queue.hpp"
+#include "group/inbox.hpp"
 #include "group/job.hpp"
 #include "group/transfer_poller.hpp"
 
@@ -46,6 +47,11 @@ class Group : public std::enable_shared_from_this<Group> {
   void batch(std::span<BatchMember> members);
   PendingCall::Ptr batch_async(std::span<BatchMember> members);
 
+  /// These two are for requests with a tag. A blocking send returns null. A blocking receive is
+  /// still to be waited for.
+  PendingCall::Ptr send_tagged(Request&& request, bool is_blocking);
+  PendingCall::Ptr recv_tagged(Request&& request, int* sender, bool is_blocking);
+
   /// For a `FollowUp`: runs one more collective on host memory, without comparing signatures.
   void run_follow_up(Request&& request);
 
@@ -53,6 +59,9 @@ class Group : public std::enable_shared_from_this<Group> {
   /// this rank. Returns null if this rank is not listed.
   std::shared_ptr<Group> make_subgroup(const Request& request,
                                        const std::function<std::vector<int>()>& choose);
+
+  /// The same among the ranks that the request lists, with no call on the others.
+  std::shared_ptr<Group> make_subgroup_among(Request&& request);
 
   /// Returns once the calls that this group or any subgroup of the job has enqueued on a device
   /// have succeeded. Throws the job's failure, which is the only sign that their results are void.
@@ -104,6 +113,14 @@ class Group : public std::enable_shared_from_this<Group> {
                          DeviceWork::Ptr device_work);
   Close finish_calls() noexcept;
 
+  // This is in subgroups.cpp.
+  std::shared_ptr<Group> create_subgroup(Topology topology, std::vector<int> ranks,
+                                         const BackendInstance* parent);
+
+  // These are in tagged.cpp.
+  Inbox& inbox();
+  PendingCall::Ptr start_reading(Request& request);
+
   // These are in batches.cpp.
   void admit_pair(Request& send, Request& recv) const;
   bool try_polling_pair(Request& send, Request& recv);
@@ -133,6 +150,10 @@ class Group : public std::enable_shared_from_this<Group> {
   /// The same queues, to be found without the mutex: each peer's send, and then its recv.
   std::vector<std::atomic<CallQueue*>> transfers_by_peer_;
   std::optional<TransferPoller> poller_;  ///< Only if the backend polls transfers.
+  std::once_flag has_inbox_;
+  std::unique_ptr<Inbox> inbox_;  ///< From the first tagged receive on.
+  /// How many groups of each list `make_subgroup_among` has made. The collectives' turn guards it.
+  std::map<std::vector<int>, std::uint64_t> meetings_;
 
   std::function<void()> before_close_;
   std::atomic<bool> closed_ = false;

@@ -3,8 +3,12 @@
 #include <tuple>
 #include <utility>
 
+#include "os/text.hpp"
+
 namespace cohort::detail {
 namespace {
+
+thread_local int callbacks_on_stack = 0;
 
 // Runs a wait of the application's. What it throws may be a stored copy of the job's failure.
 template <class Wait>
@@ -24,7 +28,28 @@ void throw_scope_ended() {
       "elastic job regrouped");
 }
 
+void refuse_wait_in_callback() {
+  if (callbacks_on_stack == 0) [[likely]]
+    return;
+  throw Error(
+      "a callback of on_completion may not wait or make a blocking call; start an async call "
+      "there, or hand the work to another thread");
+}
+
 PendingCall::HookNode PendingCall::no_more_hooks;
+
+bool PendingCall::would_block_callback() const noexcept {
+  return callbacks_on_stack != 0 &&
+         (!is_finished() || (included_ != nullptr && included_->would_block_callback()));
+}
+
+bool PendingCall::abandon_if_in_callback() noexcept {
+  if (!would_block_callback()) return false;
+  watchdog_.report_own_fault(
+      "destroyed a pending Work in a callback of on_completion, where it cannot wait; keep it "
+      "until the callback has returned");
+  return true;
+}
 
 void PendingCall::Release::operator()(PendingCall* call) const noexcept {
   // Another thread may have held the driver's mutex at the fork.
@@ -65,6 +90,7 @@ void PendingCall::wait() {
 }
 
 void PendingCall::order_stream(void* stream) {
+  if (would_block_callback()) refuse_wait_in_callback();
   wait_as_application(watchdog_, [this, stream] { order_result(stream); });
 }
 
@@ -103,11 +129,36 @@ void PendingCall::on_finish(Hook hook) {
   node->run(error_);
 }
 
+void PendingCall::call_back(Hook callback) {
+  if (watchdog_.is_in_forked_child) throw_scope_ended();
+  ++watchdog_.activity.callbacks;
+  on_finish([&watchdog = watchdog_, run = std::move(callback)](const std::exception_ptr& error) {
+    --watchdog.activity.callbacks;
+    ++callbacks_on_stack;
+    try {
+      run(error);
+    } catch (...) {
+      watchdog.report_own_fault("threw an exception in a callback of on_completion: " +
+                                text_of(std::current_exception()));
+    }
+    --callbacks_on_stack;
+  });
+  // No thread may come to wait for it, so the background thread must not count on one.
+  if (!is_finished()) wake();
+}
+
 void PendingCall::finish(std::exception_ptr error, std::unique_lock<std::mutex>& lock) noexcept {
   error_ = std::move(error);
   if (std::unique_ptr<HookNode> node{hooks_.exchange(&no_more_hooks)}) {
     lock.unlock();
-    for (; node != nullptr; node.reset(node->next)) node->run(error_);
+    // The list has the newest hook first.
+    HookNode* oldest = nullptr;
+    while (node != nullptr) {
+      HookNode* const next = std::exchange(node->next, oldest);
+      oldest = node.release();
+      node.reset(next);
+    }
+    for (node.reset(oldest); node != nullptr; node.reset(node->next)) node->run(error_);
     lock.lock();
   }
   is_finished_.store(true, std::memory_order_release);

@@ -16,6 +16,10 @@ namespace cohort::detail {
 /// What a communicator throws once its scope has ended.
 [[noreturn]] void throw_scope_ended();
 
+/// Throws `Error` inside a callback of `Work::on_completion`, which may hold up the very call that
+/// it would wait for.
+void refuse_wait_in_callback();
+
 /// A call has a host part, which its driver runs on the CPU, and may have a device part that ends
 /// later. In a child that a rank has forked, nothing runs either, and a wait for them throws.
 class PendingCall {
@@ -27,6 +31,8 @@ class PendingCall {
     virtual void run_until_finished() = 0;
     /// For a thread that is polling: lets the call advance, without blocking.
     virtual void poll() = 0;
+    /// Makes sure, without blocking, that the call advances though no thread waits for it.
+    virtual void wake() noexcept {}
     /// Nobody refers to the call any more.
     virtual void recycle() noexcept = 0;
 
@@ -52,11 +58,23 @@ class PendingCall {
   /// `wait` for a destructor. The job keeps its failure for the application's next call.
   void wait_without_throwing() noexcept;
 
+  /// For a destructor. If it would wait inside a callback, this fails the job and returns true, and
+  /// the call must then never be released.
+  [[nodiscard]] bool abandon_if_in_callback() noexcept;
+
   /// Has `hook` called once, with the error or null, when the host part has ended. The result is
   /// then complete or, on a device, can be ordered with a stream without blocking. The hook runs on
   /// the thread that ends the call, before any waiter returns, or here if the call has ended. It
   /// must not throw or wait for a call.
   void on_finish(Hook hook);
+
+  /// `on_finish` for a function of the application's, as `Work::on_completion` describes it.
+  void call_back(Hook callback);
+
+  /// See `Driver::wake`.
+  void wake() noexcept { driver_.wake(); }
+  /// Null unless the host part has failed. Only once `is_finished()`.
+  [[nodiscard]] const std::exception_ptr& error() const noexcept { return error_; }
 
   /// Makes this call include another, such as the other half of a send_recv.
   void include(Ptr other) noexcept { included_ = std::move(other); }
@@ -78,6 +96,7 @@ class PendingCall {
   };
   static HookNode no_more_hooks;  ///< Takes the place of the list once the host part has ended.
 
+  [[nodiscard]] bool would_block_callback() const noexcept;
   void finish_host_parts();
   void wait_for_result();
   void order_result(void* stream);

@@ -24,6 +24,11 @@ class TransferPoller::Call final : public PendingCall::Driver {
     poller_.advance_all(lock);
   }
 
+  void wake() noexcept override {
+    const Lock lock = poller_.lock_ahead_of_pollers();
+    if (!pending.is_finished() && poller_.waiting_threads_ == 0) poller_.standby_.wake();
+  }
+
   void recycle() noexcept override {
     // Dropping the owner may destroy the poller, so that comes after the mutex is released.
     const std::shared_ptr<void> last_owner = std::move(owner);

@@ -74,6 +74,9 @@ class Activity {
 
   /// How many of the waiting threads are in a destructor during stack unwinding.
   std::atomic<int> unwinding = 0;
+  /// How many of the application's callbacks are still to be called. A thread may be waiting for
+  /// one outside cohort, as on a future.
+  std::atomic<int> callbacks = 0;
 
  private:
   std::array<std::atomic<pid_t>, 128> waiting_{};

@@ -97,6 +97,13 @@ void Watchdog::report(const Failure& failure) {
   if (first == Failure::Kind::peer || first == Failure::Kind::left_early) failure_.mark_told();
 }
 
+void Watchdog::report_own_fault(const std::string& fault) noexcept {
+  const FailureLatch::CaughtInternally caught;
+  const std::string message = fmt::format("rank {} {}", client_.rank(), fault);
+  client_.has_started() ? report({Failure::Kind::peer, client_.rank(), message})
+                        : print_line(message);
+}
+
 void Watchdog::fail_call(const Recorder& recorder, Inquiry::Reason reason,
                          const std::string& text) {
   report_call(recorder, reason, text);
@@ -154,7 +161,8 @@ std::set<pid_t> Watchdog::blocked_threads() const {
 }
 
 void Watchdog::update_blocked_time(Seconds elapsed) {
-  const bool is_waiting = !activity.is_working() && !blocked_threads().empty();
+  const bool is_waiting =
+      !activity.is_working() && (activity.callbacks != 0 || !blocked_threads().empty());
   std::uint64_t progress = activity.work_done();
   for (const auto& [recorder, watch] : watches_) {
     if (recorder->is_coordinator()) continue;
@@ -174,7 +182,13 @@ Blocked Watchdog::describe_blocked(bool in_full) {
   if (!is_blocked()) return {};
   Blocked blocked{.seconds = blocked_for_.count(), .progress = progress_};
   if (!in_full) return blocked;
-  const ThreadSurvey threads = survey_threads(blocked_threads());
+  const std::set<pid_t> waiting = blocked_threads();
+  const ThreadSurvey threads = survey_threads(waiting);
+  // Only a callback is pending, and the application has gone on with other work.
+  if (waiting.empty() && threads.free != 0) {
+    blocked_for_ = 0s;
+    return {};
+  }
   blocked.wakeups = threads.stamp;
   blocked.free_threads = threads.free;
   blocked.unwinding = activity.unwinding != 0;

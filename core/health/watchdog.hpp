@@ -37,6 +37,9 @@ class Watchdog final : private Client::Observer {
   /// The same without throwing, for a caller that has an exception of its own or is exiting.
   void report(const Failure& failure);
 
+  /// Fails the job with "rank N " and `fault`, for a caller that cannot tell the application.
+  void report_own_fault(const std::string& fault) noexcept;
+
   /// Fails the job in the call that is in progress on `recorder`. The server asks all ranks and
   /// works out the cause. `text` is the backend's error, if there is one.
   [[noreturn]] void fail_call(const Recorder& recorder, Inquiry::Reason reason,

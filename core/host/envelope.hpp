@@ -21,8 +21,12 @@ struct Envelope {
   std::int32_t line;
   DataType type;
   Contents contents;
-  std::array<char, 2> unused;
+  bool has_tag;  ///< If so, the tag takes the end of `bytes`.
+  char unused;
   std::array<char, 40> bytes;
+
+  /// How many of `bytes` are for the contents.
+  [[nodiscard]] std::size_t room() const { return bytes.size() - (has_tag ? sizeof(int) : 0); }
 };
 static_assert(sizeof(Envelope) == 56);
 
@@ -40,8 +44,13 @@ Envelope envelope_of(const Request& request);
 std::string call_site_of(const Envelope& envelope);
 
 [[nodiscard]] inline bool is_expected(const Envelope& sent, const Request& recv) {
-  return sent.count == recv.signature.count && sent.type == recv.out.type();
+  return sent.count == recv.signature.count && sent.type == recv.out.type() && !sent.has_tag;
 }
+
+/// Throws the `MismatchError` for a message that has a tag and a receive that has none, or the
+/// other way round. The envelope names the file.
+[[noreturn]] void refuse_other_kind(const Envelope& sent, const Request& recv,
+                                    const Topology& topology);
 
 /// Throws `MismatchError` unless `is_expected`. The envelope names the file.
 void require_expected(const Envelope& sent, const Request& recv, const Topology& topology);

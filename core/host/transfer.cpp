@@ -1,5 +1,7 @@
 #include "host/transfer.hpp"
 
+#include <cstring>
+
 #include "call/buffers.hpp"
 
 namespace cohort::detail {
@@ -10,7 +12,7 @@ Transfer::Transfer(const Transport& transport, const Request& request, const Exe
       request_(request),
       sender_file_(execution.sender_file),
       sends_(request.operation == Operation::send),
-      is_at_envelope_(execution.compares),
+      is_at_envelope_(execution.compares || request.tag),
       rest_(as_bytes(sends_ ? request.in : ConstBuffer(request.out))) {
   call_.operation = static_cast<int>(request.operation);
   (sends_ ? call_.destination : call_.source) = request.peer();
@@ -21,6 +23,8 @@ Transfer::Transfer(const Transport& transport, const Request& request, const Exe
     return;
   }
   if (sends_) write_envelope();
+  if (sends_ && request.tag)
+    std::memcpy(&envelope_.bytes[envelope_.room()], &*request.tag, sizeof *request.tag);
   point_call_at({&envelope_, sizeof envelope_, DataType::byte});
 }
 
@@ -43,10 +47,11 @@ void Transfer::write_envelope() {
                request_.options.line,
                request_.in.type(),
                Envelope::Contents::nothing,
+               request_.tag.has_value(),
                {},
                {}};
   // If the backend takes device memory, the other end's buffer may be out of the CPU's reach.
-  if (rest_.count() > envelope_.bytes.size() ||
+  if (rest_.count() > envelope_.room() ||
       transport_.capabilities().has(COHORT_TAKES_DEVICE_MEMORY)) {
     return;
   }
@@ -56,12 +61,20 @@ void Transfer::write_envelope() {
 
 void Transfer::read_envelope() {
   if (envelope_.contents == Envelope::Contents::file_name) sender_file_->name = envelope_.bytes;
-  if (!is_expected(envelope_, request_)) [[unlikely]] {
+  Buffer out = request_.out;
+  if (request_.sink != nullptr && envelope_.has_tag) {
+    int tag = 0;
+    std::memcpy(&tag, &envelope_.bytes[envelope_.room()], sizeof tag);
+    out = request_.sink->place(request_.peer(), {tag, envelope_.count, envelope_.type,
+                                                 sender_file_->name.data(), envelope_.line});
+    rest_ = as_bytes(out);
+  } else if (request_.sink != nullptr || !is_expected(envelope_, request_)) [[unlikely]] {
     envelope_.bytes = sender_file_->name;
+    if (request_.sink != nullptr) refuse_other_kind(envelope_, request_, transport_.topology());
     require_expected(envelope_, request_, transport_.topology());
   }
   if (envelope_.contents != Envelope::Contents::message) return;
-  copy({envelope_.bytes.data(), std::exchange(rest_, {}).count(), DataType::byte}, request_.out);
+  copy({envelope_.bytes.data(), std::exchange(rest_, {}).count(), DataType::byte}, out);
 }
 
 void Transfer::point_call_at(const ConstBuffer& bytes) noexcept {

@@ -1,5 +1,5 @@
 // A send or recv as the series of calls that a backend gets for it: the envelope, if the ranks
-// compare their arguments, and then the message in chunks.
+// compare their arguments or the message has a tag, and then the message in chunks.
 #pragma once
 
 #include "host/envelope.hpp"

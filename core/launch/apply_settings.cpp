@@ -82,6 +82,31 @@ Launch with_rank(const Launch& alone, int rank, int world_size, const char* reas
 
 }  // namespace
 
+Launch launch_with_given_rank(int rank, int world_size) {
+  if (world_size < 1 || world_size > rank_limit || rank < 0 || rank >= world_size) {
+    throw Error(
+        fmt::format("there is no rank {} of {}: a job has 1 to {} ranks, which are numbered from 0",
+                    rank, world_size, rank_limit));
+  }
+  Launch found;
+  try {
+    found = current_launch();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): none of the variables is needed.
+  }
+  Launch launch = with_rank({}, rank, world_size, "the application gives the rank");
+  launch.is_rank_given = true;
+  const bool fits =
+      found.knows_size ? found.world_size == world_size && !found.join_error : found.rank == rank;
+  if (!fits || found.launcher == "none") return launch;
+  launch.launcher = found.launcher;
+  launch.reason = found.reason;
+  launch.local_rank = found.local_rank;
+  launch.node_rank = found.node_rank;
+  launch.one_node = found.one_node;
+  launch.starts_mpi = found.starts_mpi;
+  return launch;
+}
+
 void check_master(const Launch& launch) {
   if (launch.bad_master_addr && !launch.one_node) throw Error(*launch.bad_master_addr);
   if (launch.bad_master_port) throw Error(*launch.bad_master_port);

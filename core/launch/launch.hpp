@@ -29,6 +29,8 @@ struct Launch {
   int world_size = 1;
   /// If not, `world_size` is a lower bound, and `join_error` is set until MPI has told the size.
   bool knows_size = true;
+  /// Whether the application has chosen `rank` and `world_size`, so that MPI may not change them.
+  bool is_rank_given = false;
   std::optional<int> local_rank;
   std::optional<int> local_size;
   /// The launcher's number for this node. Ranks that differ in it are on different nodes.
@@ -98,6 +100,10 @@ NodeRange parse_node_range(std::string_view source, std::string_view text);
 /// Applies master_addr, master_port, init_method, nnodes and node_rank to a launch that is about to
 /// be joined. With nnodes and no launcher, each node is one rank.
 Launch apply_settings(Launch launch, const Settings& settings);
+
+/// For a process whose application knows its rank. Of the launcher's variables it keeps where the
+/// process runs, if they describe a job of that size. Throws `Error` for impossible numbers.
+Launch launch_with_given_rank(int rank, int world_size);
 
 /// For a job whose ranks connect to the master: throws an `Error` if its address or port is bad.
 void check_master(const Launch& launch);

@@ -10,6 +10,7 @@
 #include "cohort/error.hpp"
 #include "launch/address_store.hpp"
 #include "launch/interfaces.hpp"
+#include "os/interruption.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 
@@ -101,6 +102,42 @@ class MpiStore final : public AddressStore {
   std::optional<std::string> received_;
 };
 
+class ApplicationStore final : public AddressStore {
+ public:
+  explicit ApplicationStore(KeyValueStore& store)
+      : AddressStore("the application's store"), store_(store) {}
+
+  // A later scope on this store should not knock at a port that may be someone else's by then.
+  ~ApplicationStore() override {
+    try {
+      if (has_written_) store_.set(key, withdrawn);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the address's id guards against that too.
+    }
+  }
+
+  std::optional<std::string> exchange(const std::string& text, Deadline /*deadline*/,
+                                      std::string& reason) override {
+    if (!text.empty()) {
+      store_.set(key, text);
+      has_written_ = true;
+      return text;
+    }
+    reason = "it has not left its address there";
+    auto found = store_.get(key);
+    // A rank asks again while it is being admitted, when rank 0 may have withdrawn the address.
+    if (found && found != withdrawn) last_read_ = std::move(found);
+    return last_read_;
+  }
+
+ private:
+  static constexpr const char* key = "cohort/address";
+  static constexpr const char* withdrawn = "withdrawn";
+
+  KeyValueStore& store_;
+  bool has_written_ = false;
+  std::optional<std::string> last_read_;
+};
+
 // Rank 0 listens wherever it can, and publishes its address in a store that the others read.
 class StoreRendezvous final : public Rendezvous {
  public:
@@ -184,6 +221,7 @@ class StoreRendezvous final : public Rendezvous {
     for (Clock::duration pause = 2ms;
          !attempt(std::clamp(deadline, deadline_in(250ms), deadline_in(10s)), reason);
          pause = std::min<Clock::duration>(pause * 3 / 2, 500ms)) {
+      InterruptibleStartup::check();
       if (Clock::now() >= deadline) {
         throw TimeoutError(
             fmt::format("start-up timed out: {} {}: {}", failure, store_->name, reason), 0);
@@ -222,6 +260,14 @@ Endpoint private_socket_of(const Launch& launch, const Environment& environment)
 
 std::unique_ptr<Rendezvous> make_fixed_rendezvous(Endpoint address, bool on_every_interface) {
   return std::make_unique<FixedRendezvous>(std::move(address), on_every_interface);
+}
+
+std::unique_ptr<Rendezvous> make_store_rendezvous(KeyValueStore& store, const Launch& launch,
+                                                  const Settings& settings) {
+  if (launch.world_size == 1) return nullptr;
+  return std::make_unique<StoreRendezvous>(
+      StoreRendezvous::Options{launch.one_node, 0, std::nullopt, settings, current_environment()},
+      std::make_unique<ApplicationStore>(store));
 }
 
 std::unique_ptr<Rendezvous> make_rendezvous(const Launch& launch, const Settings& settings,

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "cohort/key_value_store.hpp"
 #include "launch/launch.hpp"
 #include "os/socket.hpp"
 
@@ -47,6 +48,10 @@ class Rendezvous {
 };
 
 std::unique_ptr<Rendezvous> make_fixed_rendezvous(Endpoint address, bool on_every_interface);
+
+/// Through a store of the application's, which it borrows. Null for a job of one rank.
+std::unique_ptr<Rendezvous> make_store_rendezvous(KeyValueStore& store, const Launch& launch,
+                                                  const Settings& settings);
 
 /// A collective call that returns rank 0's text on every rank, by way of MPI. It throws `Error` if
 /// no MPI backend can run.

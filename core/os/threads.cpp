@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <fstream>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <system_error>
 
@@ -36,6 +37,7 @@ struct KnownThreads {
   std::set<pid_t> of_cohort;
   // Those that appeared while a backend started. Only the ones that block the mark are its own.
   std::set<pid_t> of_backends;
+  std::optional<std::set<pid_t>> exempt;
 };
 
 // Never destroyed, since scopes may end while the process exits. A forked child has none of these
@@ -208,20 +210,27 @@ BackendThreads::~BackendThreads() {
   }
 }
 
+void exempt_from_survey(std::set<pid_t> ids) {
+  KnownThreads& known = known_threads();
+  const std::lock_guard lock(known.mutex);
+  known.exempt = std::move(ids);
+}
+
 ThreadSurvey survey_threads(const std::set<pid_t>& blocked) {
   const std::set<pid_t> all = all_threads();
   KnownThreads& known = known_threads();
   std::unique_lock lock(known.mutex);
-  const auto [of_cohort, of_backends] = std::pair(known.of_cohort, known.of_backends);
+  const auto [of_cohort, of_backends, exempt] =
+      std::tuple(known.of_cohort, known.of_backends, known.exempt);
   lock.unlock();
 
   // Without /proc nothing is known, so any thread may be there.
   ThreadSurvey survey{.free = all.empty() ? 1 : 0};
   std::string sleepers;
   int sanitizers_left = sanitizer_threads;
-  const bool signals_may_wake = handles_signals();
+  const bool signals_may_wake = !exempt && handles_signals();
   for (const pid_t id : all) {
-    if (of_cohort.contains(id)) continue;
+    if (of_cohort.contains(id) || (exempt && exempt->contains(id))) continue;
     const ThreadStatus status(id);
     const bool has_exited = status.state == 'Z';
     // One that is swapping, or held by a debugger, may have its result already.

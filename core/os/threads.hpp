@@ -45,6 +45,10 @@ struct ThreadSurvey {
   std::uint64_t stamp = 0;
 };
 
+/// Has later surveys pass over these threads in place of the earlier list, and over signal
+/// handlers.
+void exempt_from_survey(std::set<pid_t> ids);
+
 /// Looks in /proc at the application's threads, of which those in `blocked` are known to wait in
 /// cohort. A rank in which none is free is unable to end a deadlock.
 ThreadSurvey survey_threads(const std::set<pid_t>& blocked);

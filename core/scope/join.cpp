@@ -10,6 +10,7 @@
 #include "os/alarm.hpp"
 #include "os/capacity.hpp"
 #include "os/forced_exit.hpp"
+#include "os/interruption.hpp"
 #include "os/system.hpp"
 #include "os/text.hpp"
 #include "scope/exit.hpp"
@@ -151,6 +152,11 @@ class Joiner {
   void adopt_ranks_of(const BackendInstance& instance) {
     const int rank = instance.reported_rank();
     const int size = instance.reported_size();
+    if (launch_.is_rank_given && (rank != launch_.rank || size != launch_.world_size)) {
+      throw Error(fmt::format(
+          "this process was to be rank {} of {}, but the backend {} makes it rank {} of {}",
+          launch_.rank, launch_.world_size, quote(instance.backend().name), rank, size));
+    }
     // The application has chosen some of the launcher's ranks, or put them in another order.
     if (rank != launch_.rank || (launch_.knows_size && size != launch_.world_size)) {
       launch_.local_rank.reset();
@@ -310,8 +316,11 @@ std::shared_ptr<Group> run_joiner(std::shared_ptr<Job> job, const std::string& b
 
 std::shared_ptr<Group> join_job(const std::string& backend, const Settings& settings, Launch launch,
                                 std::unique_ptr<Rendezvous> rendezvous) {
-  return run_joiner(std::make_shared<Job>(settings), backend, std::move(launch), std::nullopt,
-                    std::move(rendezvous));
+  const auto job = std::make_shared<Job>(settings);
+  const InterruptibleStartup startup([job, rank = launch.rank](const std::string& reason) {
+    job->control.interrupt({Failure::Kind::other, rank, reason});
+  });
+  return run_joiner(job, backend, std::move(launch), std::nullopt, std::move(rendezvous));
 }
 
 std::shared_ptr<Group> join_generation(std::shared_ptr<Job> job, const std::string& backend,

@@ -52,6 +52,9 @@ class Scope : public std::enable_shared_from_this<Scope> {
   /// from ending with status 0. While `unwinding`, it fails the job first.
   void close_quietly(bool unwinding) noexcept;
 
+  /// Fails the job, unless it has failed or this rank has left it.
+  void fail(Failure failure);
+
   /// For a process that is ending, and whose calls cannot be unwound: fails the job, and does not
   /// close the scope.
   void fail_and_disconnect(const Failure& failure);
@@ -61,7 +64,6 @@ class Scope : public std::enable_shared_from_this<Scope> {
 
  private:
   void publish(const std::shared_ptr<Group>& world);
-  void fail(Failure failure);
 
   std::atomic<Group*> world_ = nullptr;
   /// Of every world that it has had, so that a thread that is late gets an error rather than a

@@ -8,6 +8,7 @@
 
 #include "control/supervisor_link.hpp"
 #include "launch/interfaces.hpp"
+#include "os/interruption.hpp"
 #include "os/stopwatch.hpp"
 #include "os/text.hpp"
 
@@ -86,6 +87,7 @@ void ServerSearch::discount_stopped_time(Deadline planned_wake) {
 // Throws if there is no point in waiting longer, and warns of a stall once.
 void ServerSearch::check_delay(const Rendezvous& rendezvous) {
   rendezvous.check();
+  InterruptibleStartup::check();
   if (const auto failure = SupervisorLink::find().receive_failure()) failure->raise();
   const auto text = [&](const char* state, Seconds time) {
     return fmt::format("start-up {} {}, waiting for rank 0 {}: {}", state, name_duration(time),

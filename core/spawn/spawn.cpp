@@ -105,7 +105,7 @@ WorkerSpec describe_worker(const WorkerProgram& program, const NodePlan& plan, i
     spec.body = [&program, sockets] { return program.body(sockets); };
     return spec;
   }
-  spec.command = own_command();
+  spec.command = chosen_worker_command().empty() ? own_command() : chosen_worker_command();
   spec.environment[worker_variable] = "1";
   // The copy starts in the folder where this program did, so that a relative rpath or
   // LD_LIBRARY_PATH holds, and then moves to the present one.
@@ -140,6 +140,11 @@ JobOutcome start_and_wait(const WorkerProgram& program, const NodePlan& plan,
 }
 
 }  // namespace
+
+std::vector<std::string>& chosen_worker_command() {
+  static std::vector<std::string> command;
+  return command;
+}
 
 std::vector<std::string> spawn_workers(const WorkerProgram& program, NodePlan plan,
                                        const Settings& settings,

@@ -28,6 +28,9 @@ struct WorkerProgram {
   std::string task{};
 };
 
+/// Unless it is empty, the command that starts a fresh copy, in place of this process's own.
+std::vector<std::string>& chosen_worker_command();
+
 /// Starts the workers of `plan`, waits for their end, and returns their results by local rank. If
 /// `mpi_backend` is given, its launcher runs beside them, so that they can start MPI. Throws
 /// `SpawnError` with the first cause if the job fails. Of an elastic job it returns those of the

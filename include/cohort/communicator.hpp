@@ -168,6 +168,22 @@ class COHORT_API Communicator {
   Work send_recv_async(AsyncInput in, int destination, Buffer out, int source,
                        const CallOptions& options = {}) const;
 
+  // These are not collective, and take host memory only. A message goes to the oldest receive that
+  // has its tag and allows its sender. One that is in the way of another is kept in memory until it
+  // is received. They do not match `send` and `recv`.
+
+  /// Sends to one rank, under a tag of 0 or more. It may block until that rank receives.
+  void send_tagged(ConstBuffer in, int destination, int tag, const CallOptions& options = {}) const;
+  /// Receives the oldest message with this tag from a rank or from `any_source`, and returns its
+  /// sender. The message must have this count and type.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the sender is news only with `any_source`.
+  int recv_tagged(Buffer out, int source, int tag, const CallOptions& options = {}) const;
+  Work send_tagged_async(AsyncInput in, int destination, int tag,
+                         const CallOptions& options = {}) const;
+  /// `sender`, unless it is null, is borrowed and filled in as `out` is.
+  Work recv_tagged_async(Buffer out, int source, int tag, int* sender = nullptr,
+                         const CallOptions& options = {}) const;
+
   // These collectives take and return single values.
 
   /// The reduction of one number over all ranks, in the number's own type.
@@ -225,6 +241,12 @@ class COHORT_API Communicator {
   [[nodiscard]] Communicator node_group(const CallOptions& options = {}) const;
   /// A group of the ranks with this local rank: one from each node that has so many.
   [[nodiscard]] Communicator cross_node_group(const CallOptions& options = {}) const;
+
+  /// As `new_group`, but only the listed ranks call it, and this rank must be one of them. Ranks
+  /// that share several groups make those in one order. It first waits for this rank's pending
+  /// collectives on this communicator.
+  [[nodiscard]] Communicator new_group_among(const std::vector<int>& ranks,
+                                             const CallOptions& options = {}) const;
 
   /// Allocates `count` zeroed elements in the memory that this communicator moves fastest. The
   /// result owns them. Counts may differ by rank. If a node or a cgroup cannot hold them, every

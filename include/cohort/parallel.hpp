@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cohort/codec.hpp"
+#include "cohort/key_value_store.hpp"
 #include "cohort/options.hpp"
 #include "cohort/worker.hpp"
 
@@ -25,6 +26,11 @@ class COHORT_API Parallel {
   /// `backend` is a name, "auto", or the path of a plugin. Collective when it joins. Throws `Error`
   /// for bad options or a backend that cannot run, and `TimeoutError` if ranks are missing.
   explicit Parallel(const std::string& backend, const Options& options = {});
+  /// Collective. Joins a job as `rank` of `world_size`, whatever a launcher says. The ranks find
+  /// each other through `store`, so no port has to be agreed on. The options that spawn or give an
+  /// address have no effect, and the job cannot be elastic. Throws as above.
+  Parallel(const std::string& backend, KeyValueStore& store, int rank, int world_size,
+           const Options& options = {});
   Parallel(const Parallel&) = delete;
   Parallel& operator=(const Parallel&) = delete;
 
@@ -91,6 +97,12 @@ COHORT_API void initialize(const std::string& backend, const Options& options = 
 /// for the other ranks to leave too, at most for the timeout. Throws the job's failure if no call
 /// has thrown it yet. Does nothing outside a job.
 COHORT_API void finalize();
+
+/// Not collective, and any thread may call it. Fails the open job: every rank's calls, those in
+/// progress too, throw a `PeerError` that names this rank and `reason`. It also ends a start-up
+/// that is waiting for other ranks, unless that is MPI's or an elastic job's. Otherwise it does
+/// nothing.
+COHORT_API void abort_job(const std::string& reason);
 
 /// Whether this process is a rank of an open job.
 [[nodiscard]] COHORT_API bool is_initialized() noexcept;

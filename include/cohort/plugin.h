@@ -352,7 +352,8 @@ typedef struct cohort_plugin {
                          cohort_text* error);
 
   /* Called in place of `create` on each rank of this instance that is in none of the groups that
-   * are being made from it. It is for a library that needs all ranks to make a group. */
+   * are being made from it. It is for a library that needs all ranks to make a group. With
+   * this entry, a group that only its members make is created as a world is, without a parent. */
   int (*skip_group)(void* instance, cohort_text* error);
 
   /* For a host backend that can poll its sends and receives. It needs both entries, and then serves

@@ -95,6 +95,9 @@ struct Device {
   friend constexpr bool operator==(Device, Device) = default;
 };
 
+/// The source for `Communicator::recv_tagged` that matches every other rank.
+inline constexpr int any_source = -1;
+
 /// A length of time. Every `std::chrono` duration converts to it.
 using Seconds = std::chrono::duration<double>;
 

@@ -1,6 +1,8 @@
 // The handle that async operations return.
 #pragma once
 
+#include <exception>
+#include <functional>
 #include <utility>
 
 namespace cohort {
@@ -39,6 +41,15 @@ class [[nodiscard, gnu::visibility("default")]] Work {
   /// only if the operation needs the CPU, as one that passes through host memory does. Throws as
   /// `wait()` does.
   void order_stream(void* stream);
+
+  /// Has `callback` called once, with null or with the error that `wait()` would throw, when the
+  /// operation has ended or, on a device, when `order_stream` would no longer block. If that is so
+  /// already, it is called here. Otherwise any thread may call it, before a wait returns.
+  ///
+  /// It holds up the communicator, so keep it short. It may start async calls, but a blocking call
+  /// or a wait there throws `Error`. An exception that leaves it fails the job, and so does
+  /// destroying a pending `Work` in it, this one included.
+  void on_completion(std::function<void(std::exception_ptr error)> callback);
 
  private:
   friend struct detail::Access;

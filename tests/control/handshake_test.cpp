@@ -43,10 +43,10 @@ TEST(Handshakes, EndsWithOneTokenProveItToEachOther) {
 
 TEST(Handshakes, TheProofIsTheStandardHmac) {
   // From Python: hmac.new(b"secret", b"cohort caller " + knock + challenge, "sha256"), in
-  // version 5.
+  // version 6.
   TwoEnds ends("secret", "secret");
   const std::string code = ends.talk().at(2).substr(9);
-  EXPECT_EQ(code.substr(0, 8), "\x5b\x58\xf2\x08\x10\xb0\x74\x17"s);
+  EXPECT_EQ(code.substr(0, 8), "\xaf\xbf\x91\x65\xcd\x65\xc4\xcf"s);
 }
 
 TEST(Handshakes, ACallerWithAnotherTokenGetsNoProofToGuessFrom) {

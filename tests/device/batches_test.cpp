@@ -31,6 +31,26 @@ TEST(NcclBatches, ARingOfSendRecvAdvancesWhileOneKernelHoldsEachGpu) {
   }
 }
 
+TEST(NcclBatches, GroupsOfMembersAloneCarryDeviceCallsAndTaggedHostMessages) {
+  on_ranks("nccl", 3, [](int rank) {
+    for (const int absent : {2, 0}) {
+      if (rank == absent) continue;
+      const Communicator pair = world().new_group_among({(absent + 1) % 3, (absent + 2) % 3});
+      const OnDevice<int> data(1000, rank);
+      Work sum = pair.all_reduce_async(data);
+      std::array value{rank};
+      if (pair.is_main_process()) pair.send_tagged(value, 1, 4);
+      if (!pair.is_main_process()) pair.recv_tagged(value, any_source, 4);
+      EXPECT_EQ(value[0], (absent + 1) % 3);
+      sum.wait();
+      EXPECT_TRUE(all_are(data.peek(), 3 - absent));
+    }
+    const OnDevice<int> data(10, rank);
+    all_reduce_async(data).wait();
+    EXPECT_TRUE(all_are(data.peek(), 3));
+  });
+}
+
 TEST(NcclBatches, ListsAndParametersAreOneGroup) {
   on_ranks("nccl", 2, [](int rank) {
     std::deque<OnDevice<float>> tensors;

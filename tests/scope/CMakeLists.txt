@@ -1,7 +1,7 @@
 cohort_add_job(print_topology print_topology.cpp)
 cohort_add_job(status_job status_job.cpp)
 
-cohort_add_test(scope_test exit_test.cpp scope_test.cpp topology_test.cpp)
+cohort_add_test(scope_test exit_test.cpp scope_test.cpp store_test.cpp topology_test.cpp)
 add_dependencies(scope_test cohort_cli cohort_template cohort_template_c fault_job print_topology
   status_job)
 

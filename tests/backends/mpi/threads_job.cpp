@@ -79,6 +79,10 @@ void sends_beside_receives() {
   sending.wait();
   receiving.wait();
   require_all(received, next + 1, "recv_async");
+
+  sending = world().send_tagged_async(sent, next, 3);
+  require(world().recv_tagged(received, any_source, 3) == previous, "the sender");
+  require_all(received, previous + 1, "recv_tagged");
 }
 
 void groups_in_crossed_order() {
