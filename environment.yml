@@ -25,3 +25,4 @@ dependencies:
   - opencl-headers
   - ocl-icd
   - pocl-cpu
+  - python>=3.11

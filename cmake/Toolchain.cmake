@@ -3,6 +3,9 @@
 
 set(COHORT_WAY_OUT
   "COHORT_DEPENDENCIES=conda scripts/test takes a compiler and all libraries from conda-forge.")
+if(SKBUILD)
+  set(COHORT_WAY_OUT "In a checkout, `scripts/install-deps python` installs all that pip needs.")
+endif()
 
 set(oldest_GNU 11)
 set(oldest_Clang 16)

@@ -4,11 +4,13 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
 debian_packages() {
-  echo g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev nettle-dev pkg-config \
-    zlib1g-dev libopenblas-dev dataset-fashion-mnist
+  echo g++ cmake ninja-build libfmt-dev libhwy-dev nlohmann-json3-dev nettle-dev pkg-config
+  [[ $1 == python ]] || echo zlib1g-dev libopenblas-dev dataset-fashion-mnist
   [[ $1 != demo ]] || return 0
-  echo libcli11-dev libgloo-dev libopenmpi-dev openmpi-bin openssh-client libgtest-dev libgmock-dev \
-    librapidcheck-dev libdlpack-dev ocl-icd-opencl-dev pocl-opencl-icd iproute2 python3
+  echo libcli11-dev libgloo-dev libdlpack-dev python3 python3-dev python3-venv
+  [[ $1 != python ]] || return 0
+  echo libopenmpi-dev openmpi-bin openssh-client libgtest-dev libgmock-dev librapidcheck-dev \
+    ocl-icd-opencl-dev pocl-opencl-icd iproute2
   [[ $1 != test ]] || return 0
   echo slurmctld slurmd slurm-client munge mpich libmpich-dev clang-19 clang-format-19 \
     libclang-rt-19-dev shellcheck git file dpkg-dev g++-aarch64-linux-gnu qemu-user
@@ -91,7 +93,7 @@ use_apt() {
   "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "$@" >/dev/null
 }
 
-# provide demo|test|ci  installs what is missing, and sets cmake_flags and PATH to use it.
+# provide demo|python|test|ci  installs what is missing, and sets cmake_flags and PATH to use it.
 # shellcheck disable=SC2034  # cmake_flags is for the caller.
 provide() {
   local source=${COHORT_DEPENDENCIES-} missing=() package

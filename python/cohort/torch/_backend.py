@@ -1,0 +1,456 @@
+"""The operations of torch.distributed, on a communicator of cohort's."""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend as _Base
+
+from cohort import _core, _errors
+from cohort._core import Op, Operation
+from cohort._errors import Error
+from cohort.torch import _profiling, _sparse
+from cohort.torch._tensors import Operands, counts_of, reduction, units_of
+from cohort.torch._work import EndedWork, Work
+
+_Tensors = list[torch.Tensor]
+_NO_TIME = timedelta(0)
+
+
+def timeout_in_seconds(timeout: timedelta) -> float | None:
+    """None leaves it to cohort, whose variable counts for more than PyTorch's default."""
+    if timeout == dist.default_pg_timeout and os.environ.get("COHORT_TIMEOUT"):
+        return None
+    return max(timeout.total_seconds(), 0.001)
+
+
+def _only(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise Error(f"a call takes one tensor or list for each process, not {len(items)}")
+    return items[0]
+
+
+class _Capabilities(_Base):
+    """PyTorch 2.14 and 2.15 crash when they read one of these that a Python backend inherits."""
+
+    supports_coalescing = False
+    supports_reconfigure = False
+    supports_shrinking = False
+    supports_splitting = False
+    supports_time_estimate = False
+    supports_window = False
+
+    def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        self._options = _Base.Options("cohort", timeout)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def getBackendName(self) -> str:
+        # Even where it serves "gloo": DDP's C++ would take it for an object of Gloo's class.
+        return "cohort"
+
+
+class BackendForGpus(_Capabilities):
+    """What PyTorch is shown for CUDA, so that `batch_isend_irecv` makes one batch there."""
+
+    supports_coalescing = True
+
+
+class _PerThread(threading.local):
+    latest: EndedWork | None = None
+    # While PyTorch coalesces transfers: those so far, and their tensors.
+    batch: tuple[list[tuple[bool, _core.View, int]], Operands] | None = None
+
+
+class Backend(_Capabilities):
+    """Each `run_X` becomes the method `X` that PyTorch's dispatcher calls; see `_serve`."""
+
+    def __init__(
+        self,
+        served_name: str,
+        comm: _core.Communicator,
+        store: dist.Store,
+        timeout: timedelta,
+        release: Callable[[], None],
+    ) -> None:
+        self._rank, self._size = comm.get_rank(), comm.get_world_size()
+        super().__init__(self._rank, self._size, timeout)
+        self.served_name = served_name
+        self._store = store
+        self._roll_calls = 0
+        self.open_comm: _core.Communicator | None = comm
+        self.seconds = timeout_in_seconds(timeout)
+        self._release = release
+        self._thread = _PerThread()
+        self.calls = 0
+        self.unsettled: list[Work] = []  # Collectives whose results are still to be copied.
+
+    @property
+    def _comm(self) -> _core.Communicator:
+        if self.open_comm is None:
+            raise Error("this process group has been destroyed")
+        return self.open_comm
+
+    def set_name(self, name: str) -> None:
+        self._comm.set_name(name[:50])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.seconds = timeout_in_seconds(timeout)
+        self._options._timeout = timeout
+
+    def shutdown(self) -> None:
+        if self.open_comm is not None:
+            self.open_comm = None
+            self._release()
+
+    def abort(self) -> None:
+        _core.abort_job(b"it aborted a process group")
+        self.shutdown()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def own_work_for(self, wrapped: Any) -> Any:
+        """The `Work` of the call that this thread has just made through the dispatcher."""
+        own, self._thread.latest = self._thread.latest, None
+        return wrapped if own is None else own
+
+    # From PyTorch's options and tensors to a call, and from that to a Work.
+
+    def _manner(self, options: Any, operands: Operands) -> tuple[float | None, int, bool]:
+        self.calls += 1
+        timeout = options.timeout
+        seconds = timeout.total_seconds() if timeout > _NO_TIME else self.seconds
+        return seconds, operands.stream(), options.asyncOp
+
+    def _work(
+        self, calls: Sequence[_core.Pending | None], operands: Operands, tensors: _Tensors
+    ) -> EndedWork:
+        if not calls:
+            return EndedWork(tensors)
+        if calls[0] is None:
+            # A program may take the end of a blocking call as that of all earlier ones.
+            while self.unsettled:
+                self.unsettled.pop(0).wait()
+            operands.copy_results()
+            return EndedWork(tensors)
+        self.unsettled = [work for work in self.unsettled if not work.is_completed()]
+        has_copies = bool(operands.copies)
+        work = Work([call for call in calls if call is not None], operands, tensors)
+        if has_copies:
+            self.unsettled.append(work)
+        return work
+
+    def _collective(
+        self,
+        operation: Operation,
+        options: Any,
+        operands: Operands,
+        source: _core.View | None,
+        target: _core.View | None,
+        tensors: _Tensors,
+        *how: Any,
+        **details: Any,
+    ) -> EndedWork:
+        manner = self._manner(options, operands)
+        call = self._comm.collective(operation, source, target, *manner, *how, **details)
+        return self._work((call,), operands, tensors)
+
+    def _one_for_each_rank(self, tensors: _Tensors) -> _Tensors:
+        if len(tensors) != self._size:
+            raise Error(
+                f"the list has {len(tensors)} tensors, but the group has {self._size} ranks"
+            )
+        return tensors
+
+    def _alike_for_each_rank(self, tensors: _Tensors, own: torch.Tensor) -> _Tensors:
+        if any(tensor.numel() != own.numel() for tensor in self._one_for_each_rank(tensors)):
+            sizes = [tensor.numel() for tensor in tensors]
+            raise Error(f"each tensor of the list must have {own.numel()} elements, not {sizes}")
+        return tensors
+
+    # The collectives.
+
+    def run_barrier(self, options: Any) -> EndedWork:
+        return self._collective(Operation.barrier, options, Operands(), None, None, [])
+
+    def monitored_barrier(self, options: Any, wait_all_ranks: bool = False) -> None:
+        """Every call of cohort's is monitored, so this adds the words that programs look for."""
+        seconds = max(options.timeout.total_seconds(), 0.001)
+        timeout = self.seconds if options.timeout < _NO_TIME else seconds
+        self._roll_calls += 1
+        if wait_all_ranks:
+            self._store.set(f"cohort/present/{self._rank}", str(self._roll_calls))
+        try:
+            self._comm.collective(Operation.barrier, None, None, timeout, 0, False)
+        except (_errors.TimeoutError, _errors.PeerError) as error:
+            if error.rank is None:
+                raise
+            who = f"Rank {error.rank}"
+            if wait_all_ranks and isinstance(error, _errors.TimeoutError):
+                who = "Ranks " + ", ".join(map(str, self._absent_ranks() or [error.rank]))
+            cause = str(error).removeprefix("cohort: ")
+            raise type(error)(
+                f"{who} failed to pass monitoredBarrier: {cause}", error.rank
+            ) from None
+
+    def _absent_ranks(self) -> list[int]:
+        def is_present(key: str) -> bool:
+            return self._store.check([key]) and int(self._store.get(key)) == self._roll_calls
+
+        absent = []
+        with contextlib.suppress(dist.DistError):  # The store's rank may have gone by now.
+            absent = [
+                each for each in range(self._size) if not is_present(f"cohort/present/{each}")
+            ]
+        return [self._comm.to_world_rank(rank) for rank in absent]
+
+    def run_allreduce(self, tensors: _Tensors, options: Any) -> EndedWork:
+        tensor = _only(tensors)
+        if tensor.is_sparse:
+            return self.run_allreduce_sparse(tensors, options)
+        operands = Operands()
+        data = operands.update(tensor)
+        how = reduction(options.reduceOp, tensor)
+        return self._collective(Operation.all_reduce, options, operands, data, data, tensors, *how)
+
+    def run_allreduce_sparse(self, tensors: _Tensors, options: Any) -> EndedWork:
+        tensor = _only(tensors)
+        if reduction(options.reduceOp, tensor) != (Op.sum, 1):
+            raise Error("sparse tensors can only be summed")
+
+        def gather(part: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+            whole = part.new_empty((sum(lengths), *part.shape[1:]))
+            row = math.prod(part.shape[1:]) * units_of(part)
+            operands = Operands()
+            self._comm.collective(
+                Operation.all_gather_v,
+                operands.read(part),
+                operands.write(whole),
+                *self._manner(options, operands)[:2],
+                is_async=False,
+                output_counts=[length * row for length in lengths],
+            )
+            return whole
+
+        with torch.no_grad():
+            tensor.copy_(_sparse.sum_over_ranks(tensor, self._size, gather))
+        return EndedWork(tensors)
+
+    def run_allreduce_coalesced(self, tensors: _Tensors, options: Any) -> EndedWork:
+        operands = Operands()
+        views: dict[torch.dtype, list[_core.View]] = {}
+        for tensor in tensors:
+            how = reduction(options.reduceOp, tensor)
+            views.setdefault(tensor.dtype, []).append(operands.update(tensor))
+        manner = self._manner(options, operands)
+        calls = [self._comm.all_reduce_list(alike, *manner, *how) for alike in views.values()]
+        return self._work(calls, operands, tensors)
+
+    def run_broadcast(self, tensors: _Tensors, options: Any) -> EndedWork:
+        operands, root = Operands(), options.rootRank
+        data = (operands.read if root == self._rank else operands.write)(_only(tensors))
+        return self._collective(
+            Operation.broadcast, options, operands, data, data, tensors, root=root
+        )
+
+    def run_reduce(self, tensors: _Tensors, options: Any) -> EndedWork:
+        tensor, operands, root = _only(tensors), Operands(), options.rootRank
+        data = (operands.update if root == self._rank else operands.read)(tensor)
+        how = reduction(options.reduceOp, tensor)
+        return self._collective(
+            Operation.reduce, options, operands, data, data, tensors, *how, root
+        )
+
+    def run_allgather(self, outputs: list[_Tensors], inputs: _Tensors, options: Any) -> EndedWork:
+        return self.run_allgather_coalesced([[each] for each in _only(outputs)], inputs, options)
+
+    def run_allgather_coalesced(
+        self, outputs: list[_Tensors], inputs: _Tensors, options: Any
+    ) -> EndedWork:
+        self._one_for_each_rank([tensors[0] for tensors in outputs])
+        results = [tensor for tensors in outputs for tensor in tensors]
+        counts = [sum(counts_of(tensors)) for tensors in outputs]
+        operands, like = Operands(), inputs[0]
+        source = operands.read(like) if len(inputs) == 1 else operands.read_joined(inputs, like)
+        target = operands.write_split(results, like)
+        operation = Operation.all_gather if len(set(counts)) == 1 else Operation.all_gather_v
+        return self._collective(
+            operation, options, operands, source, target, results, output_counts=counts
+        )
+
+    def run_all_gather_single(
+        self, output: torch.Tensor, input: torch.Tensor, options: Any
+    ) -> EndedWork:
+        return self.run_all_gather_single_coalesced([output], [input], options)
+
+    def run_all_gather_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, options: Any
+    ) -> EndedWork:
+        return self._in_pairs(Operation.all_gather, outputs, inputs, options)
+
+    def run_reduce_scatter_single(
+        self, output: torch.Tensor, input: torch.Tensor, options: Any
+    ) -> EndedWork:
+        return self.run_reduce_scatter_single_coalesced([output], [input], options)
+
+    def run_reduce_scatter_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, options: Any
+    ) -> EndedWork:
+        return self._in_pairs(Operation.reduce_scatter, outputs, inputs, options)
+
+    def _in_pairs(
+        self, operation: Operation, outputs: _Tensors, inputs: _Tensors, options: Any
+    ) -> EndedWork:
+        operands = Operands()
+        reduces = operation == Operation.reduce_scatter
+        pairs = [
+            (
+                operands.read(input),
+                operands.write(output),
+                reduction(options.reduceOp, input) if reduces else (Op.sum, 1.0),
+            )
+            for output, input in zip(outputs, inputs, strict=True)
+        ]
+        manner = self._manner(options, operands)
+        calls = [
+            self._comm.collective(operation, source, target, *manner, *how)
+            for source, target, how in pairs
+        ]
+        return self._work(calls, operands, outputs)
+
+    def run_reduce_scatter(
+        self, outputs: _Tensors, inputs: list[_Tensors], options: Any
+    ) -> EndedWork:
+        output, blocks = _only(outputs), self._one_for_each_rank(_only(inputs))
+        operands, counts = Operands(), counts_of(blocks)
+        source, target = operands.read_joined(blocks, output), operands.write(output)
+        is_even = len(set(counts)) == 1
+        operation = Operation.reduce_scatter if is_even else Operation.reduce_scatter_v
+        how = reduction(options.reduceOp, output)
+        return self._collective(
+            operation, options, operands, source, target, outputs, *how, input_counts=counts
+        )
+
+    def run_gather(self, outputs: list[_Tensors], inputs: _Tensors, options: Any) -> EndedWork:
+        own, operands, root = _only(inputs), Operands(), options.rootRank
+        results = self._alike_for_each_rank(_only(outputs), own) if root == self._rank else []
+        target = operands.write_split(results, own) if results else None
+        return self._collective(
+            Operation.gather, options, operands, operands.read(own), target, results, root=root
+        )
+
+    def run_scatter(self, outputs: _Tensors, inputs: list[_Tensors], options: Any) -> EndedWork:
+        own, operands, root = _only(outputs), Operands(), options.rootRank
+        blocks = self._alike_for_each_rank(_only(inputs), own) if root == self._rank else []
+        source = operands.read_joined(blocks, own) if blocks else None
+        return self._collective(
+            Operation.scatter, options, operands, source, operands.write(own), outputs, root=root
+        )
+
+    def run_all_to_all_single(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        options: Any,
+    ) -> EndedWork:
+        operands = Operands()
+        is_in_place = input.data_ptr() == output.data_ptr()
+        source = operands.read_joined([input], input) if is_in_place else operands.read(input)
+        return self._collective(
+            Operation.all_to_all_v if output_rows or input_rows else Operation.all_to_all,
+            options,
+            operands,
+            source,
+            operands.write(output),
+            [output],
+            input_counts=self._counts_for_rows(input, input_rows),
+            output_counts=self._counts_for_rows(output, output_rows),
+        )
+
+    def _counts_for_rows(self, tensor: torch.Tensor, rows: list[int]) -> list[int]:
+        length = tensor.shape[0] if tensor.dim() != 0 else 1
+        shares = rows or [length // self._size] * self._size
+        if sum(shares) != length or min(shares) < 0:
+            how = f"into {rows}" if rows else f"evenly among {self._size} ranks"
+            raise Error(f"a tensor of {length} rows cannot be split {how}")
+        return [share * math.prod(tensor.shape[1:]) * units_of(tensor) for share in shares]
+
+    def run_alltoall(self, outputs: _Tensors, inputs: _Tensors, options: Any) -> EndedWork:
+        operands, like = Operands(), self._one_for_each_rank(inputs)[0]
+        return self._collective(
+            Operation.all_to_all_v,
+            options,
+            operands,
+            operands.read_joined(inputs, like),
+            operands.write_split(self._one_for_each_rank(outputs), like),
+            outputs,
+            input_counts=counts_of(inputs),
+            output_counts=counts_of(outputs),
+        )
+
+    # Sending and receiving.
+
+    def run_send(self, tensors: _Tensors, destination: int, tag: int) -> EndedWork:
+        return self._transfer(True, tensors, destination, tag)
+
+    def run_recv(self, tensors: _Tensors, source: int, tag: int) -> EndedWork:
+        return self._transfer(False, tensors, source, tag)
+
+    def run_recv_anysource(self, tensors: _Tensors, tag: int) -> EndedWork:
+        return self._transfer(False, tensors, -1, tag)
+
+    def _transfer(self, sends: bool, tensors: _Tensors, peer: int, tag: int) -> EndedWork:
+        tensor, batch = _only(tensors), self._thread.batch
+        operands = Operands() if batch is None else batch[1]
+        view = operands.read(tensor) if sends else operands.write(tensor)
+        if batch is not None:
+            batch[0].append((sends, view, peer))
+            return EndedWork(tensors)
+        # On a GPU, messages match in their order and tags are ignored, as in PyTorch's own backend.
+        tag = tag if operands.gpu is None else 0
+        call = self._comm.start_transfer(sends, view, peer, tag, self.seconds, operands.stream())
+        return Work((call,), operands, tensors)
+
+    def start_coalescing(self) -> None:
+        self._thread.batch = ([], Operands())
+
+    def end_coalescing(self) -> EndedWork:
+        batch, self._thread.batch = self._thread.batch, None
+        if batch is None or not batch[0]:
+            return EndedWork([])
+        transfers, operands = batch
+        call = self._comm.start_transfers(transfers, self.seconds, operands.stream())
+        return Work((call,), operands, [])
+
+
+def _serve(name: str) -> None:
+    run = getattr(Backend, "run_" + name)
+
+    def method(self: Backend, *args: Any) -> EndedWork:
+        if torch.autograd._profiler_enabled():
+            work = _profiling.record(self.served_name, name, args, lambda: run(self, *args))
+        else:
+            work = run(self, *args)
+        self._thread.latest = work
+        return work
+
+    setattr(Backend, name, method)
+
+
+for _name in [name for name in vars(Backend) if name.startswith("run_")]:
+    _serve(_name.removeprefix("run_"))
