@@ -13,7 +13,7 @@ endif()
 set(sources call_site.cpp communicator.cpp elastic.cpp errors.cpp interrupts.cpp module.cpp
   pending.cpp quick_all_reduce.cpp scope.cpp view.cpp)
 list(TRANSFORM sources PREPEND binding/)
-nanobind_add_module(_core BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11
-  NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend BACKEND_PYPI nanobind_backend
+  STABLE_ABI_VERSION 3.11 NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_core PRIVATE cohort::core)

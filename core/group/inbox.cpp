@@ -75,7 +75,9 @@ Inbox::Inbox(Job& job, const Topology& topology, Funnel* funnel, StartRead start
       topology_(topology),
       funnel_(funnel),
       start_read_(std::move(start_read)),
-      any_source_({CallKind::recv_any, topology.id, other_members(topology)}) {}
+      any_source_({CallKind::recv_any, topology.id, other_members(topology)}) {
+  any_source_.set_timed_by_waits(true);
+}
 
 PendingCall::Ptr Inbox::post(const Request& request, int* sender, std::shared_ptr<void> owner) {
   Lock lock(mutex_);

@@ -15,6 +15,7 @@ class RecordedCall {
   RecordedCall(Request& request, Seconds timeout, Recorder& recorder, Tracer* tracer)
       : request_(request), recorder_(recorder), tracer_(tracer) {
     if (tracer != nullptr) start_ = Clock::now();
+    recorder.set_timed_by_waits(request.tag.has_value());
     recorder.enter(request.signature, request.options, timeout);
   }
   RecordedCall(const RecordedCall&) = delete;

@@ -78,6 +78,12 @@ class Recorder {
     entered_.store(number - 1, std::memory_order_release);
   }
 
+  /// Whether the next calls' time runs only while a thread of this rank waits for async calls.
+  void set_timed_by_waits(bool is_so) noexcept {
+    is_timed_by_waits_.store(is_so, std::memory_order_relaxed);
+  }
+  [[nodiscard]] bool is_timed_by_waits() const noexcept { return is_timed_by_waits_; }
+
   /// The thread that the next call blocks, or 0 for an async call.
   void set_caller(pid_t thread) noexcept { caller_.store(thread, std::memory_order_relaxed); }
   [[nodiscard]] pid_t caller() const noexcept { return caller_; }
@@ -153,6 +159,7 @@ class Recorder {
   std::atomic<double> timeout_ = 0;
   std::atomic<double> stall_warning_ = -1;
   std::atomic<pid_t> caller_ = 0;
+  std::atomic<bool> is_timed_by_waits_ = false;
 
   mutable std::mutex mutex_;  // Guards the rest.
   Labeller labeller_;

@@ -246,6 +246,7 @@ void Watchdog::tick() {
   update_blocked_time(elapsed);
   bool has_news = is_blocked() != blocked_announced_;
   bool is_unchanged = true;
+  const bool is_awaiting = activity.callbacks != 0 || !activity.waiting_threads().empty();
   for (auto& [recorder, watch] : watches_) {
     const std::uint64_t call = recorder->in_progress();
     if (call != watch.call) {
@@ -256,7 +257,8 @@ void Watchdog::tick() {
     }
     is_unchanged = is_unchanged && recorder->entered() == watch.reported;
     if (call == 0) continue;
-    watch.waited += elapsed;
+    const bool is_timed = is_awaiting || !recorder->is_timed_by_waits() || recorder->caller() != 0;
+    watch.waited = is_timed ? watch.waited + elapsed : 0s;
     has_news = !std::exchange(watch.announced, true) || has_news;
     if (failure_.is_set()) {
       exit_if_stuck(*recorder, watch, elapsed);

@@ -118,6 +118,8 @@ class Joiner {
     } catch (const BackendFailure& failure) {
       job_->watchdog.fail_call(watch.recorder(), Inquiry::Reason::transport, failure.what());
     } catch (const std::exception&) {
+      // The server does not know of an interruption, and would take this rank for dead.
+      if (!generation_ && job_->failure.is_set()) job_->control.send(Failed{job_->failure.get()});
       job_->watchdog.fail({Failure::Kind::other, -1, text_of(std::current_exception())});
     }
   }
@@ -318,7 +320,7 @@ std::shared_ptr<Group> join_job(const std::string& backend, const Settings& sett
                                 std::unique_ptr<Rendezvous> rendezvous) {
   const auto job = std::make_shared<Job>(settings);
   const InterruptibleStartup startup([job, rank = launch.rank](const std::string& reason) {
-    job->control.interrupt({Failure::Kind::other, rank, reason});
+    job->control.interrupt({Failure::Kind::other, rank, fmt::format("rank {}'s {}", rank, reason)});
   });
   return run_joiner(job, backend, std::move(launch), std::nullopt, std::move(rendezvous));
 }

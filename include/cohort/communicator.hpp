@@ -170,7 +170,8 @@ class COHORT_API Communicator {
 
   // These are not collective, and take host memory only. A message goes to the oldest receive that
   // has its tag and allows its sender. One that is in the way of another is kept in memory until it
-  // is received. They do not match `send` and `recv`.
+  // is received. They do not match `send` and `recv`. The timeout of an async one runs only while
+  // this rank waits for async calls, so a receive may be posted long before its message is due.
 
   /// Sends to one rank, under a tag of 0 or more. It may block until that rank receives.
   void send_tagged(ConstBuffer in, int destination, int tag, const CallOptions& options = {}) const;

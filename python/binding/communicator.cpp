@@ -15,6 +15,17 @@
 #include "pending.hpp"
 #include "view.hpp"
 
+/// A pickle. Mismatches name a value's type, so it has one that users can make sense of.
+struct PythonObject {
+  std::string pickle;
+};
+
+template <>
+struct cohort::Codec<PythonObject> {
+  static void encode(Encoder& out, const PythonObject& object) { out.put(object.pickle); }
+  static PythonObject decode(Decoder& in) { return {in.get<std::string>()}; }
+};
+
 namespace cohort::python {
 namespace {
 
@@ -161,22 +172,24 @@ auto result_of(Timeout timeout, const Call& call) {
   return std::move(result).value();
 }
 
-nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+nb::bytes as_bytes(const PythonObject& object) {
+  return nb::bytes(object.pickle.data(), object.pickle.size());
+}
 
 nb::list all_gather_bytes(const Handle& comm, const nb::bytes& own, Timeout timeout) {
-  const std::string text(own.c_str(), own.size());
+  const PythonObject object{{own.c_str(), own.size()}};
   nb::list all;
-  for (const std::string& each : result_of(
-           timeout, [&](const auto& options) { return comm->all_gather_value(text, options); })) {
+  for (const PythonObject& each : result_of(
+           timeout, [&](const auto& options) { return comm->all_gather_value(object, options); })) {
     all.append(as_bytes(each));
   }
   return all;
 }
 
 nb::bytes broadcast_bytes(const Handle& comm, const nb::bytes& own, int root, Timeout timeout) {
-  const std::string text(own.c_str(), own.size());
+  const PythonObject object{{own.c_str(), own.size()}};
   return as_bytes(result_of(
-      timeout, [&](const auto& options) { return comm->broadcast_value(text, root, options); }));
+      timeout, [&](const auto& options) { return comm->broadcast_value(object, root, options); }));
 }
 
 std::optional<Handle> handle_if_member(std::optional<Communicator> group) {

@@ -30,15 +30,16 @@ View view_of_array(nb::handle object, bool is_written) {
   const nb::ndarray<nb::ro>& array = view.exported;
   const nb::dlpack::dtype type = array.dtype();
   view.is_complex = type.code == kDLComplex;
-  DLTensor tensor{};
-  tensor.data = const_cast<void*>(array.data());
-  tensor.device = {static_cast<DLDeviceType>(array.device_type()), array.device_id()};
-  tensor.ndim = static_cast<int>(array.ndim());
-  tensor.dtype = view.is_complex
-                     ? DLDataType{kDLFloat, static_cast<std::uint8_t>(type.bits / 2), type.lanes}
-                     : DLDataType{type.code, type.bits, type.lanes};
-  tensor.shape = const_cast<std::int64_t*>(array.shape_ptr());
-  tensor.strides = const_cast<std::int64_t*>(array.stride_ptr());
+  const DLTensor tensor{
+      .data = const_cast<void*>(array.data()),
+      .device = {static_cast<DLDeviceType>(array.device_type()), array.device_id()},
+      .ndim = static_cast<int>(array.ndim()),
+      .dtype = view.is_complex
+                   ? DLDataType{kDLFloat, static_cast<std::uint8_t>(type.bits / 2), type.lanes}
+                   : DLDataType{type.code, type.bits, type.lanes},
+      .shape = const_cast<std::int64_t*>(array.shape_ptr()),
+      .strides = const_cast<std::int64_t*>(array.stride_ptr()),
+      .byte_offset = 0};
   view.buffer = from_dlpack(tensor);
   if (view.is_complex) view.buffer = view.buffer.slice(0, 2 * view.buffer.count());
   return view;

@@ -5,6 +5,8 @@ import multiprocessing
 import multiprocessing.util
 import os
 import pickle
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -15,6 +17,8 @@ from cohort._errors import Error
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 
 
 def _as_text(value: object) -> str:
@@ -30,6 +34,7 @@ def _as_text(value: object) -> str:
 def open_scope(backend: str, settings: Mapping[str, object], *on_store: Any) -> _core.Scope:
     """Joins a job, or prepares to spawn one. `on_store` is a store, a rank and a world size."""
     texts = {name: _as_text(value) for name, value in settings.items() if value is not None}
+    finish_closing()
     _watcher.start()
     try:
         scope = _core.Scope(_as_text(backend), texts, *on_store)
@@ -40,7 +45,7 @@ def open_scope(backend: str, settings: Mapping[str, object], *on_store: Any) -> 
     is_child = multiprocessing.parent_process() is not None
     if is_child and multiprocessing.get_start_method(allow_none=True) != "spawn":
         # Such a child ends in `os._exit`, which the other ranks would take for its death.
-        multiprocessing.util.Finalize(None, close_scope, (scope,), exitpriority=0)
+        multiprocessing.util.Finalize(None, _close_in_child, (scope,), exitpriority=0)
     return scope
 
 
@@ -50,6 +55,40 @@ def close_scope(scope: _core.Scope) -> None:
     finally:
         if not _core.is_initialized():
             _watcher.stop()
+
+
+def _close_in_child(scope: _core.Scope) -> None:
+    """A child that fails ends at once instead, so that its parent hears of it first."""
+    # Python runs this while the child's exception passes or, from 3.12.4 on, with its status known.
+    error = sys.exception()
+    status = error.code if isinstance(error, SystemExit) else error
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_forker = frame.f_globals.get("__name__") in _FORKING_MODULES
+        if error is None and is_forker and "_run_exitfuncs" in frame.f_code.co_names:
+            status = frame.f_locals.get("code")
+            break
+    if not status:
+        close_scope(scope)
+
+
+_left_open: list[_core.Scope] = []
+
+
+def close_scope_later(scope: _core.Scope) -> None:
+    """For a rank whose exception may end its process, which should then not wait for the others.
+
+    The scope ends with the process, or before the next one opens.
+    """
+    _left_open.append(scope)
+
+
+def finish_closing() -> None:
+    while _left_open:
+        with contextlib.suppress(Error):  # That job is no longer the program's concern.
+            close_scope(_left_open.pop())
+
+
+os.register_at_fork(after_in_child=_left_open.clear)
 
 
 class Parallel:
@@ -86,7 +125,7 @@ class Parallel:
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        traceback: TracebackType | None,
+        stack: TracebackType | None,
     ) -> None:
         scope, self._scope = self._scope, None
         if scope is None:

@@ -1,11 +1,10 @@
 """The handle of an async call."""
 
-import contextlib
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from cohort import _completions, _core
-from cohort._errors import Error
 
 Result = TypeVar("Result", covariant=True)
 
@@ -40,8 +39,9 @@ class Work(Generic[Result]):
         """Has another thread call `callback(self)` at the end. If that raises, the job fails."""
 
         def once_done() -> None:
-            with contextlib.suppress(Error):  # The callback's own wait raises it again.
-                self._pending.wait()
+            # A wait would count as having told the program of a failure.
+            while not self._pending.done():
+                time.sleep(0.0001)
             callback(self)
 
         _completions.when_done(self._pending, once_done)

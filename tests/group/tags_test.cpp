@@ -104,6 +104,20 @@ TEST_P(Tags, AnySourceFindsWhatWasSentLongBeforeAndLeavesNothingPending) {
   });
 }
 
+TEST(TagTimeouts, DoNotRunWhileTheRankDoesOtherWork) {
+  on_ranks("shm", 2, [](int rank) {
+    std::array<int, 2> got{};
+    const CallOptions brief{.timeout = 1s};
+    const Work named = world().recv_tagged_async({got.data(), 1}, 1 - rank, 1, nullptr, brief);
+    const Work any = world().recv_tagged_async({&got[1], 1}, any_source, 2, nullptr, brief);
+    std::this_thread::sleep_for(1300ms);
+    barrier();
+    for (const int tag : {2, 1}) world().send_tagged(std::array{tag}, 1 - rank, tag);
+    while (!named.done() || !any.done()) std::this_thread::yield();
+    EXPECT_THAT(got, ElementsAre(1, 2));
+  });
+}
+
 TEST(TagMistakes, AreRefusedAndTheJobGoesOn) {
   on_ranks("shm", 2, [](int rank) {
     std::array value{rank};

@@ -206,7 +206,9 @@ def test_an_elastic_job_survives_rank_0_with_all_kinds_of_state(replacements):
             while elastic.step() < 20:
                 if (cohort.get_rank(), elastic.step(), cohort.generation()) == (0, 7, 0):
                     os.kill(os.getpid(), signal.SIGKILL)
-                gradient = cohort.all_reduce(np.full(1000, float(elastic.step())), "avg")
+                work = cohort.all_reduce_async(np.full(1000, float(elastic.step())), "avg")
+                work.add_done_callback(cohort.Work.wait)
+                gradient = work.wait()
                 elastic.commit(lambda gradient=gradient: apply(gradient))
 
         elastic.run(train)

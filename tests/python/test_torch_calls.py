@@ -1,6 +1,7 @@
 """Each call of torch.distributed, by its values. The reference is Gloo or one process."""
 
 import itertools
+import time
 from datetime import timedelta
 
 import pytest
@@ -230,3 +231,48 @@ def test_the_profiler_shows_the_calls():
         return [(each.name, each.input_shapes) for each in events if "cohort:" in each.name]
 
     assert on_torch_ranks(body)[0] == [("cohort:all_reduce", [[3]]), ("cohort:broadcast", [[5]])]
+
+
+def test_a_callback_may_wait_for_a_later_future():
+    def body(rank):
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        first, second = (
+            dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2)
+        )
+        both = first.then(lambda future: future.value()[0] + second.wait()[0])
+        if rank == 0:
+            dist.send(torch.zeros(1), 1)
+        return both.wait().item()
+
+    assert on_torch_ranks(body) == [4, 4]
+
+
+def test_a_coalescing_manager_waits_for_all_of_its_calls():
+    def body(rank):
+        time.sleep(0.2 * rank)
+        told, total = torch.tensor([rank]), torch.ones(1)
+        with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
+            dist.broadcast(told, 1, async_op=True)
+            dist.all_reduce(total)
+        manager.wait()
+        return told.item(), total.item()
+
+    assert on_torch_ranks(body) == [(1, 2)] * 2
+
+
+def test_unusual_tensors_give_what_gloo_gives():
+    def body(rank):
+        dist.all_reduce(expanded := torch.tensor([rank + 1.0]).expand(3))
+        dist.all_reduce(torch.empty(3, device="meta"))
+        shared = torch.arange(4.0) + 10 * rank
+        dist.reduce_scatter_single(shared[:2], shared)
+        dist.all_gather_single(shared, shared[:2])
+
+        def loss(weights):
+            dist.all_reduce(scale := weights.detach() * 1)
+            return (weights * scale).sum()
+
+        return expanded.clone(), shared, torch.func.grad(loss)(torch.ones(2))
+
+    assert_close(on_torch_ranks(body), on_torch_ranks(body, backend="gloo"))

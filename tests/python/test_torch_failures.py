@@ -122,6 +122,7 @@ def test_bad_tensors_are_refused_and_the_job_goes_on():
             (lambda: dist.all_reduce(data.to(torch.float8_e5m2)), "sum of torch.float8_e5m2"),
             (lambda: dist.broadcast(data.to_sparse(), 0), "sparse"),
             (lambda: dist.all_gather([data.clone()], data), "the group has 2 ranks"),
+            (lambda: dist.all_gather([torch.ones(2, 2)] * 2, data), "has the shape"),
             (lambda: dist.all_gather_single(torch.ones(7), data), "has 7 elements, but needs 8"),
             (lambda: dist.all_to_all_single(torch.ones(4), data, [1, 2], [2, 2]), "into"),
             (lambda: dist.isend(data, rank), "itself"),
@@ -145,3 +146,35 @@ def test_an_uncaught_exception_is_told_to_the_other_ranks(tmp_path):
         """
     command = ["cohort", "run", "--nproc-per-node", "2", script(tmp_path, source)[1]]
     assert "heard: cohort: rank 1 aborted the job: ZeroDivisionError" in run(command, status=1)
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_forked_rank_that_raises_does_not_wait_for_a_busy_one(tmp_path, destroys):
+    def rank_of_job(rank):
+        dist.init_process_group("cohort", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        try:
+            time.sleep(1000) if rank == 0 else 1 / 0
+        finally:
+            if destroys:
+                dist.destroy_process_group()
+
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="ZeroDivisionError"):
+        job = torch.multiprocessing.start_processes(rank_of_job, (), 2, False, start_method="fork")
+        try:
+            job.join(60, grace_period=0)
+        finally:
+            for process in job.processes:
+                process.kill()
+                process.join()
+
+
+def test_a_group_destroyed_while_handling_an_exception_can_be_followed_by_another(tmp_path):
+    def body(rank):
+        try:
+            raise KeyError
+        except KeyError:
+            dist.destroy_process_group()
+        dist.init_process_group("cohort", f"file://{tmp_path}/store", rank=1 - rank, world_size=2)
+        return cohort.all_gather(rank)
+
+    assert on_torch_ranks(body) == [[1, 0]] * 2

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import cohort
 import cohort.torch
-from support import PROGRAMS, ROOT, free_port, needs, needs_backend, run, spawn
+from support import PROGRAMS, ROOT, free_port, needs, needs_backend, run, script, spawn
 
 PROGRAM = PROGRAMS / "sum_of_ranks.py"
 
@@ -73,3 +73,14 @@ def test_inside_cohorts_own_parallel():
 def test_without_a_launcher_pytorchs_own_error_stands():
     with pytest.raises(ValueError, match="RANK expected"):
         dist.init_process_group("cohort")
+
+
+def test_an_unchanged_program_gets_its_arguments_and_stays_the_main_module(tmp_path):
+    source = """
+        import atexit, pickle, sys, beside
+        class Own: pass
+        atexit.register(lambda: print(sys.argv[1:], type(pickle.loads(pickle.dumps(Own())))))
+        """
+    (tmp_path / "beside.py").touch()
+    output = run([sys.executable, "-m", "cohort.torch", script(tmp_path, source)[1], "-m", "a b"])
+    assert output == "['-m', 'a b'] <class '__main__.Own'>\n"

@@ -70,6 +70,13 @@ def test_ddp(reference, options):
     expect_on_all(on_torch_ranks(body, 3), reference)
 
 
+def test_ddp_under_torch_compile(reference):
+    def body(rank):
+        return train(torch.compile(DistributedDataParallel(make_model()), backend="eager"), rank, 2)
+
+    expect_on_all(on_torch_ranks(body), reference)
+
+
 def test_ddp_with_sparse_embeddings(reference):
     def body(rank):
         return train(DistributedDataParallel(make_model(sparse=True)), rank, 2)

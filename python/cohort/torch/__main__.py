@@ -6,6 +6,8 @@ Runs a program, or with -m a module, with cohort serving the backend "gloo" of t
 import os
 import runpy
 import sys
+import types
+from pathlib import Path
 
 from cohort.torch import serve_gloo
 
@@ -22,18 +24,20 @@ def main() -> None:
         print(__doc__, end="", file=sys.stderr)
         sys.exit(2)
     program = arguments[0]
-    if not is_module and not os.path.exists(program):
+    if not is_module and (not os.path.exists(program) or os.path.isdir(program)):
         print(f"cohort: there is no script {program!r}", file=sys.stderr)
         sys.exit(2)
 
     serve_gloo()
     sys.argv = [program, *passed_on, *arguments[1:]]
+    # As under Python itself, the program stays `__main__` for its threads and exit handlers.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
     if is_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-        return
+        return runpy._run_module_as_main(program)  # type: ignore[attr-defined,no-any-return]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
-    runpy.run_path(program, run_name="__main__")
+    module.__file__ = os.path.abspath(program)
+    exec(compile(Path(program).read_bytes(), module.__file__, "exec"), vars(module))
 
 
 def _is_local_rank(argument: str) -> bool:

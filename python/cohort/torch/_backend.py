@@ -16,8 +16,8 @@ from cohort import _core, _errors
 from cohort._core import Op, Operation
 from cohort._errors import Error
 from cohort.torch import _profiling, _sparse
-from cohort.torch._tensors import Operands, counts_of, reduction, units_of
-from cohort.torch._work import EndedWork, Work
+from cohort.torch._tensors import Operands, counts_of, reduction, require_shape, units_of
+from cohort.torch._work import EndedWork, SeveralWorks, Work
 
 _Tensors = list[torch.Tensor]
 _NO_TIME = timedelta(0)
@@ -65,10 +65,19 @@ class BackendForGpus(_Capabilities):
     supports_coalescing = True
 
 
+class _Coalesced:
+    """The calls between `start_coalescing` and `end_coalescing`."""
+
+    def __init__(self) -> None:
+        self.started: list[EndedWork] = []
+        # Transfers on a GPU are held back, to start as one batch.
+        self.transfers: list[tuple[bool, _core.View, int]] = []
+        self.operands = Operands()
+
+
 class _PerThread(threading.local):
     latest: EndedWork | None = None
-    # While PyTorch coalesces transfers: those so far, and their tensors.
-    batch: tuple[list[tuple[bool, _core.View, int]], Operands] | None = None
+    coalesced: _Coalesced | None = None
 
 
 class Backend(_Capabilities):
@@ -106,6 +115,8 @@ class Backend(_Capabilities):
     def set_timeout(self, timeout: timedelta) -> None:
         self.seconds = timeout_in_seconds(timeout)
         self._options._timeout = timeout
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         if self.open_comm is not None:
@@ -151,6 +162,11 @@ class Backend(_Capabilities):
         work = Work([call for call in calls if call is not None], operands, tensors)
         if has_copies:
             self.unsettled.append(work)
+        return self._started(work)
+
+    def _started(self, work: Work) -> Work:
+        if self._thread.coalesced is not None:
+            self._thread.coalesced.started.append(work)
         return work
 
     def _collective(
@@ -176,9 +192,8 @@ class Backend(_Capabilities):
         return tensors
 
     def _alike_for_each_rank(self, tensors: _Tensors, own: torch.Tensor) -> _Tensors:
-        if any(tensor.numel() != own.numel() for tensor in self._one_for_each_rank(tensors)):
-            sizes = [tensor.numel() for tensor in tensors]
-            raise Error(f"each tensor of the list must have {own.numel()} elements, not {sizes}")
+        for tensor in self._one_for_each_rank(tensors):
+            require_shape(tensor, own)
         return tensors
 
     # The collectives.
@@ -281,6 +296,8 @@ class Backend(_Capabilities):
         self, outputs: list[_Tensors], inputs: _Tensors, options: Any
     ) -> EndedWork:
         self._one_for_each_rank([tensors[0] for tensors in outputs])
+        for output, input in zip(outputs[self._rank], inputs, strict=True):
+            require_shape(output, input)
         results = [tensor for tensors in outputs for tensor in tensors]
         counts = [sum(counts_of(tensors)) for tensors in outputs]
         operands, like = Operands(), inputs[0]
@@ -318,7 +335,7 @@ class Backend(_Capabilities):
         reduces = operation == Operation.reduce_scatter
         pairs = [
             (
-                operands.read(input),
+                operands.read_beside(input, output, self._rank * min(input.nbytes, output.nbytes)),
                 operands.write(output),
                 reduction(options.reduceOp, input) if reduces else (Op.sum, 1.0),
             )
@@ -369,8 +386,7 @@ class Backend(_Capabilities):
         options: Any,
     ) -> EndedWork:
         operands = Operands()
-        is_in_place = input.data_ptr() == output.data_ptr()
-        source = operands.read_joined([input], input) if is_in_place else operands.read(input)
+        source = operands.read_beside(input, output, None)
         return self._collective(
             Operation.all_to_all_v if output_rows or input_rows else Operation.all_to_all,
             options,
@@ -415,27 +431,29 @@ class Backend(_Capabilities):
         return self._transfer(False, tensors, -1, tag)
 
     def _transfer(self, sends: bool, tensors: _Tensors, peer: int, tag: int) -> EndedWork:
-        tensor, batch = _only(tensors), self._thread.batch
-        operands = Operands() if batch is None else batch[1]
+        tensor = _only(tensors)
+        batch = self._thread.coalesced if tensor.is_cuda else None
+        operands = Operands() if batch is None else batch.operands
         view = operands.read(tensor) if sends else operands.write(tensor)
         if batch is not None:
-            batch[0].append((sends, view, peer))
+            batch.transfers.append((sends, view, peer))
             return EndedWork(tensors)
         # On a GPU, messages match in their order and tags are ignored, as in PyTorch's own backend.
         tag = tag if operands.gpu is None else 0
         call = self._comm.start_transfer(sends, view, peer, tag, self.seconds, operands.stream())
-        return Work((call,), operands, tensors)
+        return self._started(Work((call,), operands, tensors))
 
     def start_coalescing(self) -> None:
-        self._thread.batch = ([], Operands())
+        self._thread.coalesced = _Coalesced()
 
     def end_coalescing(self) -> EndedWork:
-        batch, self._thread.batch = self._thread.batch, None
-        if batch is None or not batch[0]:
-            return EndedWork([])
-        transfers, operands = batch
-        call = self._comm.start_transfers(transfers, self.seconds, operands.stream())
-        return Work((call,), operands, [])
+        batch, self._thread.coalesced = self._thread.coalesced or _Coalesced(), None
+        if batch.transfers:
+            call = self._comm.start_transfers(
+                batch.transfers, self.seconds, batch.operands.stream()
+            )
+            batch.started.append(Work((call,), batch.operands, []))
+        return batch.started[0] if len(batch.started) == 1 else SeveralWorks(batch.started)
 
 
 def _serve(name: str) -> None:

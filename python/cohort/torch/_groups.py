@@ -4,6 +4,7 @@ The first process group opens the scope on its store, and the last one to end cl
 """
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +34,7 @@ def create(
     rank, size = request.group_rank, request.group_size
     members = list(request.global_ranks_in_group or range(size))
     timeout = timeout_in_seconds(request.timeout)
+    _scope.finish_closing()
     if not _core.is_initialized():
         device = request.process_group.bound_device_id
         defaults = {"timeout": timeout, "device_ids": None if device is None else device.index}
@@ -80,6 +82,11 @@ def _release(job: _Job) -> None:
     _job = None
     if job.scope is None:
         return
+    # The usual `finally: destroy_process_group()` must not hold an exception up, nor hide it.
+    passing = sys.exception()
+    if passing is not None and not isinstance(passing, _errors.Error):
+        if not isinstance(passing, SystemExit) or passing.code:
+            return _scope.close_scope_later(job.scope)
     try:
         _scope.close_scope(job.scope)
     except _errors.TimeoutError as error:

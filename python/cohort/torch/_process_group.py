@@ -19,11 +19,13 @@ from torch._C import _distributed_c10d as c10d
 
 from cohort.torch._backend import Backend, BackendForGpus
 from cohort.torch._tensors import quick_all_reduce
+from cohort.torch._work import EndedWork, SeveralWorks, Work
 
 _Base = dist.ProcessGroup
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _ALL_REDUCE_CODE = inspect.unwrap(dist.all_reduce).__code__
 _has_dispatch_mode = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
 _is_profiling = torch.autograd._profiler_enabled
 
 
@@ -39,7 +41,12 @@ class ProcessGroup(dist.ProcessGroup):
             self._register_backend(torch.device(device), _Base.BackendType.CUSTOM, backend)
 
     def _needs_dispatcher(self) -> bool:
-        return bool(self._has_hooks_on_calls or _has_dispatch_mode() or _is_profiling())
+        return bool(
+            self._has_hooks_on_calls
+            or _has_dispatch_mode()
+            or _is_profiling()
+            or _is_transforming()
+        )
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
         backend, caller = self._backend, sys._getframe().f_back
@@ -51,7 +58,7 @@ class ProcessGroup(dist.ProcessGroup):
                 type(tensor) in _PLAIN_TYPES
                 and comm is not None
                 and not (backend.unsettled or self._has_hooks_on_calls)
-                and not (_has_dispatch_mode() or _is_profiling())
+                and not (_has_dispatch_mode() or _is_profiling() or _is_transforming())
                 and quick_all_reduce(comm, tensor, options, backend.seconds)
             ):
                 backend.calls += 1
@@ -110,7 +117,7 @@ def _are_plain(arguments: Iterable[Any]) -> bool:
         if type(each) is list:
             if not _are_plain(each):
                 return False
-        elif type(each) not in _PLAIN_TYPES and isinstance(each, torch.Tensor):
+        elif isinstance(each, torch.Tensor) and (type(each) not in _PLAIN_TYPES or each.is_meta):
             return False
     return True
 
@@ -152,3 +159,17 @@ for _name, _first, _last in (
     ("send", list, int),
 ):
     setattr(ProcessGroup, _name, _forward(_name, _first, _last))
+
+
+def _hide_from_compiler(*classes: type) -> None:
+    """torch.compile runs Gloo's methods as they are, since they are C++. These must be so too."""
+    frames = torch._C._dynamo.eval_frame
+    skip_with_callees = frames._FrameExecStrategy(
+        frames._FrameAction.SKIP, frames._FrameAction.SKIP
+    )
+    for member in (member for each in classes for member in vars(each).values()):
+        if inspect.isfunction(member):
+            frames.set_code_exec_strategy(member.__code__, skip_with_callees)
+
+
+_hide_from_compiler(ProcessGroup, Backend, EndedWork, SeveralWorks, Work)

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlencode
 import torch.distributed as dist
 
 import cohort
-from cohort import _core
+from cohort import _core, _scope
 
 _Meeting = tuple[dist.Store, int, int]
 _Handler = Callable[..., Iterator[_Meeting]]
@@ -28,6 +28,7 @@ class _Completing:
         self._original = original
 
     def __call__(self, url: str, **options: Any) -> Iterator[_Meeting]:
+        _scope.finish_closing()
         base, _, query = url.partition("?")
         given = dict(parse_qsl(query))
         is_env = base.startswith("env:")

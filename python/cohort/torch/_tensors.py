@@ -65,7 +65,28 @@ def _is_usable(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def _require_alike(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    if tensor.dtype != like.dtype or tensor.device != like.device:
+        raise Error(
+            f"the tensors of one call must be alike, but one is {tensor.dtype} on "
+            f"{tensor.device} and another {like.dtype} on {like.device}"
+        )
+
+
+def require_shape(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Axes of length 1 do not matter."""
+    if tensor.shape != like.shape and tensor.squeeze().shape != like.squeeze().shape:
+        raise Error(
+            f"a tensor of the list has the shape {list(tensor.shape)}, but this rank's has "
+            f"{list(like.shape)}"
+        )
+
+
 def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    # The elements of an expanded axis are one.
+    for axis, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[axis] > 1:
+            source, target = source.narrow(axis, 0, 1), target.narrow(axis, 0, 1)
     # A backend writes behind autograd's back, also to the tensors of inference mode.
     with torch.inference_mode():
         target.data.copy_(source)
@@ -97,6 +118,18 @@ class Operands:
 
     def read(self, tensor: torch.Tensor) -> _core.View:
         return self._view(tensor) if _is_usable(tensor) else self.read_joined([tensor], tensor)
+
+    def read_beside(
+        self, tensor: torch.Tensor, output: torch.Tensor, gap: int | None
+    ) -> _core.View:
+        """For a call that writes `output`, and works in place only `gap` bytes into the larger."""
+        _require_alike(tensor, output)
+        if _is_usable(tensor) and _is_usable(output):
+            larger, smaller = sorted((tensor, output), key=lambda each: -each.nbytes)
+            distance = smaller.data_ptr() - larger.data_ptr()
+            if distance != gap and -smaller.nbytes < distance < larger.nbytes:
+                return self.read_joined([tensor], tensor)
+        return self.read(tensor)
 
     def write(self, tensor: torch.Tensor) -> _core.View:
         return self._view(tensor) if _is_usable(tensor) else self.write_split([tensor], tensor)
@@ -132,11 +165,7 @@ def _joined(
     """New flat memory for all of them, and each one's part of it in its shape."""
     for tensor in tensors:
         _is_usable(tensor)
-        if tensor.dtype != like.dtype or tensor.device != like.device:
-            raise Error(
-                f"the tensors of one call must be alike, but one is {tensor.dtype} on "
-                f"{tensor.device} and another {like.dtype} on {like.device}"
-            )
+        _require_alike(tensor, like)
     sizes = [tensor.numel() for tensor in tensors]
     whole = torch.empty(sum(sizes), dtype=like.dtype, device=like.device)
     parts = zip(whole.split(sizes), tensors, strict=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from cohort import _completions, _core, _errors
 from cohort.torch._tensors import Operands
@@ -43,6 +44,29 @@ class EndedWork(dist.Work):
         future: Any = torch.futures.Future()
         future.set_result(self._tensors)
         return future
+
+    def get_future_result(self) -> Any:
+        outcomes = {True: c10d.WorkResult.SUCCESS, False: c10d.WorkResult.COMM_ERROR}
+        return self.get_future().then(lambda _: outcomes[self.is_success()])
+
+
+class SeveralWorks(EndedWork):
+    def __init__(self, works: Sequence[EndedWork]) -> None:
+        super().__init__([tensor for work in works for tensor in work.result()])
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def get_future(self) -> Any:
+        futures = torch.futures.collect_all([work.get_future() for work in self._works])
+        return futures.then(lambda _: self.wait() and self._tensors)
 
 
 @functools.cache
