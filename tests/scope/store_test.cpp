@@ -29,7 +29,11 @@ class StoreInFile final : public KeyValueStore {
 };
 
 void expect_all_succeed(int count, const std::function<void(int)>& body) {
-  EXPECT_THAT(run_forked(count, body, 0), Each(0));
+  const auto on_loopback = [&](int process) {
+    ::setenv("COHORT_INTERFACE", "lo", 1);
+    body(process);
+  };
+  EXPECT_THAT(run_forked(count, on_loopback, 0), Each(0));
 }
 
 TEST(ScopeOnStore, TakesTheGivenRanksAgainAndAgainWhateverTheVariablesSay) {

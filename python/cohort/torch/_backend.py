@@ -1,33 +1,21 @@
 """The operations of torch.distributed, on a communicator of cohort's."""
 
-import contextlib
 import math
-import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import Backend as _Base
 
 from cohort import _core, _errors
 from cohort._core import Op, Operation
 from cohort._errors import Error
 from cohort.torch import _profiling, _sparse
+from cohort.torch._backend_base import BackendBase
 from cohort.torch._tensors import Operands, counts_of, reduction, require_shape, units_of
-from cohort.torch._work import EndedWork, SeveralWorks, Work
+from cohort.torch._work import EndedWork, Work
 
 _Tensors = list[torch.Tensor]
-_NO_TIME = timedelta(0)
-
-
-def timeout_in_seconds(timeout: timedelta) -> float | None:
-    """None leaves it to cohort, whose variable counts for more than PyTorch's default."""
-    if timeout == dist.default_pg_timeout and os.environ.get("COHORT_TIMEOUT"):
-        return None
-    return max(timeout.total_seconds(), 0.001)
 
 
 def _only(items: Sequence[Any]) -> Any:
@@ -36,153 +24,8 @@ def _only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
-class _Capabilities(_Base):
-    """PyTorch 2.14 and 2.15 crash when they read one of these that a Python backend inherits."""
-
-    supports_coalescing = False
-    supports_reconfigure = False
-    supports_shrinking = False
-    supports_splitting = False
-    supports_time_estimate = False
-    supports_window = False
-
-    def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
-        self._options = _Base.Options("cohort", timeout)
-
-    @property
-    def options(self) -> Any:
-        return self._options
-
-    def getBackendName(self) -> str:
-        # Even where it serves "gloo": DDP's C++ would take it for an object of Gloo's class.
-        return "cohort"
-
-
-class BackendForGpus(_Capabilities):
-    """What PyTorch is shown for CUDA, so that `batch_isend_irecv` makes one batch there."""
-
-    supports_coalescing = True
-
-
-class _Coalesced:
-    """The calls between `start_coalescing` and `end_coalescing`."""
-
-    def __init__(self) -> None:
-        self.started: list[EndedWork] = []
-        # Transfers on a GPU are held back, to start as one batch.
-        self.transfers: list[tuple[bool, _core.View, int]] = []
-        self.operands = Operands()
-
-
-class _PerThread(threading.local):
-    latest: EndedWork | None = None
-    coalesced: _Coalesced | None = None
-
-
-class Backend(_Capabilities):
+class Backend(BackendBase):
     """Each `run_X` becomes the method `X` that PyTorch's dispatcher calls; see `_serve`."""
-
-    def __init__(
-        self,
-        served_name: str,
-        comm: _core.Communicator,
-        store: dist.Store,
-        timeout: timedelta,
-        release: Callable[[], None],
-    ) -> None:
-        self._rank, self._size = comm.get_rank(), comm.get_world_size()
-        super().__init__(self._rank, self._size, timeout)
-        self.served_name = served_name
-        self._store = store
-        self._roll_calls = 0
-        self.open_comm: _core.Communicator | None = comm
-        self.seconds = timeout_in_seconds(timeout)
-        self._release = release
-        self._thread = _PerThread()
-        self.calls = 0
-        self.unsettled: list[Work] = []  # Collectives whose results are still to be copied.
-
-    @property
-    def _comm(self) -> _core.Communicator:
-        if self.open_comm is None:
-            raise Error("this process group has been destroyed")
-        return self.open_comm
-
-    def set_name(self, name: str) -> None:
-        self._comm.set_name(name[:50])
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.seconds = timeout_in_seconds(timeout)
-        self._options._timeout = timeout
-
-    _set_default_timeout = set_timeout
-
-    def shutdown(self) -> None:
-        if self.open_comm is not None:
-            self.open_comm = None
-            self._release()
-
-    def abort(self) -> None:
-        _core.abort_job(b"it aborted a process group")
-        self.shutdown()
-
-    def _get_sequence_number_for_group(self) -> int:
-        return self.calls
-
-    def _set_sequence_number_for_group(self) -> None:
-        pass
-
-    def own_work_for(self, wrapped: Any) -> Any:
-        """The `Work` of the call that this thread has just made through the dispatcher."""
-        own, self._thread.latest = self._thread.latest, None
-        return wrapped if own is None else own
-
-    # From PyTorch's options and tensors to a call, and from that to a Work.
-
-    def _manner(self, options: Any, operands: Operands) -> tuple[float | None, int, bool]:
-        self.calls += 1
-        timeout = options.timeout
-        seconds = timeout.total_seconds() if timeout > _NO_TIME else self.seconds
-        return seconds, operands.stream(), options.asyncOp
-
-    def _work(
-        self, calls: Sequence[_core.Pending | None], operands: Operands, tensors: _Tensors
-    ) -> EndedWork:
-        if not calls:
-            return EndedWork(tensors)
-        if calls[0] is None:
-            # A program may take the end of a blocking call as that of all earlier ones.
-            while self.unsettled:
-                self.unsettled.pop(0).wait()
-            operands.copy_results()
-            return EndedWork(tensors)
-        self.unsettled = [work for work in self.unsettled if not work.is_completed()]
-        has_copies = bool(operands.copies)
-        work = Work([call for call in calls if call is not None], operands, tensors)
-        if has_copies:
-            self.unsettled.append(work)
-        return self._started(work)
-
-    def _started(self, work: Work) -> Work:
-        if self._thread.coalesced is not None:
-            self._thread.coalesced.started.append(work)
-        return work
-
-    def _collective(
-        self,
-        operation: Operation,
-        options: Any,
-        operands: Operands,
-        source: _core.View | None,
-        target: _core.View | None,
-        tensors: _Tensors,
-        *how: Any,
-        **details: Any,
-    ) -> EndedWork:
-        manner = self._manner(options, operands)
-        call = self._comm.collective(operation, source, target, *manner, *how, **details)
-        return self._work((call,), operands, tensors)
 
     def _one_for_each_rank(self, tensors: _Tensors) -> _Tensors:
         if len(tensors) != self._size:
@@ -204,10 +47,9 @@ class Backend(_Capabilities):
     def monitored_barrier(self, options: Any, wait_all_ranks: bool = False) -> None:
         """Every call of cohort's is monitored, so this adds the words that programs look for."""
         seconds = max(options.timeout.total_seconds(), 0.001)
-        timeout = self.seconds if options.timeout < _NO_TIME else seconds
-        self._roll_calls += 1
+        timeout = self.seconds if options.timeout < timedelta(0) else seconds
         if wait_all_ranks:
-            self._store.set(f"cohort/present/{self._rank}", str(self._roll_calls))
+            self._roll_call.attend()
         try:
             self._comm.collective(Operation.barrier, None, None, timeout, 0, False)
         except (_errors.TimeoutError, _errors.PeerError) as error:
@@ -215,22 +57,12 @@ class Backend(_Capabilities):
                 raise
             who = f"Rank {error.rank}"
             if wait_all_ranks and isinstance(error, _errors.TimeoutError):
-                who = "Ranks " + ", ".join(map(str, self._absent_ranks() or [error.rank]))
+                absent = [self._comm.to_world_rank(rank) for rank in self._roll_call.absent_ranks()]
+                who = "Ranks " + ", ".join(map(str, absent or [error.rank]))
             cause = str(error).removeprefix("cohort: ")
             raise type(error)(
                 f"{who} failed to pass monitoredBarrier: {cause}", error.rank
             ) from None
-
-    def _absent_ranks(self) -> list[int]:
-        def is_present(key: str) -> bool:
-            return self._store.check([key]) and int(self._store.get(key)) == self._roll_calls
-
-        absent = []
-        with contextlib.suppress(dist.DistError):  # The store's rank may have gone by now.
-            absent = [
-                each for each in range(self._size) if not is_present(f"cohort/present/{each}")
-            ]
-        return [self._comm.to_world_rank(rank) for rank in absent]
 
     def run_allreduce(self, tensors: _Tensors, options: Any) -> EndedWork:
         tensor = _only(tensors)
@@ -442,18 +274,6 @@ class Backend(_Capabilities):
         tag = tag if operands.gpu is None else 0
         call = self._comm.start_transfer(sends, view, peer, tag, self.seconds, operands.stream())
         return self._started(Work((call,), operands, tensors))
-
-    def start_coalescing(self) -> None:
-        self._thread.coalesced = _Coalesced()
-
-    def end_coalescing(self) -> EndedWork:
-        batch, self._thread.coalesced = self._thread.coalesced or _Coalesced(), None
-        if batch.transfers:
-            call = self._comm.start_transfers(
-                batch.transfers, self.seconds, batch.operands.stream()
-            )
-            batch.started.append(Work((call,), batch.operands, []))
-        return batch.started[0] if len(batch.started) == 1 else SeveralWorks(batch.started)
 
 
 def _serve(name: str) -> None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from cohort import _core, _errors, _scope
-from cohort.torch._backend import Backend, timeout_in_seconds
+from cohort.torch._backend import Backend
+from cohort.torch._backend_base import timeout_in_seconds
 from cohort.torch._process_group import ProcessGroup
 
 

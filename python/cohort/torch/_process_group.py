@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from cohort.torch._backend import Backend, BackendForGpus
+from cohort.torch._backend import Backend
+from cohort.torch._backend_base import BackendBase, BackendForGpus
 from cohort.torch._tensors import quick_all_reduce
 from cohort.torch._work import EndedWork, SeveralWorks, Work
 
@@ -172,4 +173,4 @@ def _hide_from_compiler(*classes: type) -> None:
             frames.set_code_exec_strategy(member.__code__, skip_with_callees)
 
 
-_hide_from_compiler(ProcessGroup, Backend, EndedWork, SeveralWorks, Work)
+_hide_from_compiler(ProcessGroup, Backend, BackendBase, EndedWork, SeveralWorks, Work)

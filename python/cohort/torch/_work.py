@@ -129,6 +129,10 @@ class Work(EndedWork):
         if timeout is not None and timeout > timedelta(0):
             self._poll_for(timeout.total_seconds())
         self._settle()
+        if self._future is not None and not self._future.done():
+            # Another thread has settled the results, and is about to complete it.
+            with contextlib.suppress(RuntimeError):
+                self._future.wait()
         if self.after_wait is not None:
             self.after_wait()
         if self._error is not None:
