@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "binding.hpp"
+#include "conversions.hpp"
 
 namespace cohort::python {
 namespace {
@@ -32,8 +32,7 @@ struct SourceFiles {
     const nb::object name = nb::getattr(code, co_filename);
     if (PyObject* index = PyDict_GetItem(index_by_name.ptr(), name.ptr()))
       return files[nb::cast<std::size_t>(nb::handle(index))];
-    const auto bytes = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(name));
-    const std::string path(bytes.c_str(), bytes.size());
+    const std::string path = text_of(nb::module_::import_("os").attr("fsencode")(name));
     SourceFile file{path, 0};
     for (const SourceFile& prefix : library_prefixes) {
       if (path.starts_with(prefix.path))
@@ -75,7 +74,7 @@ CallOptions options_here(std::optional<double> timeout, std::uintptr_t stream) {
 
 void bind_call_sites(nb::module_& module) {
   module.def("skip_frames_in", [](const nb::bytes& prefix, int remoteness) {
-    source_files().library_prefixes.push_back({{prefix.c_str(), prefix.size()}, remoteness});
+    source_files().library_prefixes.push_back({text_of(prefix), remoteness});
     source_files().index_by_name.clear();
   });
 }

@@ -10,6 +10,7 @@
 #include "call_site.hpp"
 #include "cohort/call_batch.hpp"
 #include "cohort/world.hpp"
+#include "conversions.hpp"
 #include "handle.hpp"
 #include "interrupts.hpp"
 #include "pending.hpp"
@@ -172,35 +173,25 @@ auto result_of(Timeout timeout, const Call& call) {
   return std::move(result).value();
 }
 
-nb::bytes as_bytes(const PythonObject& object) {
-  return nb::bytes(object.pickle.data(), object.pickle.size());
-}
-
 nb::list all_gather_bytes(const Handle& comm, const nb::bytes& own, Timeout timeout) {
-  const PythonObject object{{own.c_str(), own.size()}};
+  const PythonObject object{text_of(own)};
   nb::list all;
   for (const PythonObject& each : result_of(
            timeout, [&](const auto& options) { return comm->all_gather_value(object, options); })) {
-    all.append(as_bytes(each));
+    all.append(bytes_of(each.pickle));
   }
   return all;
 }
 
 nb::bytes broadcast_bytes(const Handle& comm, const nb::bytes& own, int root, Timeout timeout) {
-  const PythonObject object{{own.c_str(), own.size()}};
-  return as_bytes(result_of(
-      timeout, [&](const auto& options) { return comm->broadcast_value(object, root, options); }));
+  const PythonObject object{text_of(own)};
+  const PythonObject roots = result_of(
+      timeout, [&](const auto& options) { return comm->broadcast_value(object, root, options); });
+  return bytes_of(roots.pickle);
 }
 
 std::optional<Handle> handle_if_member(std::optional<Communicator> group) {
   return group ? std::optional(Handle(std::move(*group))) : std::nullopt;
-}
-
-template <class Enum>
-void bind_named(nb::module_& module, const char* name, Enum last) {
-  nb::enum_<Enum> values(module, name);
-  for (int value = 0; value <= static_cast<int>(last); ++value)
-    values.value(std::string(name_of(static_cast<Enum>(value))).c_str(), static_cast<Enum>(value));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "call_site.hpp"
+#include "conversions.hpp"
 #include "errors.hpp"
 #include "interrupts.hpp"
 #include "view.hpp"
@@ -27,15 +28,12 @@ class TrackedObject final : public detail::Tracked {
 
   [[nodiscard]] std::string save() override {
     std::string saved;
-    callbacks_.call([&] {
-      const auto bytes = nb::cast<nb::bytes>(save_());
-      saved.assign(bytes.c_str(), bytes.size());
-    });
+    callbacks_.call([&] { saved = text_of(save_()); });
     return saved;
   }
 
   void load(std::string_view bytes) override {
-    callbacks_.call([&] { load_(nb::bytes(bytes.data(), bytes.size())); });
+    callbacks_.call([&] { load_(bytes_of(bytes)); });
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "conversions.hpp"
 #include "interrupts.hpp"
 
 namespace cohort::python {
@@ -51,8 +52,7 @@ void raise_in_python(const Error& error) {
 }
 
 std::exception_ptr substitute_for(const nb::python_error& error) {
-  const auto bytes = nb::cast<nb::bytes>(from_errors_module("describe")(error.value()));
-  const std::string text(bytes.c_str(), bytes.size());
+  const std::string text = text_of(from_errors_module("describe")(error.value()));
   for (const ErrorType& type : error_types) {
     if (!error.matches(from_errors_module(type.name))) continue;
     const nb::object rank = error.value().attr("rank");

@@ -15,6 +15,7 @@
 #include "cohort/info.hpp"
 #include "cohort/parallel.hpp"
 #include "cohort/world.hpp"
+#include "conversions.hpp"
 #include "errors.hpp"
 #include "interrupts.hpp"
 
@@ -22,11 +23,6 @@ namespace cohort::python {
 namespace {
 
 using Settings = std::map<std::string, std::string>;
-
-std::string text_of(nb::handle bytes) {
-  const auto typed = nb::cast<nb::bytes>(bytes);
-  return {typed.c_str(), typed.size()};
-}
 
 // It has `set` and `check` and `get`, as PyTorch's stores do.
 class StoreInPython final : public KeyValueStore {
@@ -83,8 +79,8 @@ std::string run_fresh_worker(int local_rank, const std::string& task) {
   // Its destructor would need the GIL, and the process ends after this.
   static auto* const callbacks = new PythonCallbacks;
   callbacks->call([&] {
-    result = text_of(nb::module_::import_("cohort._workers")
-                         .attr("run_task")(local_rank, nb::bytes(task.data(), task.size())));
+    result = text_of(
+        nb::module_::import_("cohort._workers").attr("run_task")(local_rank, bytes_of(task)));
   });
   return result;
 }
@@ -164,7 +160,7 @@ class Scope {
 
   static nb::list list_of(const std::vector<std::string>& results) {
     nb::list list;
-    for (const std::string& result : results) list.append(nb::bytes(result.data(), result.size()));
+    for (const std::string& result : results) list.append(bytes_of(result));
     return list;
   }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cohort/dlpack.hpp"
+#include "conversions.hpp"
 
 namespace cohort::python {
 namespace {
@@ -57,15 +58,8 @@ View view_of_address(nb::object owner, std::uintptr_t address, std::size_t bytes
 }  // namespace
 
 void bind_views(nb::module_& module) {
-  nb::enum_<DataType> types(module, "DataType");
-  for (int value = 0; value <= COHORT_FLOAT64; ++value) {
-    const auto type = static_cast<DataType>(value);
-    types.value(std::string(name_of(type)).c_str(), type);
-  }
-  nb::class_<View>(module, "View")
-      .def_prop_ro("count", [](const View& view) { return view.buffer.count(); })
-      .def_prop_ro("is_on_host", [](const View& view) { return view.buffer.device() == Device{}; })
-      .def_ro("is_complex", &View::is_complex);
+  bind_named(module, "DataType", DataType::float64);
+  nb::class_<View>(module, "View").def_ro("is_complex", &View::is_complex);
   module.def("view_of_array", view_of_array);
   module.def("view_of_address", view_of_address);
 }

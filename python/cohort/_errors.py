@@ -44,6 +44,11 @@ for _type in (Error, MismatchError, PeerError, TooFewRanksError, TimeoutError, L
     _type.__module__ = "cohort"
 
 
+def is_failure(error: BaseException | None) -> bool:
+    """Whether a process that ends with this exception, or with none, has failed."""
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
 def describe(error: BaseException) -> bytes:
     """What the other ranks and a spawning parent are told of an exception."""
     if isinstance(error, Error):

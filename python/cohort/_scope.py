@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from cohort import _core, _watcher, _workers
-from cohort._errors import Error
+from cohort._errors import Error, is_failure
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -61,13 +61,13 @@ def _close_in_child(scope: _core.Scope) -> None:
     """A child that fails ends at once instead, so that its parent hears of it first."""
     # Python runs this while the child's exception passes or, from 3.12.4 on, with its status known.
     error = sys.exception()
-    status = error.code if isinstance(error, SystemExit) else error
+    has_failed = is_failure(error)
     for frame, _ in traceback.walk_stack(sys._getframe()):
         is_forker = frame.f_globals.get("__name__") in _FORKING_MODULES
         if error is None and is_forker and "_run_exitfuncs" in frame.f_code.co_names:
-            status = frame.f_locals.get("code")
+            has_failed = bool(frame.f_locals.get("code"))
             break
-    if not status:
+    if not has_failed:
         close_scope(scope)
 
 
@@ -130,7 +130,7 @@ class Parallel:
         scope, self._scope = self._scope, None
         if scope is None:
             return
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if error is None or not is_failure(error):
             return close_scope(scope)
         _watcher.abort_for(error)
         with contextlib.suppress(Error):

@@ -143,10 +143,7 @@ def _at_exit() -> None:
 
 def abort_for(error: BaseException) -> None:
     """Fails the job for an exception that ends this rank's part, unless that is a regular end."""
-    is_regular = isinstance(error, _errors.LeftJob) or (
-        isinstance(error, SystemExit) and not error.code
-    )
-    if not is_regular:
+    if _errors.is_failure(error) and not isinstance(error, _errors.LeftJob):
         _core.abort_job(_errors.describe(error))
 
 

@@ -85,9 +85,8 @@ def _release(job: _Job) -> None:
         return
     # The usual `finally: destroy_process_group()` must not hold an exception up, nor hide it.
     passing = sys.exception()
-    if passing is not None and not isinstance(passing, _errors.Error):
-        if not isinstance(passing, SystemExit) or passing.code:
-            return _scope.close_scope_later(job.scope)
+    if _errors.is_failure(passing) and not isinstance(passing, _errors.Error):
+        return _scope.close_scope_later(job.scope)
     try:
         _scope.close_scope(job.scope)
     except _errors.TimeoutError as error:

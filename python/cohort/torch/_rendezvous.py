@@ -52,7 +52,7 @@ class _Completing:
         if has_address and launched[1] != 0 and not is_in_parallel:
             given.update(rank=str(launched[0]), world_size=str(launched[1]))
             return self._original(f"{base}?{urlencode(given)}", **options)
-        return iter([_meet_through_cohort(base, options.get("timeout", timedelta(minutes=30)))])
+        return iter([_meet_through_cohort(base, options.get("timeout", dist.default_pg_timeout))])
 
 
 def _meet_through_cohort(init_method: str, timeout: timedelta) -> _Meeting:

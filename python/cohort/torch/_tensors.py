@@ -59,9 +59,13 @@ def counts_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [tensor.numel() * units_of(tensor) for tensor in tensors]
 
 
-def _is_usable(tensor: torch.Tensor) -> bool:
+def _require_strided(tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided:
         raise Error(f"only all_reduce takes sparse tensors, and none takes {tensor.layout}")
+
+
+def _is_usable(tensor: torch.Tensor) -> bool:
+    _require_strided(tensor)
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
@@ -164,7 +168,7 @@ def _joined(
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """New flat memory for all of them, and each one's part of it in its shape."""
     for tensor in tensors:
-        _is_usable(tensor)
+        _require_strided(tensor)
         _require_alike(tensor, like)
     sizes = [tensor.numel() for tensor in tensors]
     whole = torch.empty(sum(sizes), dtype=like.dtype, device=like.device)

@@ -137,9 +137,12 @@ class Work(EndedWork):
             self.after_wait()
         if self._error is not None:
             raise self._error
+        self._order_current_stream()
+        return True
+
+    def _order_current_stream(self) -> None:
         if self._event is not None:
             torch.cuda.current_stream(self._operands.gpu).wait_event(self._event)
-        return True
 
     def _poll_for(self, seconds: float) -> None:
         began = time.monotonic()
@@ -176,18 +179,14 @@ class Work(EndedWork):
             self._promise, self._future = promise, promise.then(_unwrap)
             is_settled = self._is_settled
         if is_settled:
-            self._resolve_late(promise)
+            self._order_current_stream()
+            promise.set_result(self._error or self._tensors)
         elif _completions.is_callback_thread():
             # A hook such as PowerSGD's waits for this future, which only this thread would settle.
             self._settle()
         else:
             _completions.when_done(self.last_call, self._settle)
         return self._future
-
-    def _resolve_late(self, promise: Any) -> None:
-        if self._event is not None:
-            torch.cuda.current_stream(self._operands.gpu).wait_event(self._event)
-        promise.set_result(self._error or self._tensors)
 
 
 def _unwrap(promise: Any) -> Any:
