@@ -24,6 +24,8 @@ BUILD = Path(os.environ.get("COHORT_TEST_BUILD", ROOT / "build/release"))
 BIN = Path(sys.executable).parent
 DEADLINE = 120
 
+_kept_until_exit = []
+
 
 def needs(condition, what):
     """Skips a test, visibly, for want of something. Under .ci/run it fails instead."""
@@ -87,6 +89,9 @@ def on_torch_ranks(function, count=2, backend="cohort", **options):
     def body(rank, folder):
         url = f"file://{folder}/store"
         dist.init_process_group(backend, url, rank=rank, world_size=count, **options)
+        if backend == "gloo":
+            # Gloo aborts if a hook drops the last reference to its group on one of its own threads.
+            _kept_until_exit.append(dist.group.WORLD)
         result = function(rank)
         if dist.is_initialized():
             dist.destroy_process_group()
