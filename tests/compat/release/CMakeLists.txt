@@ -39,3 +39,7 @@ add_dependencies(checked_programs
   cohort_cli cohort_plugins cohort_template cohort_template_c
   hello hello_c restart ship_backend fashion_mnist torch_cnn
   sampler_order sampler_position sampler_position_today)
+# Release 1.0 lacks these.
+if(TARGET fashion_mnist_elastic)
+  add_dependencies(checked_programs fashion_mnist_elastic opencl_training)
+endif()
