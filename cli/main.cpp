@@ -6,6 +6,7 @@
 
 #include "bench/bench.hpp"
 #include "check/check.hpp"
+#include "checkpoint/checkpoint.hpp"
 #include "cohort/info.hpp"
 #include "command.hpp"
 #include "info/info.hpp"
@@ -52,8 +53,9 @@ void declare(CLI::App& app, const cohort::cli::Argument& argument) {
 
 int main(int argc, char** argv) {
   const std::vector<cohort::cli::Command> commands{
-      cohort::cli::check_command(), cohort::cli::bench_command(),  cohort::cli::run_command(),
-      cohort::cli::info_command(),  cohort::cli::report_command(),
+      cohort::cli::check_command(),  cohort::cli::bench_command(),
+      cohort::cli::run_command(),    cohort::cli::info_command(),
+      cohort::cli::report_command(), cohort::cli::checkpoint_command(),
   };
 
   CLI::App app("Launch, inspect, check and time distributed jobs.", "cohort");

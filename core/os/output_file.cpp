@@ -119,22 +119,6 @@ Destination follow_links(const fs::path& path) {
   return found;
 }
 
-// Some file systems refuse to sync a folder; a rename in it is atomic all the same.
-void sync_folder(const fs::path& folder) {
-  const Fd opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (opened) ::fsync(opened.get());
-}
-
-// Each new folder is synced into its parent, or a crash could take the synced file with it.
-void make_folders(const fs::path& folder) {
-  if (std::error_code ignored; fs::exists(folder, ignored) || !folder.has_relative_path()) return;
-  make_folders(folder.parent_path());
-  if (::mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) {
-    throw_errno("cannot make the folder " + quote(folder.native()));
-  }
-  sync_folder(folder.parent_path());
-}
-
 // A file that replaces its target only once it is whole. Where the file system allows, it has
 // no name until then, so that a crash leaves nothing behind.
 class Replacement {
@@ -199,6 +183,26 @@ bool can_replace(const fs::path& path) {
 
 }  // namespace
 
+// Some file systems refuse to sync a folder; a rename in it is atomic all the same.
+void sync_folder(const fs::path& folder) {
+  const Fd opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (opened) ::fsync(opened.get());
+}
+
+// Each new folder is synced into its parent, or a crash could take the synced file with it.
+void make_folders(const fs::path& folder) {
+  if (std::error_code ignored; fs::exists(folder, ignored) || !folder.has_relative_path()) return;
+  make_folders(folder.parent_path());
+  if (::mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) {
+    throw_errno("cannot make the folder " + quote(folder.native()));
+  }
+  sync_folder(folder.parent_path());
+}
+
+fs::path resolve_folder(const fs::path& folder) {
+  return follow_links(folder / "any file").path.parent_path();
+}
+
 void replace_file(const fs::path& path, const WriteContents& write,
                   const std::function<void()>& confirm) {
   Replacement(path).commit(write, confirm);
@@ -209,6 +213,12 @@ void write_output(const fs::path& path, const WriteContents& write) {
   CheckedFile file;
   if (file.open(path, std::ios::out) == nullptr) throw_errno("cannot open it");
   file.fill_and_close(write);
+}
+
+void append_output(const fs::path& path, std::string_view text) {
+  CheckedFile file;
+  if (file.open(path, std::ios::app) == nullptr) throw_errno("cannot open it");
+  file.fill_and_close([&](std::ostream& out) { out << text; });
 }
 
 void check_output(const fs::path& path) {

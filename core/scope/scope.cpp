@@ -31,6 +31,7 @@ Process& process() {
 
 std::atomic<const Communicator*> current_handle = nullptr;
 std::atomic<Scope*> open_scope = nullptr;
+std::atomic<int> latest_world_rank = 0;
 // A job has failed with no call telling the application, so the process must not end with status 0.
 std::atomic<bool> has_untold_failure = false;
 
@@ -171,6 +172,10 @@ void refuse_outdated_launch(const Scope& earlier, const Launch& launch) {
 
 bool is_scope_open() noexcept { return open_scope != nullptr; }
 
+std::optional<int> rank_in_open_scope() noexcept {
+  return is_scope_open() ? std::optional(latest_world_rank.load()) : std::nullopt;
+}
+
 const Communicator& current_communicator() {
   if (const Communicator* handle = current_handle.load(std::memory_order_acquire)) return *handle;
   static const auto* const lone = new Communicator(Access::handle(make_lone_world()));
@@ -228,6 +233,7 @@ std::shared_ptr<Scope> Scope::open(const std::string& backend, const Settings& s
 void Scope::publish(const std::shared_ptr<Group>& world) {
   handles_.push_back(Access::handle(world));
   world_ = world.get();
+  latest_world_rank = world->topology().rank;
   if (open_scope == this) current_handle = &handles_.back();
 }
 

@@ -18,6 +18,9 @@ namespace cohort::detail {
 
 [[nodiscard]] bool is_scope_open() noexcept;
 
+/// This process's world rank, if a scope is open. Any thread may ask, even while that one ends.
+[[nodiscard]] std::optional<int> rank_in_open_scope() noexcept;
+
 /// The open scope's world or, outside any scope, a world of one.
 const Communicator& current_communicator();
 

@@ -5,6 +5,7 @@ target_link_libraries(cohort_negotiation PRIVATE cohort_headers fmt::fmt)
 target_sources(cohort_internal PRIVATE $<TARGET_OBJECTS:cohort_negotiation>)
 
 target_sources(cohort_core PRIVATE
-  backup.cpp batch.cpp coordinator.cpp elastic.cpp exchange_setup.cpp gradient_math.cpp
-  gradient_sync.cpp joining.cpp tracked_state.cpp
-  one_rank.cpp replicas.cpp sampler.cpp scheduler.cpp shuffle.cpp silence.cpp tensor_calls.cpp)
+  background_writer.cpp backup.cpp batch.cpp checkpoint_manager.cpp coordinator.cpp elastic.cpp
+  exchange_setup.cpp gradient_math.cpp gradient_sync.cpp grid.cpp joining.cpp load.cpp logger.cpp
+  one_rank.cpp replicas.cpp sampler.cpp save.cpp scheduler.cpp shard_calls.cpp shuffle.cpp silence.cpp
+  tensor_calls.cpp tracked_state.cpp)

@@ -17,6 +17,9 @@ class Backup {
 
   void restore() const;
 
+  /// The copies, one after the other.
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
+
  private:
   void copy(bool is_restoring) const;
 

@@ -45,6 +45,41 @@ TEST(Exports, TypesKeepTheirSizes) {
   EXPECT_EQ(sizeof(Elastic), 8U);
 }
 
+TEST(Exports, CheckpointsGridsAndLoggersKeepTheirLayout) {
+  [[maybe_unused]] const auto [name, data, shape, whole, offsets] = Shard{};
+  EXPECT_EQ(offsetof(Shard, data), 32U);
+  EXPECT_EQ(offsetof(Shard, shape), 56U);
+  EXPECT_EQ(offsetof(Shard, whole), 80U);
+  EXPECT_EQ(offsetof(Shard, offsets), 104U);
+  [[maybe_unused]] const auto [type, stored_shape] = StoredTensor{};
+  EXPECT_EQ(offsetof(StoredTensor, shape), 8U);
+  EXPECT_EQ(static_cast<int>(SaveFrom::copy), 0);
+  EXPECT_EQ(static_cast<int>(SaveFrom::shards), 1);
+  EXPECT_EQ(sizeof(PendingSave), 8U);
+
+  [[maybe_unused]] const auto [step, epoch, batch, score, random_state] = RunProgress{};
+  EXPECT_EQ(offsetof(RunProgress, epoch), 8U);
+  EXPECT_EQ(offsetof(RunProgress, batch), 16U);
+  EXPECT_EQ(offsetof(RunProgress, score), 24U);
+  EXPECT_EQ(offsetof(RunProgress, random_state), 40U);
+  [[maybe_unused]] const auto [keep_last, keep_best, in_background] = CheckpointOptions{};
+  EXPECT_EQ(offsetof(CheckpointOptions, keep_best), 8U);
+  EXPECT_EQ(offsetof(CheckpointOptions, in_background), 16U);
+  EXPECT_EQ(sizeof(CheckpointManager), 88U);
+
+  [[maybe_unused]] const auto [axis_name, size] = GridAxis{};
+  EXPECT_EQ(offsetof(GridAxis, size), 32U);
+  EXPECT_EQ(sizeof(RankGrid), 24U);
+
+  [[maybe_unused]] const auto [level, folder] = RankLoggerOptions{};
+  EXPECT_EQ(sizeof(RankLoggerOptions), 48U);
+  EXPECT_EQ(sizeof(RankLogger), 24U);
+  EXPECT_EQ(static_cast<int>(LogSeverity::debug), 0);
+  EXPECT_EQ(static_cast<int>(LogSeverity::info), 1);
+  EXPECT_EQ(static_cast<int>(LogSeverity::warning), 2);
+  EXPECT_EQ(static_cast<int>(LogSeverity::error), 3);
+}
+
 TEST(Exports, CallOptionsGrowOnlyAtTheEnd) {
   EXPECT_EQ(offsetof(CallOptions, stream), 0U);
   EXPECT_EQ(offsetof(CallOptions, timeout), 8U);

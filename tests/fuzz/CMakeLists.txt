@@ -1,5 +1,5 @@
 # tests/fuzz/run links these with libFuzzer. Other builds only compile them, so that they keep up.
-foreach(name IN ITEMS control environment handshake hostlist membership)
+foreach(name IN ITEMS checkpoint control environment handshake hostlist membership)
   if(COHORT_SANITIZE MATCHES "fuzzer-no-link")
     add_executable(fuzz_${name} ${name}.cpp)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)

@@ -1,6 +1,6 @@
 cohort_add_test(training_test
-  coordinator_test.cpp coordinator_end_test.cpp gradient_sync_test.cpp helpers_test.cpp
-  negotiator_test.cpp sampler_test.cpp saving_test.cpp)
+  coordinator_test.cpp coordinator_end_test.cpp gradient_sync_test.cpp grid_test.cpp helpers_test.cpp
+  logger_test.cpp negotiator_test.cpp sampler_test.cpp saving_test.cpp)
 
 # In these copies the compiler makes every basic block call a counter, which the test defines.
 add_library(counted_rounds OBJECT

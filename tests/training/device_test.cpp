@@ -2,6 +2,7 @@
 #include <deque>
 #include <thread>
 
+#include "support/command.hpp"
 #include "support/on_device.hpp"
 
 namespace cohort::test {
@@ -35,6 +36,33 @@ TEST_P(TrainingOnDevice, CoordinatorFollowsEachTensorsStreamAndJoins) {
       EXPECT_TRUE(all_are(whole.peek(), 6));
     }
     EXPECT_EQ(coordinator.join(), 1);
+  });
+}
+
+TEST_P(TrainingOnDevice, CheckpointsFollowTheStream) {
+  const TempDir folder;
+  on_ranks(GetParam(), 2, [&](int rank) {
+    select_device();
+    run_only_what_is_awaited();
+    auto* const stream = new_stream();
+    constexpr std::size_t half = 600;  // A piece takes several chunks.
+    const std::vector<std::size_t> whole{2 * half, 2 * half};
+    const OnDevice<float> piece(2 * half * half, 0);
+    const std::vector<Shard> rows{{"w", piece, {half, 2 * half}, whole, {rank * half, 0}}};
+    const std::vector<Shard> columns{{"w", piece, {2 * half, half}, whole, {0, rank * half}}};
+    for (const float base : {10.0F, 20.0F}) {
+      piece.fill_by_kernel(base + rank, stream);
+      if (base == 10) save_sharded(folder.path(), rows, world(), {.stream = stream});
+      PendingSave pending = base == 10 ? PendingSave()
+                                       : save_sharded_async(folder.path(), rows, SaveFrom::copy,
+                                                            world(), {.stream = stream});
+      piece.fill_by_kernel(-1, stream);
+      pending.wait();
+      load_sharded(folder.path(), columns, world(), {.stream = stream});
+      std::vector<float> expected(half * half, base);
+      expected.resize(2 * half * half, base + 1);
+      EXPECT_TRUE(piece.read_by_kernel(stream) == expected);
+    }
   });
 }
 

@@ -1,0 +1,1 @@
+target_sources(cohort_cli PRIVATE checkpoint.cpp)
