@@ -29,6 +29,7 @@ if(COHORT_HAS_TORCH)
   endforeach()
 
   target_sources(optimizer_test PRIVATE elastic_training.cpp)
+  target_sources(sharding_test PRIVATE sharded_state.cpp tensor_parallel.cpp)
 
   find_package(dlpack REQUIRED)
   target_link_libraries(torch_device_test PRIVATE dlpack::dlpack)

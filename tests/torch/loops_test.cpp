@@ -9,7 +9,7 @@
 namespace cohort::test::loops {
 namespace {
 
-constexpr std::uint32_t quick_sample = 120;
+constexpr std::uint32_t quick_sample = 160;
 
 std::uint32_t number_from(const char* variable, std::uint32_t otherwise) {
   const char* text = std::getenv(variable);

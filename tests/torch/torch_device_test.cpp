@@ -11,6 +11,7 @@
 
 #include "cohort/dlpack.hpp"
 #include "cohort/torch.hpp"
+#include "support/command.hpp"
 #include "torch/deferred/libtorch.hpp"
 #include "torch/tensor_checks.hpp"
 
@@ -254,6 +255,55 @@ TEST(DeviceTraining, EqualsOneProcessAndNeverWaitsForTheDevice) {
   });
 }
 
+TEST(DeviceTraining, WithAShardedOptimiserNeverWaitsForTheDeviceAndResumes) {
+  const TempDir folder;
+  for (const int first : {0, 2}) {
+    on_device(2, [&](int rank) {
+      nn::Sequential net = network<SyncBatchNorm>(deferred::device());
+      auto optimizer = shard_optim<torch::optim::SGD>(
+          net, torch::optim::SGDOptions(0.1).momentum(0.5), {.bucket_bytes = 800});
+      StateDict state;
+      state.add("model", net).add("optimizer", optimizer);
+      if (first != 0) load_sharded(folder.path(), state);
+      for (int step = first; step < first + 2; ++step) {
+        const Tensor share = upload(batch(step).chunk(2)[rank]);
+        const auto train = [&] {
+          optimizer.zero_grad();
+          loss_of(net, share).backward();
+          optimizer.step();
+        };
+        EXPECT_EQ(waits_of(train), 0);
+      }
+      save_sharded(folder.path(), state);
+      expect_state_of_one_process(net, first + 2);
+    });
+  }
+}
+
+TEST(DeviceTraining, TensorParallelLayersAndTransfersStayOnTheDevice) {
+  on_device(2, [](int rank) {
+    const auto train = [](auto first, auto second, const Tensor& input) {
+      nn::Sequential net(first(), nn::Tanh());
+      net->push_back(second());
+      net->to(at::kDouble);
+      net->to(input.device());
+      const Tensor x = input.clone().requires_grad_();
+      EXPECT_EQ(waits_of([&] { loss_of(net, x).backward(); }), 0);
+      return x.grad();
+    };
+    torch::manual_seed(2);
+    const Tensor expected =
+        train([] { return nn::Linear(3, 5); }, [] { return nn::Linear(5, 1); }, batch(0));
+    torch::manual_seed(2);
+    Tensor got = train([] { return ColumnParallelLinear(3, 5); },
+                       [] { return RowParallelLinear(5, 1); }, upload(batch(0)));
+    if (rank == 0) send(got, 1);
+    if (rank == 1) got = recv(0);
+    EXPECT_EQ(got.device(), deferred::device());
+    EXPECT_TRUE(is_near(got.cpu(), expected, 1e-12));
+  });
+}
+
 TEST(DeviceTraining, CanBeCapturedAndReplayed) {
   on_device(2, [](int rank) {
     nn::Sequential net = network<SyncBatchNorm>(deferred::device());
@@ -358,6 +408,26 @@ TEST(DeviceGradients, FromSeveralStreamsAreReadyOnTheCallersAndTheNamedOne) {
         };
         EXPECT_EQ(waits_of(run, last), 0);
         for (const Tensor& each : seen) EXPECT_TRUE(all_are(each, 1.5)) << named << " " << last;
+      }
+    }
+  });
+}
+
+TEST(DeviceGradients, FromSeveralStreamsReachAShardedOptimiser) {
+  on_device(2, [](int /*rank*/) {
+    for (const std::size_t bucket_bytes : {0, 1000}) {
+      Branches model;
+      auto optimizer = shard_optim<torch::optim::SGD>(model, torch::optim::SGDOptions(1),
+                                                      {.bucket_bytes = bucket_bytes});
+      for (const int last : {0, 1, 2}) {
+        const auto run = [&] {
+          optimizer.zero_grad();
+          torch::autograd::backward(model.losses());
+          torch::autograd::backward(model.losses());
+          optimizer.step();
+        };
+        EXPECT_EQ(waits_of(run, last), 0);
+        EXPECT_TRUE(all_are(torch::cat(model.weights), 1 - (3 * (last + 1)))) << last;
       }
     }
   });

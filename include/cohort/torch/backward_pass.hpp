@@ -45,7 +45,7 @@ inline std::string cause_of(const std::exception_ptr& error) {
 }
 
 // An object that exchanges gradients with other ranks, and is told of the passes that its thread
-// runs. `Reducer` is the only implementation.
+// runs. `Reducer` and `ShardedReducer` are the implementations.
 class PassObserver {
  public:
   using List = std::vector<std::shared_ptr<PassObserver>>;

@@ -18,6 +18,7 @@
 
 #include "cohort/gradient_sync.hpp"
 #include "cohort/torch/exchange_status.hpp"
+#include "cohort/torch/failure_causes.hpp"
 #include "cohort/torch/gradient.hpp"
 #include "cohort/torch/reducer_options.hpp"
 
@@ -93,7 +94,7 @@ class Exchange {
       if (device_.is_cpu() && summary_is_usual()) return std::nullopt;
     }
     group_.all_reduce(status.buffer(), Op::bit_or, call_);
-    if (status.any(ExchangeStatus::aborted)) return failure_of_peers();
+    if (status.any(ExchangeStatus::aborted)) return FailureCauses(group_, "").hear(call_);
     if (combine_ == Combine::adasum) {
       for (std::size_t slot = 0; slot < slot_count_; ++slot) sync_->ready(slot, call);
       sync_->finish(call);
@@ -111,11 +112,9 @@ class Exchange {
       sync_->ready(0, call);
       start_remaining_buckets(*sync_, call);
     }
-    AbortedExchange& pending = aborted_.emplace(std::move(status), blank_causes());
-    std::copy_n(cause.begin(), std::min(cause.size(), cause_bytes - 1),
-                own_part(pending.causes).begin());
+    AbortedExchange& pending = aborted_.emplace(std::move(status), FailureCauses(group_, cause));
     pending.merging = group_.all_reduce_async(pending.status.buffer(), Op::bit_or, call_);
-    pending.gathering = group_.all_gather_async(own_part(pending.causes), pending.causes, call_);
+    pending.gathering = pending.causes.tell(call_);
   }
 
   // Waits for the calls that `abort` has started, and returns their merged status. Returns nothing
@@ -167,13 +166,11 @@ class Exchange {
   }
 
  private:
-  static constexpr std::size_t cause_bytes = 512;
-
   struct AbortedExchange {
-    AbortedExchange(ExchangeStatus mine, std::vector<std::uint8_t> texts)
+    AbortedExchange(ExchangeStatus mine, FailureCauses texts)
         : status(std::move(mine)), causes(std::move(texts)) {}
     ExchangeStatus status;
-    std::vector<std::uint8_t> causes;
+    FailureCauses causes;
     Work merging;
     Work gathering;
   };
@@ -249,36 +246,6 @@ class Exchange {
     if (memory.count() == 0) return at::empty_strided(sizes, strides, options);
     return at::from_blob(
         memory.data(), sizes, strides, [owner = memory_](void*) {}, options, device_);
-  }
-
-  [[nodiscard]] std::vector<std::uint8_t> blank_causes() const {
-    return std::vector<std::uint8_t>(cause_bytes * group_.get_world_size());
-  }
-
-  // The bytes of `causes` that hold this rank's cause of failure.
-  [[nodiscard]] std::span<std::uint8_t> own_part(std::vector<std::uint8_t>& causes) const {
-    return std::span(causes).subspan(cause_bytes * group_.get_rank(), cause_bytes);
-  }
-
-  // Collective. Gathers the causes from the ranks that have aborted, and makes an error of them.
-  Error failure_of_peers() {
-    std::vector<std::uint8_t> causes = blank_causes();
-    group_.all_gather(own_part(causes), causes, call_);
-    std::string ranks;
-    std::string first_cause;
-    int first = -1;
-    for (int rank = 0; rank < group_.get_world_size(); ++rank) {
-      const std::string cause(reinterpret_cast<const char*>(&causes[cause_bytes * rank]));
-      if (cause.empty()) continue;
-      ranks += c10::str(ranks.empty() ? "rank " : " and rank ", group_.to_world_rank(rank));
-      if (first != -1) continue;
-      first = group_.to_world_rank(rank);
-      first_cause = cause;
-    }
-    if (first == -1) return Error("no gradients were combined, since another model's step failed");
-    return Error(
-        "no gradients were combined, since the step failed on " + ranks + ": " + first_cause,
-        first);
   }
 
   Combine combine_;

@@ -29,9 +29,14 @@ class GradientStreams {
   // Call it when the pass is over.
   void forget() { streams_.clear(); }
 
-  // Makes the current stream wait for the gradients so far, for a pass that has failed.
+  // Makes the current stream wait for the gradients so far.
   void join() const {
     for (const c10::Stream& stream : streams_) order_streams(stream, current_stream(device_));
+  }
+
+  // Makes the streams of the gradients so far wait for the current one, which has used them.
+  void release() const {
+    for (const c10::Stream& stream : streams_) order_streams(current_stream(device_), stream);
   }
 
   // Makes the accumulations that are yet to come wait for the current stream, which has changed the

@@ -72,14 +72,8 @@ class [[nodiscard]] Replica {
                     " is combined already; call auto_model once, and before auto_optim");
       }
     }
-    detail::ModuleBuffers buffers;
-    if (!tensors.buffers.empty()) {
-      const auto list = [module, ignored = tensors.ignored] {
-        return ignored.removed_from(module->named_buffers().pairs());
-      };
-      buffers = {list, tensors.buffers};
-    }
-    reducer_ = detail::Reducer::make(tensors, options, comm, call, std::move(buffers));
+    reducer_ = detail::Reducer::make(tensors, options, comm, call,
+                                     detail::ModuleBuffers::of(module, tensors));
     detail::broadcast_named(tensors.parameters, 0, comm, call);
     detail::broadcast_named(tensors.buffers, 0, comm, call);
   }

@@ -4,14 +4,18 @@
 // the ranks compare their lists only after one of them has.
 #pragma once
 
+#include <torch/nn/module.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "cohort/torch/list_broadcast.hpp"
+#include "cohort/torch/reducer_options.hpp"
 
 namespace cohort::detail {
 
@@ -20,9 +24,17 @@ class ModuleBuffers {
   // No buffers, and so no calls.
   ModuleBuffers() = default;
 
-  // `list` returns the buffers as they are at the time. The ranks have compared `agreed`.
-  ModuleBuffers(std::function<NamedTensors()> list, const NamedTensors& agreed)
-      : list_(std::move(list)), agreed_(agreed.begin(), agreed.end()) {}
+  // Those of a module that are not ignored. The ranks have compared `agreed`.
+  static ModuleBuffers of(const std::shared_ptr<torch::nn::Module>& module,
+                          const ReplicatedTensors& agreed) {
+    ModuleBuffers buffers;
+    if (agreed.buffers.empty()) return buffers;
+    buffers.list_ = [module, ignored = agreed.ignored] {
+      return ignored.removed_from(module->named_buffers().pairs());
+    };
+    buffers.agreed_ = std::vector<Entry>(agreed.buffers.begin(), agreed.buffers.end());
+    return buffers;
+  }
 
   // Lists the buffers for the next `broadcast`. Returns whether they differ from the list that the
   // ranks last compared. Throws `Error` for one that cannot be sent.
@@ -67,7 +79,7 @@ class ModuleBuffers {
     bool is_on_cpu;
   };
 
-  std::function<NamedTensors()> list_;
+  std::function<NamedTensors()> list_;  // Returns the buffers as they are at the time.
   std::vector<Entry> agreed_;
   NamedTensors buffers_;
 };

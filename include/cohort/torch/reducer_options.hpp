@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cohort/gradient_sync.hpp"
+#include "cohort/torch/parameter_cut.hpp"
 #include "cohort/torch/tensors.hpp"
 
 namespace cohort {
@@ -158,7 +159,10 @@ struct ReplicatedTensors {
   }
 
   static std::string describe(const std::string& name, const at::Tensor& tensor) {
-    return c10::str(name, ' ', tensor.sizes(), " of ", tensor.toString());
+    // Ranks that hold different pieces of a tensor-parallel layer must not be taken for replicas.
+    const std::shared_ptr<const ParameterCut> cut = ParameterCut::of(tensor);
+    return c10::str(name, ' ', tensor.sizes(), " of ", tensor.toString(),
+                    cut != nullptr ? cut->describe() : "");
   }
 };
 

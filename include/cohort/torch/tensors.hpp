@@ -34,6 +34,11 @@ inline Rows even_rows(std::int64_t total, int ranks) {
   return rows;
 }
 
+// A backend may need one call for each rank to run an uneven operation.
+inline bool are_even(const std::vector<std::size_t>& counts) {
+  return std::ranges::count(counts, counts.front()) == std::ssize(counts);
+}
+
 // The contiguous form (see elements.hpp), with a scalar as one row.
 inline at::Tensor contiguous_rows(const at::Tensor& tensor) {
   const at::Tensor contiguous = contiguous_form(tensor);
@@ -159,11 +164,6 @@ struct TensorCollectives {
                          comm.to_world_rank(0), " passed ", at::IntArrayRef(shapes.front()),
                          " and rank ", rank, " passed ", at::IntArrayRef(shapes[differing])),
                 rank);
-  }
-
-  // A backend may need one call for each rank to run an uneven operation.
-  static bool are_even(const std::vector<std::size_t>& counts) {
-    return std::ranges::count(counts, counts.front()) == std::ssize(counts);
   }
 
   static at::Tensor new_rows(const at::Tensor& like, std::int64_t rows) {

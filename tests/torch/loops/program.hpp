@@ -56,7 +56,7 @@ struct Step {
   bool amends = false;       ///< After the exchange, the ranks change the gradient by hand.
 };
 
-enum class Wrapper { model, optimizer, both };
+enum class Wrapper { model, optimizer, both, sharded };
 
 enum class Accumulation {
   counted,     ///< By `passes_per_step`.
@@ -90,6 +90,7 @@ struct Program {
 
   bool joins = false;
   bool keeps_zeroed_gradients = false;  ///< `zero_grad(false)`.
+  bool zeroes_by_module = false;        ///< A sharded optimiser's own `zero_grad` is never called.
   bool clips = false;
   bool halves = false;          ///< The head's gradient is halved in place between passes.
   bool drops_steps = false;     ///< Every second step is begun, zeroed, and begun again.
@@ -143,6 +144,9 @@ class Generator {
     Program& p = program_;
     if (take("mistake", 100, p.seed % 13 == 0))
       p.mistake = static_cast<Mistake>(1 + (p.seed / 13 % 6));
+    const bool can_shard =
+        p.mistake != Mistake::skips_without_find_unused && p.mistake != Mistake::added_layer;
+    if (take("shard_optim", 25, can_shard)) return choose_sharded_loop();
     const bool needs_module =
         p.mistake == Mistake::added_layer || p.mistake == Mistake::sparse_buffer;
     p.wrapper = take("auto_optim", 35, !needs_module)   ? Wrapper::optimizer
@@ -171,6 +175,22 @@ class Generator {
     p.clips = take("clipping", 35, p.accumulation != Accumulation::cut_short && !sets_by_hand_);
   }
 
+  void choose_sharded_loop() {
+    Program& p = program_;
+    p.wrapper = Wrapper::sharded;
+    p.accumulation = Accumulation::every_pass;
+    if (take("sum", 45)) p.options.combine = Combine::sum;
+    if (take("small buckets", 75)) p.options.bucket_bytes = below(3) * 600 * below(9);
+    p.options.broadcast_buffers =
+        !take("buffers left alone", 20, p.mistake != Mistake::sparse_buffer);
+    p.keeps_zeroed_gradients = take("zero_grad(false)", 40);
+    p.zeroes_by_module = take("the module's zero_grad", 50);
+    p.changes_format = take("format changed later", 30);
+    if (take("accumulation", 55)) p.passes = 2 + below(2);
+    sets_by_hand_ = take("gradients set by hand", 40, p.passes == 1 && is_correct());
+    p.clips = take("clip_grad_norm", 50);
+  }
+
   void choose_steps() {
     Program& p = program_;
     const bool has_failures = take("caught exceptions", 40, is_correct());
@@ -192,8 +212,9 @@ class Generator {
       Step& step = p.steps[index];
       const bool is_plain = std::ranges::count(step.turns, Turn::by_hand, &Turn::kind) == 0;
       step.amends = take("gradients changed after the exchange", 50,
-                         is_plain && is_correct() && p.wrapper != Wrapper::model && !p.joins &&
-                             !p.clips && p.accumulation != Accumulation::cut_short);
+                         is_plain && is_correct() && p.wrapper != Wrapper::model &&
+                             p.wrapper != Wrapper::sharded && !p.joins && !p.clips &&
+                             p.accumulation != Accumulation::cut_short);
       step.fails = has_failures && is_plain && below(2) == 0;
       step.fails_alike = step.fails && below(3) == 0;
       fails_ |= step.fails;
@@ -329,7 +350,9 @@ class Generator {
     // A norm would count the rows of the dropped pass.
     const bool may_drop = all_ranks_work_ && !sets_by_hand_ && !p.has(Layer::batch_norm) &&
                           !p.has(Layer::sync_batch_norm);
-    p.drops_steps = take("dropped steps", 50, may_drop && p.options.passes_per_step > 1);
+    p.drops_steps =
+        take("dropped steps", 50,
+             may_drop && (p.options.passes_per_step > 1 || p.wrapper == Wrapper::sharded));
     p.discards_pass = take("a counted pass that is discarded", 40,
                            may_drop && !p.drops_steps && p.accumulation == Accumulation::counted);
     if (p.discards_pass) ++p.options.passes_per_step;

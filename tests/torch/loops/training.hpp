@@ -5,12 +5,26 @@
 #include <memory>
 #include <optional>
 #include <stdexcept>
+#include <variant>
 #include <vector>
 
 #include "cohort/torch.hpp"
 #include "torch/loops/network.hpp"
 
 namespace cohort::test::loops {
+
+// A large epsilon keeps Adam from magnifying the rounding in a gradient of nearly zero.
+inline torch::optim::AdamOptions adam_options() {
+  return torch::optim::AdamOptions(0.02).eps(0.01);
+}
+
+inline torch::optim::SGDOptions sgd_options(const Program& program) {
+  return torch::optim::SGDOptions(0.02)
+      .momentum(program.optimizer == Program::plain ? 0 : 0.8)
+      .weight_decay(program.optimizer == Program::decay ? 0.1 : 0);
+}
+
+inline constexpr double max_norm = 0.3;
 
 inline std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Program& program,
                                                                const std::vector<Tensor>& all) {
@@ -19,15 +33,9 @@ inline std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Program& pr
     const auto is_same = [&](const Tensor& other) { return other.is_same(each); };
     if (std::ranges::none_of(parameters, is_same)) parameters.push_back(each);
   }
-  if (program.optimizer == Program::adam) {
-    // A large epsilon keeps Adam from magnifying the rounding in a gradient of nearly zero.
-    return std::make_unique<torch::optim::Adam>(parameters,
-                                                torch::optim::AdamOptions(0.02).eps(0.01));
-  }
-  return std::make_unique<torch::optim::SGD>(
-      parameters, torch::optim::SGDOptions(0.02)
-                      .momentum(program.optimizer == Program::plain ? 0 : 0.8)
-                      .weight_decay(program.optimizer == Program::decay ? 0.1 : 0));
+  if (program.optimizer == Program::adam)
+    return std::make_unique<torch::optim::Adam>(parameters, adam_options());
+  return std::make_unique<torch::optim::SGD>(parameters, sgd_options(program));
 }
 
 /// Stands for clipping: the same change on all ranks, in place or as a new tensor.
@@ -139,8 +147,22 @@ class Reference {
     }
     copy_buffers(source_rank);
     adjust_gradients(step);
-    clip(program_, *networks_[0]);
+    program_.wrapper == Wrapper::sharded ? clip_by_norm() : clip(program_, *networks_[0]);
     optimizer_->step();
+  }
+
+  void clip_by_norm() const {
+    std::vector<Tensor> gradients;
+    for (std::size_t layer = 0; program_.clips && layer < program_.layers.size(); ++layer) {
+      if (program_.layers[layer].kind == Layer::expert || program_.layers[layer].tied_to) continue;
+      for (const Tensor& each : owner(layer, 0).parameters()) {
+        if (each.grad().defined()) gradients.push_back(each.grad());
+      }
+    }
+    double squares = 0;
+    for (const double value : values_of(gradients)) squares += value * value;
+    for (const Tensor& each : gradients)
+      each.mul_(std::min(1.0, max_norm / (std::sqrt(squares) + 1e-6)));
   }
 
   void adjust_gradients(const Step& step) {
@@ -175,8 +197,11 @@ class Trainer {
       : program_(program),
         network_(std::make_shared<Network>(program, rank_, true)),
         plain_(make_optimizer(program, network_->parameters())) {
-    if (program.wrapper != Wrapper::optimizer) replica_ = auto_model(network_, program.options);
-    if (program.wrapper != Wrapper::model) {
+    const bool is_sharded = program.wrapper == Wrapper::sharded;
+    if (is_sharded) shard();
+    if (!is_sharded && program.wrapper != Wrapper::optimizer)
+      replica_ = auto_model(network_, program.options);
+    if (!is_sharded && program.wrapper != Wrapper::model) {
       distributed_ = auto_optim(*plain_, replica_ ? ReducerOptions() : program.options);
     }
     if (program.mistake == Mistake::unfrozen_layer) network_->blocks[0]->weight.requires_grad_();
@@ -212,6 +237,41 @@ class Trainer {
   }
 
  private:
+  // The plain optimiser is left with the experts, which the sharded one ignores.
+  void shard() {
+    const ReducerOptions& given = program_.options;
+    const ShardOptions options{given.combine,
+                               given.bucket_bytes.value_or(ShardOptions().bucket_bytes),
+                               given.broadcast_buffers, given.ignore};
+    if (program_.optimizer == Program::adam) {
+      sharded_.emplace(shard_optim<torch::optim::Adam>(network_, adam_options(), options));
+    } else {
+      sharded_.emplace(shard_optim<torch::optim::SGD>(network_, sgd_options(program_), options));
+    }
+    std::vector<Tensor> experts;
+    for (std::size_t layer = 0; layer < program_.layers.size(); ++layer) {
+      if (program_.layers[layer].kind == Layer::expert)
+        experts.push_back(network_->blocks[layer]->weight);
+    }
+    plain_ = make_optimizer(program_, experts);
+  }
+
+  void with_sharded(const auto& action) { std::visit(action, *sharded_); }
+
+  void zero_gradients() {
+    const bool set_to_none = !program_.keeps_zeroed_gradients;
+    plain_->zero_grad(set_to_none);
+    if (program_.zeroes_by_module) return network_->zero_grad(set_to_none);
+    if (sharded_) with_sharded([&](auto& optimizer) { optimizer.zero_grad(set_to_none); });
+  }
+
+  void halve(int pass) {
+    if (!sharded_) return halve_before_pass(program_, pass, *network_);
+    if (program_.halves && pass != 0)
+      with_sharded(
+          [](auto& optimizer) { optimizer.param_groups()[0].params().back().grad().mul_(0.5); });
+  }
+
   void change_format() const {
     for (const Tensor& weight : network_->parameters()) {
       if (weight.dim() != 4) continue;
@@ -242,13 +302,13 @@ class Trainer {
 
   void run_step(int index) {
     const Step& step = program_.steps[index];
-    plain_->zero_grad(!program_.keeps_zeroed_gradients);
+    zero_gradients();
     if (program_.discards_pass || (program_.drops_steps && index % 2 == 1 && !step.fails)) {
       run_pass(index, 0, {});
-      plain_->zero_grad(!program_.keeps_zeroed_gradients);
+      zero_gradients();
     }
     for (int pass = 0; pass < program_.passes; ++pass) {
-      halve_before_pass(program_, pass, *network_);
+      halve(pass);
       run_pass(index, pass, step.turns[rank_]);
     }
     if (step.amends) {
@@ -264,6 +324,7 @@ class Trainer {
     if (turn.kind == Turn::empty_batch) {
       if (program_.accumulation == Accumulation::cut_short) return;  // `step()` does it.
       if (!is_last && program_.accumulation != Accumulation::every_pass) return;
+      if (sharded_) return with_sharded([](auto& optimizer) { optimizer.synchronize(); });
       return replica_ ? replica_->synchronize() : distributed_->synchronize();
     }
     const Forward forward{
@@ -290,6 +351,14 @@ class Trainer {
   }
 
   void update() {
+    if (sharded_) {
+      with_sharded([&](auto& optimizer) {
+        if (program_.clips) optimizer.clip_grad_norm(max_norm);
+        optimizer.step();
+      });
+      plain_->step();
+      return;
+    }
     clip(program_, *network_);
     if (distributed_) {
       distributed_->step();
@@ -304,6 +373,9 @@ class Trainer {
   std::unique_ptr<torch::optim::Optimizer> plain_;
   std::optional<Replica> replica_;
   std::optional<DistributedOptimizer> distributed_;
+  std::optional<
+      std::variant<ShardedOptimizer<torch::optim::SGD>, ShardedOptimizer<torch::optim::Adam>>>
+      sharded_;
 };
 
 }  // namespace cohort::test::loops
