@@ -88,8 +88,9 @@ void merge_tensors(const Tensors& tensors, const std::filesystem::path& file,
   for (const auto& [name, tensor] : tensors) {
     header.entries.push_back({name, tensor.dtype, Box::of(tensor.whole), {}, bytes_of(tensor)});
   }
-  std::ranges::stable_sort(header.entries, std::greater(),
-                           [](const HeaderEntry& entry) { return bits_of_dtype(entry.dtype); });
+  // With the widest types first, every element is aligned in the file.
+  std::ranges::sort(header.entries, std::greater(),
+                    [](const HeaderEntry& entry) { return bits_of_dtype(entry.dtype); });
   replace_file(file, [&](std::ostream& out) {
     out << format_header(header);
     PieceReader reader;

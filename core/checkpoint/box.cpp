@@ -87,7 +87,8 @@ std::optional<std::pair<std::size_t, std::size_t>> find_overlap(const std::vecto
   const std::size_t dim = most_cut_dimension(boxes);
   std::vector<std::size_t> order(boxes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return boxes[index].offsets[dim]; });
+  std::ranges::sort(order, {},
+                    [&](std::size_t index) { return std::pair(boxes[index].offsets[dim], index); });
   for (auto first = order.begin(); first != order.end(); ++first) {
     const Box& box = boxes[*first];
     for (auto other = first + 1; other != order.end(); ++other) {

@@ -161,9 +161,19 @@ std::string suggest_tensor(const std::string& name, const Catalog& catalog) {
   for (const auto& entry : catalog.tensors) {
     if (entry.first.ends_with('.' + name) || name.ends_with('.' + entry.first))
       return "; did you mean " + quote(entry.first) + '?';
-    names.push_back(quote(entry.first));
+    names.push_back(entry.first);
   }
-  return suggest(quote(name), names);
+  return suggest(name, names);
+}
+
+// For the root of a `CheckpointManager`.
+std::string suggest_step(const fs::path& folder) {
+  std::string last;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("step-")) last = std::max(last, name);
+  }
+  return last.empty() ? "" : "; name one of its folders, such as " + quote(last);
 }
 
 }  // namespace
@@ -177,7 +187,8 @@ Catalog Catalog::read(const fs::path& path) {
   const std::vector<fs::path> files = checkpoint_files(path);
   std::map<std::string, std::string> index;
   if (std::ranges::none_of(files, is_own_file)) index = read_hub_index(path);
-  if (files.empty() && index.empty()) throw Error("it holds no file named *.safetensors");
+  if (files.empty() && index.empty())
+    throw Error("it holds no file named *.safetensors" + suggest_step(path));
   for (const auto& [file, tensor] : index) builder.add_file(path / file, tensor);
   for (const fs::path& file : files) {
     if (index.empty()) builder.add_file(file);

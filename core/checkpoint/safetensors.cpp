@@ -142,7 +142,7 @@ HeaderEntry parse_entry(const std::string& name, const nlohmann::json& fields,
 
 void place_entries(std::vector<HeaderEntry>& entries, std::uint64_t start,
                    std::uint64_t file_size) {
-  std::ranges::stable_sort(
+  std::ranges::sort(
       entries, {}, [](const HeaderEntry& entry) { return std::pair(entry.position, entry.bytes); });
   std::uint64_t end = start;
   for (HeaderEntry& entry : entries) {

@@ -47,8 +47,8 @@ class SavePlanner {
   }
 
   SavePlan finish() && {
-    std::ranges::stable_sort(shared_, std::greater(),
-                             [](const PieceCopies& copies) { return copies[0].bytes(); });
+    std::ranges::sort(shared_, std::greater(),
+                      [](const PieceCopies& copies) { return copies[0].bytes(); });
     for (const PieceCopies& copies : shared_) {
       assign(
           std::ranges::min(copies, {}, [&](const HeldShard& copy) { return loads_[copy.rank]; }));
@@ -105,7 +105,9 @@ class SavePlanner {
     if (plan_.warning.empty()) {
       plan_.warning = fmt::format(
           "tensor {0} is saved as replicated, but differs between rank {1} and rank {2}; only that "
-          "of rank {1} is kept. To keep each rank's, give it a whole shape or names of their own",
+          "of rank {1} is kept. Either the replicas have drifted apart, or each rank's tensor "
+          "needs "
+          "a name of its own, or a whole shape and offsets",
           quote(other->shard->name), world_ranks_[copies[0].rank], world_ranks_[other->rank]);
     }
     return false;

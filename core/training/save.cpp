@@ -79,8 +79,8 @@ std::uint64_t Save::sample_of(const Buffer& data) const {
 void Save::add_file(std::size_t number, FileContents contents, const std::vector<Shard>& shards,
                     const std::vector<ShardOutline>& outlines) {
   // With the widest types first, every element is aligned in the file.
-  std::ranges::stable_sort(contents, std::greater(),
-                           [&](std::size_t index) { return size_of(outlines[index].type); });
+  std::ranges::sort(contents, std::greater(),
+                    [&](std::size_t index) { return size_of(outlines[index].type); });
   File& file = files_.emplace_back();
   file.name = checkpoint_file_name(number, staging_.files);
   file.header.mark = {staging_.id, number, staging_.files};

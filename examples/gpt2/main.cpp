@@ -32,14 +32,9 @@ Tensor load_sequences(const Arguments& arguments, const Config& config) {
   return tokens.unfold(0, arguments.length + 1, arguments.length);
 }
 
-// Each rank reads only its own pieces. The hub's models differ in their prefix and their type.
+// Each rank reads only its own pieces. The hub's models differ in their prefix.
 void load_pretrained(Transformer& model, const std::filesystem::path& folder) {
-  const auto stored = cohort::list_sharded(folder);
-  const std::string prefix = stored.contains("wte.weight") ? "" : "transformer.";
-  if (const auto words = stored.find(prefix + "wte.weight"); words != stored.end()) {
-    if (words->second.type == cohort::DataType::float16) model.to(torch::kHalf);
-    if (words->second.type == cohort::DataType::bfloat16) model.to(torch::kBFloat16);
-  }
+  const char* prefix = cohort::list_sharded(folder).contains("wte.weight") ? "" : "transformer";
   cohort::load_sharded(folder, cohort::StateDict().add(prefix, model));
 }
 
@@ -63,6 +58,8 @@ class Updater {
     loss.backward();
     const double norm = sharded_ ? sharded_->clip_grad_norm(1.0)
                                  : cohort::clip_grad_norm(plain_->param_groups()[0].params(), 1.0);
+    // The norm is the same on all ranks, so all stop, and no checkpoint gets such weights.
+    if (!std::isfinite(norm)) throw std::runtime_error("the gradient is not finite; lower --rate");
     optimizer().step();
     optimizer().zero_grad();
     return norm;

@@ -75,12 +75,16 @@ TEST(DamagedCheckpoint, OfPyTorchWithoutItsFirstPieceIsNoticed) {
 TEST(UnfitShard, IsRefusedByALoad) {
   const TempDir folder;
   expect_refusal(folder.path() / "none", HasSubstr("No such file"));
-  expect_refusal(folder.path(), HasSubstr("holds no file"));
+  folder.put("step-00000007/notes", "x");
+  expect_refusal(folder.path(),
+                 AllOf(HasSubstr("holds no file"), HasSubstr("such as \"step-00000007")));
   save_rows(folder.path(), 3);
   expect_refusal(folder.path(), AllOf(HasSubstr("cohort-00001"), HasSubstr("[6, 2] of float32 is")),
                  [](Shard& shard) { shard.data = {shard.data.data(), 6, DataType::float32}; });
   expect_refusal(folder.path(), AllOf(HasSubstr("cohort-00001"), HasSubstr("but [7, 2] of int32")),
                  [](Shard& shard) { shard.whole[0] = 7; });
+  expect_refusal(folder.path(), HasSubstr("did you mean \"w\"?"),
+                 [](Shard& shard) { shard.name = "W"; });
   expect_refusal(folder.path(), HasSubstr("did you mean \"w\""),
                  [](Shard& shard) { shard.name = "model.w"; });
   expect_refusal(folder.path(), HasSubstr("on rank 1, tensor \"w\" has a piece of shape [3, 2]"),

@@ -112,9 +112,10 @@ def test_every_mode_has_the_losses_of_transformers(tiny, expected_losses, flags)
     assert losses == pytest.approx(expected_losses, abs=1e-4)
 
 
-def test_bfloat16_stays_near_them(tiny, expected_losses):
-    losses = losses_in(train(tiny, "--steps", 4, "--nproc", 2, "--shard", "--bfloat16"))
-    assert losses == pytest.approx(expected_losses, abs=0.05)
+def test_bfloat16_resumes_from_float32_and_stays_near_them(tiny, expected_losses, tmp_path):
+    first = train(tiny, "--steps", 1, "--output", tmp_path)
+    second = train(tiny, "--steps", 4, "--nproc", 2, "--shard", "--bfloat16", "--output", tmp_path)
+    assert losses_in(first + second) == pytest.approx(expected_losses, abs=0.05)
 
 
 def test_a_run_resumes_on_three_ranks_and_its_result_loads(tiny, expected_losses, tmp_path):
@@ -148,6 +149,7 @@ def test_a_resumed_run_draws_the_same_dropout_and_batches(tiny, tmp_path):
 
 def test_mistakes_are_named(tiny, tmp_path):
     assert "lower --batch or --length" in train(tiny, "--batch", 6, status=1)
+    assert "not finite" in train(tiny, "--rate", 1e30, status=1)
     assert "--rate needs a number from 0 up" in train(tiny, "--rate", "1,5", status=2)
     for name in ("config.json", "tokens"):
         shutil.copy(tiny / name, tmp_path)

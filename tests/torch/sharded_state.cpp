@@ -71,7 +71,8 @@ TEST(StateDicts, KeepTheMastersOfBfloat16WeightsUnderFixedNames) {
     EXPECT_EQ(stored.at("optimizer.model.first.bias.master").type, DataType::float32);
     EXPECT_THAT(stored.at("optimizer.model.shift.exp_avg_sq").shape, ElementsAre(1, 1, 5));
     EXPECT_EQ(stored.at("optimizer.model.scale.step").type, DataType::int64);
-    EXPECT_EQ(stored.at("optimizer.lr.0").type, DataType::float64);
+    EXPECT_EQ(stored.at("optimizer.model.scale.lr").type, DataType::float64);
+    EXPECT_TRUE(stored.contains("optimizer.kind.Adam"));
     EXPECT_FALSE(stored.contains("model.first.weight"));
   });
 }
@@ -92,11 +93,39 @@ TEST(StateDicts, TakeAnyLayoutAndRefuseAnotherOptimiser) {
     OddShapes other;
     optim::Adam adam(distinct_parameters(other));
     EXPECT_THAT(error_of([&] { load_sharded(folder.path(), state_of(other, adam)); }),
-                HasSubstr("no tensor \"optimizer.model.tied.step\""));
+                HasSubstr("the state of SGD, not of Adam"));
     EXPECT_TRUE(adam.state().empty());
     expect_same_parameters(other, OddShapes(), 0);
-    EXPECT_THAT(error_of([&] { load_sharded(folder.path(), StateDict().add("optimizer", adam)); }),
-                HasSubstr("add its module too"));
+    EXPECT_THAT(
+        error_of([&] { load_sharded(folder.path(), StateDict().add("optimizer", sharded)); }),
+        HasSubstr("add its module too"));
+  });
+}
+
+TEST(StateDicts, FollowReorderedGroupsAndAnotherTypeButNotOtherOptions) {
+  const TempDir folder;
+  with_torch(2, [&](int) {
+    const auto group = [](const Tensor& parameter, double rate) {
+      return optim::OptimizerParamGroup({parameter}, std::make_unique<optim::AdamOptions>(rate));
+    };
+    OddShapes wide(at::kFloat);
+    optim::Adam saved({group(wide.scale, 0.1), group(wide.shift, 0.2)});
+    take_steps(wide, saved, 0, 1, true);
+    StateDict state = state_of(wide, saved);
+    save_sharded(folder.path(), state);
+
+    OddShapes narrow(at::kBFloat16);
+    auto loaded = shard_optim<optim::Adam>(narrow, {group(narrow.shift, 1), group(narrow.scale, 1)},
+                                           optim::AdamOptions());
+    load_sharded(folder.path(), state_of(narrow, loaded));
+    EXPECT_EQ(loaded.param_groups()[0].options().get_lr(), 0.2);
+    EXPECT_TRUE(is_near(narrow.shift, wide.shift.to(at::kBFloat16)));
+    EXPECT_TRUE(
+        is_near(all_gather(loaded.param_groups()[0].params()[0].flatten()), wide.shift.flatten()));
+
+    optim::Adam other(std::vector{wide.scale}, optim::AdamOptions().amsgrad(true));
+    EXPECT_THAT(error_of([&] { load_sharded(folder.path(), state_of(wide, other)); }),
+                HasSubstr("no tensor \"optimizer.model.scale.max_exp_avg_sq\""));
   });
 }
 

@@ -118,6 +118,26 @@ TEST(ShardOptim, FollowsWeightsThatAreLoadedLater) {
   });
 }
 
+TEST(ShardOptim, TakesEveryWayOfZeroingBeforeAnEmptyBatch) {
+  with_torch(2, [](int rank) {
+    nn::Module model;
+    const Tensor weight = model.register_parameter("weight", torch::zeros({2}));
+    const Tensor empty = model.register_parameter("empty", torch::zeros({0, 3}));
+    auto optimizer = shard_optim<optim::SGD>(model, optim::SGDOptions(2));
+    const auto backward = [&] { (weight.sum() + empty.sum()).backward(); };
+    float expected = 0;
+    for (const std::function<void()>& zero : std::vector<std::function<void()>>{
+             [&] { model.zero_grad(false); }, [&] { model.zero_grad(); },
+             [&] { static_cast<optim::Optimizer&>(optimizer).zero_grad(); }}) {
+      backward();
+      zero();
+      if (rank == 0) backward();
+      optimizer.step();
+      EXPECT_TRUE(is_near(weight, torch::full({2}, --expected)));
+    }
+  });
+}
+
 TEST(ShardOptim, NoticesThatTheRanksSchedulesDiffer) {
   const auto body = [](int rank) {
     OddShapes model;
@@ -206,6 +226,10 @@ TEST(ShardOptim, RefusesWhatWouldTrainWronglyInSilence) {
     EXPECT_THAT(error_of([&] { torch::save(optimizer, archive); }), HasSubstr("StateDict"));
     model.loss(0).backward();
     EXPECT_ANY_THROW(nn::utils::clip_grad_norm_(model.parameters(), 1));
+    EXPECT_THAT(error_of([&] { clip_grad_norm(model.parameters(), 1); }),
+                HasSubstr("the optimiser's clip"));
+    model.first->bias.grad()[0].zero_();
+    EXPECT_THAT(error_of([&] { optimizer.step(); }), HasSubstr("bias was changed after backward"));
     for (const bool in_place : {true, false}) {
       optimizer.zero_grad();
       model.loss(0).backward();

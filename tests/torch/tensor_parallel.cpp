@@ -124,6 +124,42 @@ TEST(TensorParallel, LayersTakeWholeFeaturesAndHaveSecondDerivatives) {
   });
 }
 
+TEST(TensorParallel, TakesAnInitialisationAndASharedParameterBetweenItsLayers) {
+  with_torch(2, [](int) {
+    const auto slope_gradient = [](nn::Sequential net, bool is_parallel) {
+      net->to(at::kDouble);
+      torch::manual_seed(4);
+      for (const Tensor& each : net->parameters())
+        initialize_whole(each, [](const Tensor& whole) { whole.normal_(); });
+      const Tensor slope = net->named_parameters()["1.weight"];
+      if (is_parallel) sum_gradient_over(slope, world());
+      net->forward(torch::randn({3, 4}, at::kDouble)).square().sum().backward();
+      return slope.grad();
+    };
+    const Tensor expected =
+        slope_gradient(nn::Sequential(nn::Linear(4, 7), nn::PReLU(), nn::Linear(7, 2)), false);
+    const nn::Sequential parallel(ColumnParallelLinear(4, 7), nn::PReLU(), RowParallelLinear(7, 2));
+    EXPECT_TRUE(is_near(slope_gradient(parallel, true), expected, 1e-9));
+  });
+}
+
+TEST(TensorParallel, NoticesDifferentBatchesEqualPiecesAndArchives) {
+  with_torch(2, [](int rank) {
+    torch::manual_seed(0);
+    ColumnParallelLinear layer(4, 6);
+    nn::init::normal_(layer->weight);
+    testing::internal::CaptureStderr();
+    layer(torch::ones({4}));
+    EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "initialize_whole"), 1 - rank);
+    EXPECT_THAT(error_of([&] { layer(torch::eye(4)[rank]); }), HasSubstr("got different inputs"));
+    VocabParallelEmbedding embedding(5, 2);
+    EXPECT_THAT(error_of([&] { embedding(torch::tensor({3, rank})); }), HasSubstr("same batch"));
+    std::stringstream archive;
+    EXPECT_THAT(error_of([&] { torch::save(nn::Sequential(layer), archive); }),
+                HasSubstr("StateDict"));
+  });
+}
+
 TEST(TensorParallel, RefusesWhatItCannotDivideOrLookUp) {
   with_torch(2, [](int rank) {
     for (const auto& options :

@@ -288,6 +288,7 @@ TEST(DeviceTraining, TensorParallelLayersAndTransfersStayOnTheDevice) {
       net->to(at::kDouble);
       net->to(input.device());
       const Tensor x = input.clone().requires_grad_();
+      loss_of(net, x);  // The first pass compares the ranks' inputs.
       EXPECT_EQ(waits_of([&] { loss_of(net, x).backward(); }), 0);
       return x.grad();
     };

@@ -6,6 +6,7 @@
 // collectives of autograd.hpp count each rank's loss instead.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -53,6 +54,20 @@ class FeatureSplit {
                            .clone(at::MemoryFormat::Contiguous);
     cuts_.push_back(ParameterCut::record({piece, comm_, dim, range_}));
     return piece;
+  }
+
+  // Collective. Call it in each forward pass, with each argument that all ranks must have alike. It
+  // compares them in the first passes only, and on a device in the very first, since it must wait.
+  void check_first_passes(std::initializer_list<at::Tensor> arguments, const at::Tensor& weight) {
+    if (is_whole() || checked_passes_ >= (weight.is_cpu() ? 4 : 1)) return;
+    const at::NoGradGuard no_grad;
+    if (checked_passes_++ == 0 && weight.numel() != 0) warn_of_equal_pieces(weight);
+    for (const at::Tensor& argument : arguments) {
+      const auto [spread, norm] = compare(argument);
+      if (!(spread > norm / 1000)) continue;
+      throw Error(c10::str("the ranks of a ", layer_, " got different inputs; give all ranks of a ",
+                           "tensor-parallel group the same batch and the same seed"));
+    }
   }
 
   // The following are collective, and autograd records them.
@@ -128,6 +143,29 @@ class FeatureSplit {
         .flatten(-2);
   }
 
+  // Collective. How far a random projection of the tensor differs between ranks, and its norm.
+  [[nodiscard]] std::pair<double, double> compare(const at::Tensor& tensor) const {
+    constexpr std::int64_t most = 1 << 16;
+    const at::Tensor sample =
+        tensor.flatten().slice(0, 0, tensor.numel(), 1 + (tensor.numel() / most));
+    const at::Tensor values = at::real(sample.cpu()).to(at::kDouble);
+    const auto projection =
+        values.dot(at::arange(values.numel(), at::kDouble).square().cos()).item<double>();
+    std::array bounds{projection, -projection, values.norm().item<double>()};
+    comm_.all_reduce(bounds, Op::max);
+    return {bounds[0] + bounds[1], bounds[2]};
+  }
+
+  void warn_of_equal_pieces(const at::Tensor& weight) const {
+    static std::atomic<bool> has_warned = false;
+    const auto [spread, norm] = compare(weight);
+    if (spread != 0 || norm == 0 || has_warned.exchange(true)) return;
+    warn_on_first_rank(
+        "all ranks of a " + layer_ + " have the same piece of its weight, which " +
+            "wastes all but one; to initialise it anew, use cohort::initialize_whole",
+        comm_);
+  }
+
   // Nothing keeps the group's other layers and its dropout equal but equal random numbers.
   void warn_of_unlike_seeds() const {
     static std::atomic<bool> has_warned = false;
@@ -145,6 +183,7 @@ class FeatureSplit {
   Communicator comm_;
   Rows lengths_;  // Of each rank's stretch of a block.
   CutRange range_;
+  int checked_passes_ = 0;
   std::vector<std::shared_ptr<const ParameterCut>> cuts_;
 };
 

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "cohort/torch/elements.hpp"
 #include "cohort/torch/parameter_cut.hpp"
 
 namespace cohort {
@@ -66,6 +67,11 @@ inline double clip_grad_norm(const std::vector<at::Tensor>& parameters, double m
   std::vector<std::pair<at::Tensor, at::Tensor>> parts;
   std::unordered_set<const void*> seen;
   for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    if (gradient.defined() && !gradient.is_sparse() && detail::may_overlap(gradient))
+      throw Error(
+          "clip_grad_norm: a gradient is only a placeholder; with shard_optim, call the "
+          "optimiser's clip_grad_norm");
     if (seen.insert(parameter.unsafeGetTensorImpl()).second)
       parts.emplace_back(parameter, parameter.grad());
   }

@@ -9,12 +9,35 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "cohort/error.hpp"
 
 namespace cohort::detail {
+
+// Throws `Error` for an optimiser that neither is libtorch's nor derives from one.
+inline std::string_view kind_of(const torch::optim::Optimizer& optimizer) {
+  if (dynamic_cast<const torch::optim::SGD*>(&optimizer) != nullptr) return "SGD";
+  if (dynamic_cast<const torch::optim::Adam*>(&optimizer) != nullptr) return "Adam";
+  if (dynamic_cast<const torch::optim::AdamW*>(&optimizer) != nullptr) return "AdamW";
+  if (dynamic_cast<const torch::optim::RMSprop*>(&optimizer) != nullptr) return "RMSprop";
+  if (dynamic_cast<const torch::optim::Adagrad*>(&optimizer) != nullptr) return "Adagrad";
+  throw Error("a StateDict takes the optimisers SGD, Adam, AdamW, RMSprop and Adagrad");
+}
+
+// Whether a group with these options uses a field of its optimiser's state.
+inline bool uses_field(const torch::optim::OptimizerOptions& options, std::string_view field) {
+  if (const auto* adam = dynamic_cast<const torch::optim::AdamOptions*>(&options))
+    return field != "max_exp_avg_sq" || adam->amsgrad();
+  if (const auto* adam = dynamic_cast<const torch::optim::AdamWOptions*>(&options))
+    return field != "max_exp_avg_sq" || adam->amsgrad();
+  if (const auto* rms = dynamic_cast<const torch::optim::RMSpropOptions*>(&options))
+    return field == "momentum_buffer" ? rms->momentum() > 0
+                                      : field != "grad_avg" || rms->centered();
+  return true;
+}
 
 // One parameter's state.
 struct StateFields {
@@ -26,11 +49,10 @@ struct StateFields {
   struct Field {
     const char* name;  // As in PyTorch.
     at::Tensor* tensor;
-    bool is_optional = false;  // Only some options of the optimiser use it.
   };
 
-  // If the optimiser has no state for `parameter` yet, the tensors are undefined. Throws `Error`
-  // for an optimiser that is not libtorch's.
+  // If the optimiser has no state for `parameter` yet, the tensors are undefined. Throws as
+  // `kind_of` does.
   StateFields(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
               Use use = Use::copy) {
     namespace optim = torch::optim;
@@ -38,25 +60,24 @@ struct StateFields {
     optim::OptimizerParamState* const own =
         found != optimizer.state().end() ? found->second.get() : nullptr;
     exists = own != nullptr;
-    if (dynamic_cast<const optim::Adam*>(&optimizer) != nullptr) {
+    const std::string_view kind = kind_of(optimizer);
+    if (kind == "Adam") {
       take_adam(typed<optim::AdamParamState>(own, use));
-    } else if (dynamic_cast<const optim::AdamW*>(&optimizer) != nullptr) {
+    } else if (kind == "AdamW") {
       take_adam(typed<optim::AdamWParamState>(own, use));
-    } else if (dynamic_cast<const optim::SGD*>(&optimizer) != nullptr) {
+    } else if (kind == "SGD") {
       fields = {{"momentum_buffer", &typed<optim::SGDParamState>(own, use).momentum_buffer()}};
-    } else if (dynamic_cast<const optim::RMSprop*>(&optimizer) != nullptr) {
+    } else if (kind == "RMSprop") {
       auto& rms = typed<optim::RMSpropParamState>(own, use);
       step = &rms.step();
       fields = {{"square_avg", &rms.square_avg()},
-                {"momentum_buffer", &rms.momentum_buffer(), true},
-                {"grad_avg", &rms.grad_avg(), true}};
-    } else if (dynamic_cast<const optim::Adagrad*>(&optimizer) != nullptr) {
+                {"momentum_buffer", &rms.momentum_buffer()},
+                {"grad_avg", &rms.grad_avg()}};
+    } else {
       auto& adagrad = typed<optim::AdagradParamState>(own, use);
       step = &adagrad.step();
       fields = {{"sum", &adagrad.sum()}};
       is_needed = true;
-    } else {
-      throw Error("a StateDict takes the optimisers SGD, Adam, AdamW, RMSprop and Adagrad");
     }
   }
 
@@ -79,7 +100,7 @@ struct StateFields {
     step = &adam.step();
     fields = {{"exp_avg", &adam.exp_avg()},
               {"exp_avg_sq", &adam.exp_avg_sq()},
-              {"max_exp_avg_sq", &adam.max_exp_avg_sq(), true}};
+              {"max_exp_avg_sq", &adam.max_exp_avg_sq()}};
   }
 };
 

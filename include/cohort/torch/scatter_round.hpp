@@ -82,10 +82,11 @@ class ScatterRounds {
     const int source = status.at(Status::first_with_pass);
     buffers_.broadcast(source == 0 ? 0 : group_.get_world_size() - source,
                        status.at(Status::new_buffers) != 0, group_, call_);
-    const auto time_of = [&](const ShardedParameter* each) {
-      return status.at(Status::time, each - parameters_.data());
-    };
-    std::ranges::stable_sort(order_, {}, time_of);
+    if (source == 0) return std::nullopt;
+    std::ranges::sort(order_, {}, [&](const ShardedParameter* each) {
+      const std::ptrdiff_t index = each - parameters_.data();
+      return std::pair(status.at(Status::time, index), -index);
+    });
     buckets_ = ShardBucket::plan(order_, bucket_bytes_);
     return std::nullopt;
   }

@@ -94,12 +94,16 @@ class ShardedOptimizerBase {
 
   // What the ranks compare in each step. Each updates other rows, so unlike learning rates would
   // never show as replicas that drift apart.
-  [[nodiscard]] std::string describe_step(const ParamGroups& groups) const {
+  [[nodiscard]] std::string describe_step(const ParamGroups& groups) {
     std::size_t slices = 0;
     std::string text = "after a step with the learning rates";
     for (const auto& group : groups) {
       slices += group.params().size();
-      text += c10::str(' ', group.options().get_lr());
+      try {
+        if (has_rates_) text += c10::str(' ', group.options().get_lr());
+      } catch (const c10::Error&) {
+        has_rates_ = false;
+      }
     }
     if (slices != reducer_->parameters().size())
       throw Error("parameters were added or removed after shard_optim; call that again instead");
@@ -124,6 +128,8 @@ class ShardedOptimizerBase {
     }
     return numbers;
   }
+
+  bool has_rates_ = true;  // A class of options need not implement `get_lr`.
 };
 
 template <class Options>

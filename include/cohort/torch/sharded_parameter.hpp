@@ -44,7 +44,7 @@ class ShardedParameter {
     const std::int64_t ranks = std::ssize(loads);
     std::vector<int> by_load(ranks);
     std::iota(by_load.begin(), by_load.end(), 0);
-    std::ranges::stable_sort(by_load, {}, [&](int each) { return loads[each]; });
+    std::ranges::sort(by_load, {}, [&](int each) { return std::pair(loads[each], each); });
     starts_.assign(ranks + 1, 0);
     for (std::int64_t place = 0; place < ranks; ++place) {
       starts_[by_load[place] + 1] = (total / ranks) + (place < total % ranks ? 1 : 0);
@@ -109,7 +109,9 @@ class ShardedParameter {
   }
 
   void put_placeholder() {
-    if (has_placeholder_ || !slice.grad().defined() || parameter.grad().defined()) return;
+    if (has_placeholder_ || !slice.grad().defined() || parameter.grad().defined() ||
+        parameter.numel() == 0)
+      return;
     if (!placeholder_.defined()) {
       cell_ = at::empty({}, slice.options().dtype(type_));
       placeholder_ = cell_.expand(shape_).detach();
@@ -120,7 +122,13 @@ class ShardedParameter {
     has_placeholder_ = true;
   }
 
-  enum class Change : std::uint8_t { no_placeholder, none, zeroed, replaced, altered };
+  enum class Change : std::uint8_t {
+    no_placeholder,
+    none,
+    zeroed,       // By the `zero_grad` of a module or an optimiser.
+    overwritten,  // Replaced, or zeroed by hand. The placeholder cannot show if only a part was.
+    altered,
+  };
 
   // Removes the placeholder, and applies what the application has done to it to the slice.
   Change lift_placeholder() {
@@ -128,17 +136,19 @@ class ShardedParameter {
     at::Tensor& local = parameter.mutable_grad();
     if (!local.defined() || !local.has_storage() || !local.is_alias_of(placeholder_)) {
       const bool had_gradient = std::exchange(slice.mutable_grad(), at::Tensor()).defined();
-      return local.defined() && had_gradient ? Change::replaced : Change::zeroed;
+      return local.defined() && had_gradient ? Change::overwritten : Change::zeroed;
     }
-    local.reset();
+    // A module detaches a gradient before it zeroes it.
+    const bool is_detached = !std::exchange(local, at::Tensor()).is_same(placeholder_);
+    if (!slice.grad().defined()) return Change::zeroed;
     // Reading the value would make the host wait for a device.
     if (placeholder_._version() == placeholder_version_ &&
         (!cell_.is_cpu() || std::isnan(cell_.item().toComplexDouble().real()))) {
       return Change::none;
     }
     if (cell_.item().toComplexDouble().real() != 0) return Change::altered;
-    if (slice.grad().defined()) slice.grad().zero_();
-    return Change::zeroed;
+    slice.grad().zero_();
+    return is_detached ? Change::zeroed : Change::overwritten;
   }
 
   // Drops the local gradient or the placeholder.

@@ -190,9 +190,10 @@ class ShardedReducer final : public PassObserver,
   }
 
   [[noreturn]] static void refuse_change(const ShardedParameter& each) {
-    throw Error("grad() of parameter " + each.name +
-                " was changed after backward, but shard_optim keeps the gradients in pieces; use "
-                "the optimiser's clip_grad_norm, or the gradients in its param_groups()");
+    throw Error(
+        "grad() of parameter " + each.name +
+        " was changed after backward, but shard_optim keeps the gradients in pieces; use "
+        "the optimiser's clip_grad_norm and zero_grad, or the gradients in its param_groups()");
   }
 
   void put_placeholders() {
@@ -210,7 +211,8 @@ class ShardedReducer final : public PassObserver,
       const Change change = each.lift_placeholder();
       some_are_zeroed |= change == Change::zeroed;
       some_are_kept |= change == Change::none;
-      if (change == Change::altered || (change == Change::replaced && has_round_)) changed = &each;
+      if (change == Change::altered || (change == Change::overwritten && has_round_))
+        changed = &each;
     }
     if (changed != nullptr) refuse_change(*changed);
     if (some_are_zeroed && !some_are_kept) has_round_ = false;

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <deque>
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -26,8 +25,8 @@ namespace cohort {
 class StateDict;
 
 /// Collective. Loads all that `state` names, and makes the optimisers' state where they have none
-/// yet. Other tensors in the checkpoint are ignored. It throws as the `load_sharded` for shards
-/// does.
+/// yet. Floating-point types are converted, and other tensors in the checkpoint are ignored. It
+/// throws as the `load_sharded` for shards does.
 template <std::same_as<StateDict> State>  // So that `{}` means no shards.
 void load_sharded(const std::filesystem::path& folder, const State& state,
                   const Communicator& comm = world(), const CallOptions& options = {});
@@ -55,7 +54,7 @@ class StateDict {
     return *this;
   }
 
-  /// One tensor, which is the same on all ranks.
+  /// One tensor, which is the same on all ranks. It is this very tensor, so change it in place.
   StateDict& add(const std::string& name, const at::Tensor& tensor) {
     tensors_.emplace_back(name, tensor);
     return *this;
@@ -76,7 +75,7 @@ class StateDict {
   friend void load_sharded(const std::filesystem::path& folder, const State& state,
                            const Communicator& comm, const CallOptions& options);
 
-  using Stored = std::map<std::string, StoredTensor>;
+  using Stored = detail::TensorShards::Stored;
   using Optimizer = torch::optim::Optimizer;
 
   // The pieces for one save or load, and the optimisers' states to which they belong.
@@ -92,7 +91,7 @@ class StateDict {
     std::unordered_map<const void*, std::string> names;  // Of the tensors that have been added.
     detail::CutGroups groups;
     std::deque<State> states;
-    std::deque<std::pair<torch::optim::OptimizerOptions*, double>> rates;
+    std::deque<std::pair<torch::optim::OptimizerOptions*, double>> rates;  // Of each group.
   };
 
   static std::string with_dot(const std::string& prefix) {
@@ -106,11 +105,16 @@ class StateDict {
         for (const auto& item : list) all.emplace_back(prefix + item.key(), item.value());
       }
     }
-    if (stored != nullptr)
-      std::ranges::stable_partition(all,
-                                    [&](const auto& each) { return stored->contains(each.first); });
+    if (stored != nullptr) {
+      // The names that the checkpoint has go first, since a tied weight takes the first of its
+      // names.
+      detail::NamedTensors known = all;
+      std::erase_if(known, [&](const auto& each) { return !stored->contains(each.first); });
+      all.insert(all.begin(), known.begin(), known.end());
+    }
     Collection found;
     found.stored = stored;
+    found.pieces = detail::TensorShards(stored);
     std::unordered_set<std::string> taken;
     for (const auto& [name, tensor] : all) {
       if (!found.names.emplace(tensor.unsafeGetTensorImpl(), name).second) continue;
@@ -131,44 +135,63 @@ class StateDict {
       for (const detail::ShardedParameter& each : sharded->sharded_reducer().parameters())
         by_slice[each.slice.unsafeGetTensorImpl()] = &each;
     }
+    collect_kind(prefix, optimizer, found);
     std::unordered_set<const void*> seen;
-    for (std::size_t index = 0; index < optimizer.param_groups().size(); ++index) {
-      auto& group = optimizer.param_groups()[index];
+    for (auto& group : optimizer.param_groups()) {
       double& rate = found.rates.emplace_back(&group.options(), group.options().get_lr()).second;
-      found.pieces.add(c10::str(prefix, "lr.", index), Buffer(&rate, 1));
       for (const at::Tensor& slice : group.params()) {
-        const void* key = slice.unsafeGetTensorImpl();
-        if (seen.insert(key).second) collect_state(prefix, optimizer, slice, by_slice[key], found);
+        if (!seen.insert(slice.unsafeGetTensorImpl()).second) continue;
+        const detail::ShardedParameter* sharded = by_slice[slice.unsafeGetTensorImpl()];
+        const at::Tensor& parameter = sharded != nullptr ? sharded->parameter : slice;
+        const auto name = found.names.find(parameter.unsafeGetTensorImpl());
+        if (name == found.names.end()) {
+          throw Error(c10::str("StateDict: an optimiser has a parameter of shape ",
+                               parameter.sizes(), " that has no name; add its module too"));
+        }
+        // Replicas in a tensor-parallel group may differ by rounding, so only the first is saved.
+        if (found.stored == nullptr && !found.groups.holds_first_copy(parameter)) continue;
+        const std::string base = prefix + name->second + '.';
+        // Each parameter has the rate, so that the groups may come in another order.
+        if (found.stored == nullptr || slice.is_same(group.params()[0]))
+          found.pieces.add(base + "lr", Buffer(&rate, 1));
+        if (sharded != nullptr && sharded->has_master()) {
+          const bool lacks_master =
+              found.stored != nullptr && !found.stored->contains(base + "master");
+          found.pieces.add(lacks_master ? name->second : base + "master", slice, parameter,
+                           sharded);
+        }
+        collect_state(base, optimizer, group.options(), slice, sharded, found);
       }
     }
   }
 
-  // Without `sharded`, the slice is the parameter itself.
-  static void collect_state(const std::string& prefix, Optimizer& optimizer,
-                            const at::Tensor& slice, const detail::ShardedParameter* sharded,
-                            Collection& found) {
-    const at::Tensor& parameter = sharded != nullptr ? sharded->parameter : slice;
-    const auto known = found.names.find(parameter.unsafeGetTensorImpl());
-    if (known == found.names.end()) {
-      throw Error(c10::str("StateDict: an optimiser has a parameter of shape ", parameter.sizes(),
-                           " that has no name; add its module too"));
+  // The kind is the name of an empty tensor.
+  static void collect_kind(const std::string& prefix, const Optimizer& optimizer,
+                           Collection& found) {
+    const std::string start = prefix + "kind.";
+    const std::string name = c10::str(start, detail::kind_of(optimizer));
+    if (found.stored != nullptr && !found.stored->contains(name)) {
+      const auto other = found.stored->lower_bound(start);
+      if (other != found.stored->end() && other->first.starts_with(start)) {
+        throw Error(c10::str("the checkpoint has the state of ", other->first.substr(start.size()),
+                             ", not of ", detail::kind_of(optimizer), "; load the module alone"));
+      }
     }
-    // Replicas in a tensor-parallel group may differ by rounding, so only the first is saved.
-    if (found.stored == nullptr && !found.groups.holds_first_copy(parameter)) return;
-    const std::string base = prefix + known->second + '.';
-    const auto is_stored = [&](const char* field) { return found.stored->contains(base + field); };
-    if (sharded != nullptr && sharded->has_master() &&
-        (found.stored == nullptr || is_stored("master"))) {
-      found.pieces.add(base + "master", slice, parameter, sharded);
-    }
+    const at::Tensor none = at::empty({0}, at::kByte);
+    found.pieces.add(name, none, none);
+  }
 
+  // Without `sharded`, the slice is the parameter itself.
+  static void collect_state(const std::string& base, Optimizer& optimizer,
+                            const torch::optim::OptimizerOptions& options, const at::Tensor& slice,
+                            const detail::ShardedParameter* sharded, Collection& found) {
+    const at::Tensor& parameter = sharded != nullptr ? sharded->parameter : slice;
     found.states.push_back({&optimizer, slice, {optimizer, slice}});
     detail::StateFields& state = found.states.back().fields;
     if (found.stored != nullptr) {
-      // Another optimiser's state counts, so that the load fails for want of this one's.
-      state.exists = state.is_needed || is_stored("step") || is_stored("momentum_buffer");
+      state.exists = state.is_needed || found.stored->contains(base + state.fields[0].name);
       for (const auto& field : state.fields) {
-        if (!state.exists || (field.is_optional && !is_stored(field.name))) {
+        if (!state.exists || !detail::uses_field(options, field.name)) {
           field.tensor->reset();
         } else if (!field.tensor->defined()) {
           *field.tensor = at::empty_like(slice);

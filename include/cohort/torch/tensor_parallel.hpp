@@ -2,8 +2,9 @@
 // docs/sharding.md is their manual.
 //
 // All ranks of the group pass the same batch, and compute the same loss. Making a layer is
-// collective, and so are its forward and backward passes. With one seed, the pieces are those of
-// the libtorch layer that one process would make.
+// collective, and so are its forward and backward passes. The first forward passes throw `Error` if
+// the ranks' inputs differ. With one seed, the pieces are those of the libtorch layer that one
+// process would make.
 #pragma once
 
 #include <torch/arg.h>
@@ -12,7 +13,10 @@
 #include <torch/nn/pimpl.h>
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "cohort/torch/feature_split.hpp"
 
@@ -40,8 +44,37 @@ struct ParallelLinearOptions {
 
 namespace detail {
 
+// What all the layers have in common.
+class ParallelLayer : public torch::nn::Module {
+ public:
+  /// On several ranks these throw `Error`, since an archive would hold one piece. Use a
+  /// `StateDict`.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    require_whole();
+    Module::save(archive);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    require_whole();
+    Module::load(archive);
+  }
+
+ protected:
+  // The arguments are those of `FeatureSplit`.
+  explicit ParallelLayer(const char* layer, const auto&... arguments)
+      : Module(layer), split_(layer, arguments...) {}
+
+  FeatureSplit split_;
+
+ private:
+  void require_whole() const {
+    if (split_.is_whole()) return;
+    throw Error("no rank holds all of a " + name() +
+                "; add the module to a StateDict, and use save_sharded and load_sharded");
+  }
+};
+
 // What the two linear layers have in common.
-class ParallelLinear : public torch::nn::Module {
+class ParallelLinear : public ParallelLayer {
  public:
   ParallelLinearOptions options;
   at::Tensor weight;  ///< This rank's piece.
@@ -50,15 +83,14 @@ class ParallelLinear : public torch::nn::Module {
  protected:
   ParallelLinear(const char* layer, bool cuts_output, const ParallelLinearOptions& given,
                  const Communicator& comm)
-      : Module(layer),
-        options(given),
-        split_(layer, cuts_output ? given.out_features() : given.in_features(), given.blocks(),
-               given.unit(),
-               c10::str(given.in_features(), " by ", given.out_features(),
-                        given.bias() ? " with" : " without", " a bias",
-                        given.whole_features() ? ", whole_features" : "",
-                        given.transposed() ? ", transposed" : ""),
-               comm) {
+      : ParallelLayer(layer, cuts_output ? given.out_features() : given.in_features(),
+                      given.blocks(), given.unit(),
+                      c10::str(given.in_features(), " by ", given.out_features(),
+                               given.bias() ? " with" : " without", " a bias",
+                               given.whole_features() ? ", whole_features" : "",
+                               given.transposed() ? ", transposed" : ""),
+                      comm),
+        options(given) {
     const torch::nn::Linear whole(
         torch::nn::LinearOptions(given.in_features(), given.out_features()).bias(given.bias()));
     weight = register_parameter(
@@ -73,8 +105,6 @@ class ParallelLinear : public torch::nn::Module {
   [[nodiscard]] at::Tensor multiply(const at::Tensor& x, const at::Tensor& addend) const {
     return at::linear(x, options.transposed() ? weight.t() : weight, addend);
   }
-
-  FeatureSplit split_;
 };
 
 }  // namespace detail
@@ -92,6 +122,7 @@ class ColumnParallelLinearImpl : public detail::ParallelLinear {
 
   /// Takes all input features, and returns this rank's output features.
   at::Tensor forward(const at::Tensor& input) {
+    split_.check_first_passes({input}, weight);
     at::Tensor output = multiply(split_.share(input), bias);
     return options.whole_features() ? split_.gather(output) : output;
   }
@@ -112,6 +143,7 @@ class RowParallelLinearImpl : public detail::ParallelLinear {
   /// Takes this rank's input features, and returns all output features.
   at::Tensor forward(const at::Tensor& input) {
     if (split_.is_whole()) return multiply(input, bias);
+    if (options.whole_features()) split_.check_first_passes({input}, weight);
     at::Tensor total =
         split_.sum(multiply(options.whole_features() ? split_.scatter(input) : input, {}));
     return bias.defined() ? total + bias : total;
@@ -121,18 +153,19 @@ TORCH_MODULE(RowParallelLinear);
 
 /// An embedding of which each rank holds some rows, and the output layer that is tied to it. The
 /// methods throw `Error` for a token outside the vocabulary; on a device, an assertion fails there.
-class VocabParallelEmbeddingImpl : public torch::nn::Module {
+class VocabParallelEmbeddingImpl : public detail::ParallelLayer {
  public:
   VocabParallelEmbeddingImpl(std::int64_t vocabulary, std::int64_t width,
                              const Communicator& comm = world())
-      : Module("VocabParallelEmbedding"),
-        split_(name(), vocabulary, 1, 1, c10::str("a width of ", width), comm) {
+      : ParallelLayer("VocabParallelEmbedding", vocabulary, 1, 1, c10::str("a width of ", width),
+                      comm) {
     weight =
         register_parameter("weight", split_.cut_parameter(torch::randn({vocabulary, width}), 0));
   }
 
   /// The tokens' whole vectors.
   at::Tensor forward(const at::Tensor& tokens) {
+    split_.check_first_passes({tokens}, weight);
     const auto [rows, is_foreign] = find_rows(tokens);
     if (split_.is_whole()) return at::embedding(weight, tokens);
     return split_.sum(at::embedding(weight, rows).masked_fill(is_foreign.unsqueeze(-1), 0));
@@ -149,6 +182,7 @@ class VocabParallelEmbeddingImpl : public torch::nn::Module {
       throw Error(c10::str("cross_entropy: vectors of shape ", vectors.sizes(),
                            " do not fit targets of shape ", targets.sizes()));
     }
+    split_.check_first_passes({vectors, targets}, weight);
     const at::Tensor wanted = targets.flatten().to(at::kLong);
     const at::Tensor is_ignored = wanted == ignore_index;
     const auto [rows, is_foreign] = find_rows(wanted.masked_fill(is_ignored, 0));
@@ -185,9 +219,33 @@ class VocabParallelEmbeddingImpl : public torch::nn::Module {
     at::Tensor rows = shifted.clamp(0, range.length - 1);
     return {rows, rows != shifted};
   }
-
-  detail::FeatureSplit split_;
 };
 TORCH_MODULE(VocabParallelEmbedding);
+
+/// Not collective. Lets `fill` initialise a parameter as in one process. For a piece of one of
+/// these layers, it gets the whole tensor, and the piece is copied from that. With the group's
+/// common seed, filling the pieces themselves would make them all equal.
+inline void initialize_whole(const at::Tensor& parameter,
+                             const std::function<void(at::Tensor whole)>& fill) {
+  const at::NoGradGuard no_grad;
+  const std::shared_ptr<const detail::ParameterCut> cut = detail::ParameterCut::of(parameter);
+  if (cut == nullptr) return fill(parameter);
+  std::vector<std::int64_t> shape = parameter.sizes().vec();
+  shape[cut->dim] = cut->range.whole_length();
+  const at::Tensor whole = at::zeros(shape, parameter.options());
+  fill(whole);
+  parameter.copy_(cut->range.stretches_of(whole, cut->dim).flatten(cut->dim, cut->dim + 1));
+}
+
+/// Call it once for a whole parameter that is applied to each rank's own features, between a column
+/// and a row layer, such as that of a norm which all heads share. Each rank has only a part of its
+/// gradient. From now on, `backward()` sums those parts over the group, collectively.
+inline void sum_gradient_over(const at::Tensor& parameter, const Communicator& group) {
+  parameter.register_hook([group](const at::Tensor& part) {
+    at::Tensor total = part.detach().clone();
+    all_reduce(total, Op::sum, group);
+    return total;
+  });
+}
 
 }  // namespace cohort

@@ -5,6 +5,7 @@
 #include <torch/types.h>
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,6 +19,12 @@ namespace cohort::detail {
 // It owns the contiguous copies that some shards need. Call its methods with grad mode off.
 class TensorShards {
  public:
+  using Stored = std::map<std::string, StoredTensor>;
+
+  // For a load, `stored` is what the checkpoint holds, and is borrowed. Floating-point tensors are
+  // then read in the type that they have there, and converted.
+  explicit TensorShards(const Stored* stored = nullptr) : stored_(stored) {}
+
   [[nodiscard]] const std::vector<Shard>& all() const { return shards_; }
 
   // Adds a tensor that is laid out as `parameter` is or, if `sharded` is set, as its slice is.
@@ -66,8 +73,18 @@ class TensorShards {
  private:
   using Numbers = std::vector<std::size_t>;
 
+  [[nodiscard]] at::Tensor form_of(const std::string& name, const at::Tensor& piece) const {
+    if (stored_ != nullptr && stored_->contains(name) && piece.is_floating_point()) {
+      for (const at::ScalarType type : {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble}) {
+        if (type != piece.scalar_type() && find_data_type(type) == stored_->at(name).type)
+          return at::empty(piece.sizes(), piece.options().dtype(type));
+      }
+    }
+    return contiguous_form(piece, name);
+  }
+
   void add_piece(const std::string& name, const at::Tensor& piece, Numbers whole, Numbers offsets) {
-    const at::Tensor& form = pieces_.emplace_back(piece, contiguous_form(piece, name)).second;
+    const at::Tensor& form = pieces_.emplace_back(piece, form_of(name, piece)).second;
     Shard shard{name, memory_of(form), Numbers(form.sizes().begin(), form.sizes().end()),
                 std::move(whole), std::move(offsets)};
     if (form.is_complex()) {
@@ -80,6 +97,7 @@ class TensorShards {
     shards_.push_back(std::move(shard));
   }
 
+  const Stored* stored_;
   std::vector<Shard> shards_;
   std::vector<std::pair<at::Tensor, at::Tensor>> pieces_;  // Each with its contiguous form.
 };
