@@ -23,7 +23,8 @@ std::function<void()> make_step(const Sizes& sizes, bool is_sharded) {
     model->push_back(torch::nn::Linear(sizes.width, sizes.width));
     model->push_back(torch::nn::Tanh());
   }
-  const auto step_with = [&](auto optimizer, const std::shared_ptr<cohort::Replica>& replica) {
+  const auto step_with = [&](const auto& optimizer,
+                             const std::shared_ptr<cohort::Replica>& replica) {
     return [model, optimizer, replica, x = torch::randn({sizes.batch, sizes.width})]() mutable {
       optimizer->zero_grad();
       (model->forward(x) - x).square().mean().backward();

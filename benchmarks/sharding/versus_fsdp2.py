@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("tokens")
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/release/bin/gpt2"))
-    for name, usual in {"ranks": 2, "rounds": 3, "steps": 7, "batch": 4, "length": 128}.items():
+    for name, usual in {"ranks": 2, "rounds": 3, "steps": 5, "batch": 4, "length": 128}.items():
         parser.add_argument(f"--{name}", default=str(usual))
     given = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as listener:

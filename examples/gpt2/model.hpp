@@ -6,7 +6,9 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/normalization.h>
 
+#include <cmath>
 #include <cohort/torch/tensor_parallel.hpp>
+#include <numbers>
 
 #include "config.hpp"
 
@@ -22,6 +24,13 @@ inline cohort::ParallelLinearOptions linear(std::int64_t in, std::int64_t out) {
 
 inline torch::nn::LayerNorm layer_norm(const Config& config) {
   return torch::nn::LayerNorm(torch::nn::LayerNormOptions({config.width}).eps(config.epsilon));
+}
+
+/// The tanh approximation of GELU, step by step. libtorch's fused form rounds differently, which
+/// moves logits of this size by nearly 1e-4 from those of `transformers`.
+inline Tensor gelu(const Tensor& x) {
+  const Tensor inner = (x + (x.pow(3) * 0.044715)) * std::sqrt(2 / std::numbers::pi);
+  return (x * 0.5) * (inner.tanh() + 1);
 }
 
 /// Each rank computes some of the heads.
@@ -56,7 +65,7 @@ struct Mlp : torch::nn::Module {
     register_module("c_proj", narrow);
   }
 
-  Tensor forward(const Tensor& x) { return narrow(torch::gelu(widen(x), "tanh")); }
+  Tensor forward(const Tensor& x) { return narrow(gpt2::gelu(widen(x))); }
 
   ColumnParallelLinear widen;
   RowParallelLinear narrow;

@@ -72,7 +72,7 @@ class ChunkedStep {
         for (const auto& field : before.fields) {
           if (field.tensor->defined()) *field.tensor = chunk_of(*field.tensor);
         }
-        optimizer_.state()[chunk.unsafeGetTensorImpl()] = std::move(before.state);
+        optimizer_.state().insert_or_assign(chunk.unsafeGetTensorImpl(), std::move(before.state));
       }
       lent(group) = {chunk};
       optimizer_.Stepper::step();
@@ -92,7 +92,7 @@ class ChunkedStep {
     lent(group).clear();
     if (whole.step != nullptr) *whole.step = steps;
     if (has_state && !whole.exists)
-      optimizer_.state()[parameter.unsafeGetTensorImpl()] = std::move(whole.state);
+      optimizer_.state().insert_or_assign(parameter.unsafeGetTensorImpl(), std::move(whole.state));
   }
 
   Stepper& optimizer_;

@@ -59,7 +59,7 @@ class ShardedOptimizerBase {
     for (const auto& [name, tensor] : tensors.parameters) {
       const auto group = unclaimed.extract(tensor.unsafeGetTensorImpl());
       if (group.empty()) continue;
-      items.push_back(c10::str("parameter ", name, " in group ", group.mapped().first));
+      items.push_back(c10::str("parameter ", name, " in group ", group.mapped()));
       setup.parameters.emplace_back(name, tensor);
       if (!tensor.requires_grad() || !ShardedReducer::has_hook(tensor)) continue;
       throw Error("parameter " + name + " has a post-accumulate hook already; shard_optim takes " +
@@ -67,10 +67,13 @@ class ShardedOptimizerBase {
     }
     require_agreement(comm, "shard_optim", items, call);
     if (options.combine == Combine::adasum) throw Error("shard_optim cannot combine by adasum");
-    for (const auto& [key, entry] : unclaimed) {
-      if (tensors.ignored.contains(entry.second)) continue;
-      throw Error(c10::str("shard_optim: group ", entry.first, " holds a tensor of shape ",
-                           entry.second.sizes(), " that is not a parameter of the module"));
+    for (const auto& group : groups) {
+      for (const at::Tensor& tensor : group.params()) {
+        if (!unclaimed.contains(tensor.unsafeGetTensorImpl()) || tensors.ignored.contains(tensor))
+          continue;
+        throw Error(c10::str("shard_optim: a group holds a tensor of shape ", tensor.sizes(),
+                             " that is not a parameter of the module"));
+      }
     }
     broadcast_named(tensors.parameters, 0, comm, call);
     broadcast_named(tensors.buffers, 0, comm, call);
@@ -113,14 +116,13 @@ class ShardedOptimizerBase {
   std::shared_ptr<ShardedReducer> reducer_;
 
  private:
-  // Each tensor of the groups, after the number of its group.
-  static std::unordered_map<const void*, std::pair<std::size_t, at::Tensor>> group_numbers(
-      const ParamGroups& groups) {
-    std::unordered_map<const void*, std::pair<std::size_t, at::Tensor>> numbers;
+  // The number of each tensor's group.
+  static std::unordered_map<const void*, std::size_t> group_numbers(const ParamGroups& groups) {
+    std::unordered_map<const void*, std::size_t> numbers;
     for (std::size_t number = 0; number < groups.size(); ++number) {
       for (const at::Tensor& tensor : groups[number].params()) {
         const std::size_t first =
-            numbers.try_emplace(tensor.unsafeGetTensorImpl(), number, tensor).first->second.first;
+            numbers.try_emplace(tensor.unsafeGetTensorImpl(), number).first->second;
         if (first == number) continue;
         throw Error(c10::str("shard_optim: a parameter of shape ", tensor.sizes(), " is in group ",
                              first, " and in group ", number));
