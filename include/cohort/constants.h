@@ -5,7 +5,7 @@
 
 /* The version of these headers. */
 #define COHORT_VERSION_MAJOR 1
-#define COHORT_VERSION_MINOR 0
+#define COHORT_VERSION_MINOR 1
 #define COHORT_VERSION_PATCH 0
 
 /* Marks what a shared object exports. */

@@ -40,7 +40,7 @@ if(COHORT_HAS_TORCH)
 
   # The manual's `c++` samples need libtorch, which tests/docs lacks, so they are compiled here.
   set(samples "")
-  foreach(page elastic.md torch-collectives.md torch-data.md torch-devices.md)
+  foreach(page elastic.md sharding.md torch-collectives.md torch-data.md torch-devices.md)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/${page})
     file(READ ${PROJECT_SOURCE_DIR}/docs/${page} text)
     while(text MATCHES "```c\\+\\+\n([^`]*)```(.*)")
