@@ -1,6 +1,7 @@
 // Matches libtorch's devices and streams with cohort's. Not public.
 #pragma once
 
+#include <c10/core/Allocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -78,6 +79,14 @@ inline void order_streams(const c10::Stream& earlier, const c10::Stream& later) 
   c10::Event event(earlier.device_type());
   event.record(earlier);
   event.block(later);
+}
+
+// Keeps memory that another stream may have allocated from being reused, once it is freed, before
+// the current stream's work so far is done.
+inline void note_use_on_current_stream(const c10::DataPtr& memory) {
+  if (memory.device().is_cpu()) return;
+  c10::impl::VirtualGuardImpl(memory.device().type())
+      .recordDataPtrOnStream(memory, current_stream(memory.device()));
 }
 
 // libtorch runs its kernels on the current stream, and reuses freed memory in that stream's order.

@@ -34,11 +34,6 @@ class GradientStreams {
     for (const c10::Stream& stream : streams_) order_streams(stream, current_stream(device_));
   }
 
-  // Makes the streams of the gradients so far wait for the current one, which has used them.
-  void release() const {
-    for (const c10::Stream& stream : streams_) order_streams(current_stream(device_), stream);
-  }
-
   // Makes the accumulations that are yet to come wait for the current stream, which has changed the
   // gradients that they add to.
   void fork(const std::vector<Gradient>& gradients) const {

@@ -103,6 +103,8 @@ class ScatterQueue {
       call.work.wait();
     } else {
       call.work.order_stream(handle_of(current_stream(call.in.device())));
+      for (const at::Tensor* each : {&call.in, &call.out})
+        note_use_on_current_stream(each->storage().data_ptr());
       on_device_.push_back(std::move(call.work));
     }
     call.bucket.accumulate(call.out);

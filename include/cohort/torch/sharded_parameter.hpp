@@ -105,6 +105,7 @@ class ShardedParameter {
     require_unmoved();
     if (local.sizes() != parameter.sizes() || local.device() != parameter.device())
       throw Error("the gradient of parameter " + name + " does not have its shape and device");
+    if (local.has_storage()) note_use_on_current_stream(local.storage().data_ptr());
     return contiguous_form(local.to_dense().to(slice.scalar_type()), name);
   }
 

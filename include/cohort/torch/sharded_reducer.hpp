@@ -235,7 +235,6 @@ class ShardedReducer final : public PassObserver,
     streams_.note_current();
     streams_.join();
     rounds_.note_gradient(*hook.index, pass_->has_nested());
-    streams_.release();
   }
 
   void on_pass_end() override {
@@ -247,7 +246,6 @@ class ShardedReducer final : public PassObserver,
 
   void leave_pass() {
     pass_ = nullptr;
-    streams_.release();
     streams_.forget();
   }
 
