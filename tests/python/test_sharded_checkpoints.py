@@ -1,5 +1,6 @@
 """The C++ library's checkpoints and its GPT-2 example, beside PyTorch and transformers."""
 
+import functools
 import re
 import shutil
 import sys
@@ -14,10 +15,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from support import BUILD, ROOT, needs, on_torch_ranks, run
+from support import BUILD, ROOT, in_forks, needs, on_torch_ranks, run
 
 LENGTH = 12
 BATCH = 5  # The text has this many sequences, so every step sees all of them.
+
+
+def in_a_child(function):
+    """transformers and autograd start threads, which the process that forks ranks must not have."""
+
+    @functools.wraps(function)
+    def run_in_child(*arguments, **named):
+        return in_forks(lambda rank, folder: function(*arguments, **named), 1)[0]
+
+    return run_in_child
 
 
 def merge(folder, file, *flags):
@@ -57,7 +68,7 @@ def tiny(tmp_path_factory):
     model = GPT2LMHeadModel(config)
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 10
-    model.save_pretrained(folder, max_shard_size="30KB")
+    in_a_child(model.save_pretrained)(folder, max_shard_size="30KB")
     tokenizer = Tokenizer(models.WordLevel({f"é{number}": number for number in range(53)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -82,6 +93,7 @@ def sequences_of(folder):
 
 
 @pytest.fixture(scope="module")
+@in_a_child
 def expected_losses(tiny):
     model = GPT2LMHeadModel.from_pretrained(tiny)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -125,6 +137,11 @@ def test_a_run_resumes_on_three_ranks_and_its_result_loads(tiny, expected_losses
     assert losses_in(first + second) == pytest.approx(expected_losses, abs=1e-4)
     assert losses_in((tmp_path / "run/gpt2.rank2.log").read_text()) == losses_in(second)
 
+    assert readers_agree(tiny, tmp_path) is True
+
+
+@in_a_child
+def readers_agree(tiny, tmp_path):
     last = tmp_path / "run/step-00000004"
     merge(last, tmp_path / "tuned/model.safetensors", "--prefix", "model")
     shutil.copy(tiny / "config.json", tmp_path / "tuned")
@@ -139,6 +156,7 @@ def test_a_run_resumes_on_three_ranks_and_its_result_loads(tiny, expected_losses
         state = {name: torch.zeros_like(tensor) for name, tensor in merged.items()}
         dcp.load(state, storage_reader=HuggingFaceStorageReader(str(folder)), no_dist=True)
         torch.testing.assert_close(state, merged, rtol=0, atol=0, equal_nan=True)
+    return True  # A child that crashes gives its status instead.
 
 
 def test_a_resumed_run_draws_the_same_dropout_and_batches(tiny, tmp_path):
