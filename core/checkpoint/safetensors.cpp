@@ -61,7 +61,7 @@ nlohmann::json parse_object(std::string_view text, const std::string& what) {
 }
 
 // Null unless `object` is one, and has the key.
-const nlohmann::json& member_of(const nlohmann::json& object, const std::string& key) {
+const nlohmann::json& member_of(const nlohmann::json& object, std::string_view key) {
   static const nlohmann::json none;
   const auto found = object.find(key);
   return found != object.end() ? *found : none;
